@@ -1,0 +1,60 @@
+//! Time for deadlines: monotonic, and still running while the machine is suspended.
+
+use std::{
+    ops::{Add, Sub},
+    time::Duration,
+};
+
+use rustix::time::{ClockId, clock_gettime};
+
+#[cfg(target_os = "linux")]
+const CLOCK: ClockId = ClockId::Boottime;
+/// On macOS it is the monotonic clock that runs through sleep.
+#[cfg(not(target_os = "linux"))]
+const CLOCK: ClockId = ClockId::Monotonic;
+
+/// A point in time. State machines take one as an argument; only drivers call [`Instant::now`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Instant(Duration);
+
+impl Instant {
+    /// The clock's origin, earlier than any reading.
+    pub(crate) const ZERO: Self = Self(Duration::ZERO);
+
+    pub(crate) fn now() -> Self {
+        Self(Duration::try_from(clock_gettime(CLOCK)).unwrap_or(Duration::MAX))
+    }
+
+    pub(crate) fn elapsed(self) -> Duration {
+        Self::now() - self
+    }
+}
+
+impl Add<Duration> for Instant {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(duration))
+    }
+}
+
+/// The time from `earlier` to `self`, or zero if that is negative.
+impl Sub for Instant {
+    type Output = Duration;
+
+    fn sub(self, earlier: Self) -> Duration {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+/// Waits for `deadline`. Tokio's timers stop during suspend, so this sleeps in short steps.
+pub(crate) async fn sleep_until(deadline: Instant) {
+    const STEP: Duration = Duration::from_secs(1);
+    loop {
+        let left = deadline - Instant::now();
+        if left.is_zero() {
+            return;
+        }
+        tokio::time::sleep(left.min(STEP)).await;
+    }
+}

@@ -1,0 +1,1 @@
+//! Adds the sidecar to a pod, and takes it out again.

@@ -1,0 +1,25 @@
+//! A sidecar that lets any Kubernetes controller ride out an apiserver outage.
+//!
+//! The product is the two binaries, `writegate` and `writegate-node-lifecycle`. The library's
+//! supported API is the [`pause`] module alone.
+
+#![cfg_attr(not(test), warn(clippy::unwrap_used))]
+
+#[doc(hidden)]
+pub mod commands;
+pub mod pause;
+
+mod clock;
+mod duration;
+mod feature_gates;
+mod inject;
+mod injector;
+mod kubeconfig;
+mod node_lifecycle;
+mod server;
+mod sidecar;
+mod telemetry;
+mod tls;
+
+/// An error that is only ever shown, never matched on.
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;

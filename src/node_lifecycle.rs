@@ -1,0 +1,1 @@
+//! The companion node-lifecycle controller.

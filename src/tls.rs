@@ -1,0 +1,96 @@
+//! The crypto provider, and small private certificate authorities.
+
+use std::{sync::Arc, time::Duration};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
+};
+use rustls::{
+    ServerConfig,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::ResolvesServerCert,
+    sign::CertifiedKey,
+};
+use time::OffsetDateTime;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot make a certificate")]
+    Generate(#[from] rcgen::Error),
+    #[error("not valid PEM")]
+    Pem(#[from] rustls::pki_types::pem::Error),
+    #[error(transparent)]
+    Rustls(#[from] rustls::Error),
+}
+
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// A server's settings for HTTP/2 and HTTP/1.1.
+pub(crate) fn server_config(certs: Arc<dyn ResolvesServerCert>) -> Result<ServerConfig, Error> {
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(certs);
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(config)
+}
+
+/// A certificate (or chain) and its private key, in PEM.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Pair {
+    pub(crate) cert: String,
+    pub(crate) key: String,
+}
+
+impl Pair {
+    /// Makes a CA that can sign only leaves and, given `constraints`, only for those names.
+    pub(crate) fn authority(
+        name: &str,
+        lifetime: Duration,
+        constraints: Option<NameConstraints>,
+    ) -> Result<Self, Error> {
+        let mut params = params(name, Vec::new(), lifetime)?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        params.name_constraints = constraints;
+        let key = KeyPair::generate()?;
+        Ok(Self { cert: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+    }
+
+    /// Has this CA sign a server certificate for `names` (DNS names or IP addresses), with the
+    /// key identifiers and usages that strict verifiers insist on.
+    pub(crate) fn issue(&self, names: &[&str], lifetime: Duration) -> Result<Self, Error> {
+        let issuer = Issuer::from_ca_cert_pem(&self.cert, KeyPair::from_pem(&self.key)?)?;
+        let subject = names.first().copied().unwrap_or_default();
+        let mut params = params(subject, names.iter().map(|&n| n.to_owned()).collect(), lifetime)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.use_authority_key_identifier_extension = true;
+        let key = KeyPair::generate()?;
+        Ok(Self { cert: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
+    }
+
+    /// Parses the pair for rustls, checking that the key belongs to the certificate.
+    pub(crate) fn certified_key(&self) -> Result<CertifiedKey, Error> {
+        let chain = CertificateDer::pem_slice_iter(self.cert.as_bytes()).collect::<Result<_, _>>();
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())?;
+        Ok(CertifiedKey::from_der(chain?, key, &provider())?)
+    }
+}
+
+fn params(name: &str, sans: Vec<String>, lifetime: Duration) -> Result<CertificateParams, Error> {
+    /// A verifier whose clock is behind ours must not find the certificate too new.
+    const BACKDATE: Duration = Duration::from_secs(24 * 3600);
+    let mut params = CertificateParams::new(sans)?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    let now = OffsetDateTime::now_utc();
+    params.not_before = now - BACKDATE;
+    params.not_after = now + lifetime;
+    Ok(params)
+}
