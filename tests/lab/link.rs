@@ -1,0 +1,140 @@
+//! A TCP relay that stands for the network between one client and the apiserver.
+
+use std::{io, net::SocketAddr, thread, time::Duration};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{ReadHalf, WriteHalf},
+    },
+    sync::watch,
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Fault {
+    #[default]
+    None,
+    /// Nothing passes and nothing is refused. What a client sent arrives after the partition
+    /// heals, unless the client has reset the connection by then.
+    Partition,
+    /// Requests arrive, and replies wait.
+    LoseReplies,
+    /// Connections are reset, as when nothing listens.
+    Refuse,
+    /// Every piece of data is this late.
+    Delay(Duration),
+}
+
+#[derive(Clone, Copy, Default)]
+struct State {
+    fault: Fault,
+    accepted: u64,
+    /// Connections numbered below this are dead for good, and nobody is told.
+    severed: u64,
+}
+
+/// Runs on a thread of its own, so that a busy test does not slow the network down.
+pub struct Link {
+    address: SocketAddr,
+    state: watch::Sender<State>,
+    _stop: tokio::sync::oneshot::Sender<()>,
+}
+
+impl Link {
+    pub fn to(target: SocketAddr) -> Self {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let address = listener.local_addr().unwrap();
+        let state = watch::Sender::new(State::default());
+        let (stop, stopped) = tokio::sync::oneshot::channel();
+        let accept = accept(listener, target, state.clone());
+        thread::spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            let runtime = runtime.unwrap();
+            runtime.spawn(accept);
+            let _ = runtime.block_on(stopped);
+        });
+        Self { address, state, _stop: stop }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn set(&self, fault: Fault) {
+        self.state.send_modify(|state| state.fault = fault);
+    }
+
+    pub fn partition(&self) {
+        self.set(Fault::Partition);
+    }
+
+    pub fn heal(&self) {
+        self.set(Fault::None);
+    }
+
+    /// Silences the connections that exist, while new ones work: a NAT that lost its table.
+    pub fn sever(&self) {
+        self.state.send_modify(|state| state.severed = state.accepted);
+    }
+
+    /// How many connections have been made so far.
+    pub fn connections(&self) -> u64 {
+        self.state.borrow().accepted
+    }
+}
+
+async fn accept(listener: std::net::TcpListener, target: SocketAddr, state: watch::Sender<State>) {
+    let listener = TcpListener::from_std(listener).unwrap();
+    while let Ok((client, _)) = listener.accept().await {
+        let number = state.borrow().accepted;
+        state.send_modify(|state| state.accepted += 1);
+        tokio::spawn(relay(client, target, number, state.subscribe()));
+    }
+}
+
+async fn relay(
+    mut client: TcpStream,
+    target: SocketAddr,
+    number: u64,
+    mut state: watch::Receiver<State>,
+) -> io::Result<()> {
+    client.set_zero_linger()?;
+    client.set_nodelay(true)?;
+    let mut server = TcpStream::connect(target).await?;
+    server.set_nodelay(true)?;
+    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+    let alive = move |state: &State| number >= state.severed && state.fault != Fault::Partition;
+    let replies_pass = move |state: &State| alive(state) && state.fault != Fault::LoseReplies;
+    let requests = pump(from_client, to_server, state.clone(), alive);
+    let replies = pump(from_server, to_client, state.clone(), replies_pass);
+    tokio::select! {
+        biased;
+        _ = state.wait_for(|state| state.fault == Fault::Refuse) => Ok(()),
+        ended = async { tokio::try_join!(requests, replies) } => ended.map(drop),
+    }
+}
+
+async fn pump(
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    mut state: watch::Receiver<State>,
+    passes: impl Fn(&State) -> bool,
+) -> io::Result<()> {
+    let mut buffer = vec![0; 64 << 10];
+    loop {
+        let read = from.read(&mut buffer).await;
+        let fault = state.wait_for(&passes).await.map_err(io::Error::other)?.fault;
+        if let Fault::Delay(delay) = fault {
+            tokio::time::sleep(delay).await;
+        }
+        if let Some(reset) = from.as_ref().take_error()? {
+            return Err(reset);
+        }
+        match read? {
+            0 => return to.shutdown().await,
+            length => to.write_all(&buffer[..length]).await?,
+        }
+    }
+}

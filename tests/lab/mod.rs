@@ -1,0 +1,26 @@
+//! A real control plane on loopback, with the means to break it. Shared by the tests, the demo
+//! and the benchmarks, each of which uses a part.
+#![allow(dead_code, unused_imports, unreachable_pub)]
+
+pub mod binaries;
+mod cluster;
+pub mod http;
+mod link;
+mod pki;
+mod process;
+mod sidecar;
+mod wait;
+
+pub use self::{
+    cluster::{AuditEvent, Cluster, ClusterOptions, User},
+    link::{Fault, Link},
+    pki::{Ca, Pem},
+    process::{Port, Process, Sandbox},
+    sidecar::{LEASE_DURATION, RENEW_DEADLINE, RETRY_PERIOD, Sidecar, metric, writegate},
+    wait::{PATIENCE, holds_for, until, until_some, within},
+};
+
+/// A name that no other test uses, for sharing a cluster.
+pub fn unique(prefix: &str) -> String {
+    format!("{prefix}-{:08x}", fastrand::u32(..))
+}

@@ -1,0 +1,202 @@
+//! Child processes and scratch folders that cannot outlive us, however we end.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, File},
+    net::{Ipv4Addr, SocketAddr, UdpSocket},
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::{Arc, Mutex},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::until_some;
+
+/// A scratch folder and a process group.
+///
+/// A janitor process waits on a pipe from us. When the pipe closes, be it by `Drop`, Ctrl-C or
+/// SIGKILL, it kills the group and removes the folder.
+pub struct Sandbox {
+    dir: PathBuf,
+    /// Leads the group, so that the group's id stays ours until the janitor uses it.
+    anchor: Child,
+    janitor: Child,
+}
+
+impl Sandbox {
+    pub fn new() -> Arc<Self> {
+        let dir = tempfile::Builder::new().prefix("writegate-lab-").tempdir().unwrap().keep();
+        let detached = |command: &mut Command| {
+            command.process_group(0).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+        };
+        let anchor = detached(Command::new("sleep").arg("86400").stdin(Stdio::null()));
+        let sweep = r#"read -r _; kill -s KILL -- "-$0"; rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#;
+        let janitor = detached(
+            Command::new("sh")
+                .args(["-c", sweep, &anchor.id().to_string()])
+                .arg(&dir)
+                .stdin(Stdio::piped()),
+        );
+        Arc::new(Self { dir, anchor, janitor })
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    /// Writes a file atomically, and returns its path.
+    pub fn write(&self, name: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
+        let (path, draft) = (self.path(name), self.path(super::unique(".draft")));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&draft, contents).unwrap();
+        fs::rename(draft, &path).unwrap();
+        path
+    }
+
+    /// A command with an empty environment, so that no default can reach another cluster.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command
+            .env_clear()
+            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+            .env("HOME", &self.dir)
+            .current_dir(&self.dir)
+            .stdin(Stdio::null())
+            .process_group(self.anchor.id() as i32);
+        command
+    }
+
+    /// Starts a [`Self::command`], with its output going to a log.
+    pub fn spawn(self: &Arc<Self>, name: &str, mut command: Command) -> Process {
+        let log = self.path(super::unique(name) + ".log");
+        let file = File::options().create(true).append(true).open(&log).unwrap();
+        command.stdout(file.try_clone().unwrap()).stderr(file);
+        let child = command.spawn().unwrap_or_else(|error| panic!("cannot start {name}: {error}"));
+        let inner = Mutex::new((command, child));
+        Process { name: name.to_owned(), log, inner, _sandbox: self.clone() }
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        // `wait` closes the janitor's pipe first.
+        let _ = self.janitor.wait();
+        let _ = self.anchor.wait();
+    }
+}
+
+/// A running program. Dropping it kills it; a failing test shows the end of its log.
+pub struct Process {
+    name: String,
+    log: PathBuf,
+    inner: Mutex<(Command, Child)>,
+    _sandbox: Arc<Sandbox>,
+}
+
+impl Process {
+    pub fn pid(&self) -> u32 {
+        self.inner.lock().unwrap().1.id()
+    }
+
+    /// Everything that it has printed, in this run and earlier ones.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into_owned()
+    }
+
+    pub fn exit_status(&self) -> Option<ExitStatus> {
+        self.inner.lock().unwrap().1.try_wait().unwrap()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.exit_status().is_none()
+    }
+
+    pub async fn exited(&self) -> ExitStatus {
+        until_some(&format!("{} exits", self.name), async || self.exit_status()).await
+    }
+
+    pub async fn logged(&self, text: &str) {
+        let what = format!("{} logs {text:?}", self.name);
+        super::until(&what, async || {
+            let running = self.is_running();
+            let found = self.log().contains(text);
+            assert!(found || running, "{} exited before it logged {text:?}", self.name);
+            found
+        })
+        .await;
+    }
+
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+    }
+
+    pub fn thaw(&self) {
+        self.signal(Signal::CONT);
+    }
+
+    pub fn terminate(&self) {
+        self.signal(Signal::TERM);
+    }
+
+    pub fn kill(&self) {
+        let child = &mut self.inner.lock().unwrap().1;
+        child.kill().unwrap();
+        child.wait().unwrap();
+    }
+
+    /// Kills it if it still runs, and starts the same command again.
+    pub fn restart(&self) {
+        self.kill();
+        let (command, child) = &mut *self.inner.lock().unwrap();
+        *child = command.spawn().unwrap();
+    }
+
+    fn signal(&self, signal: Signal) {
+        assert!(self.is_running(), "{} has exited", self.name);
+        kill_process(Pid::from_raw(self.pid() as i32).unwrap(), signal).unwrap();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.inner.clear_poison();
+        self.kill();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("--- the end of {}'s log", self.name);
+            for line in &lines[lines.len().saturating_sub(20)..] {
+                eprintln!("{line:.400}");
+            }
+        }
+    }
+}
+
+/// A loopback TCP port that stays free for a program to bind, even across its restarts.
+///
+/// It lies below the range of outgoing connections, and a UDP socket of the same number warns
+/// other tests off it.
+pub struct Port(UdpSocket);
+
+impl Port {
+    pub fn reserve() -> Self {
+        let attempt = |_| {
+            let address = (Ipv4Addr::LOCALHOST, fastrand::u16(20_000..32_000));
+            let marker = UdpSocket::bind(address).ok()?;
+            let probe = tokio::net::TcpSocket::new_v4().unwrap();
+            probe.set_reuseaddr(true).unwrap();
+            probe.bind(address.into()).is_ok().then_some(Self(marker))
+        };
+        (0..1000).find_map(attempt).expect("no free port")
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.0.local_addr().unwrap()
+    }
+
+    pub fn number(&self) -> u16 {
+        self.address().port()
+    }
+}

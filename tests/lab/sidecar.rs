@@ -1,0 +1,116 @@
+//! A running `writegate proxy`.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
+    time::Duration,
+};
+
+use serde_json::Value;
+
+use super::{Port, Process, Sandbox, http, unique, until};
+
+/// Short, yet with room for a busy machine.
+pub const LEASE_DURATION: Duration = Duration::from_secs(5);
+pub const RENEW_DEADLINE: Duration = Duration::from_secs(3);
+pub const RETRY_PERIOD: Duration = Duration::from_millis(500);
+
+/// The `writegate` binary. Cargo builds none for an example, which then plays the part itself.
+pub fn writegate() -> PathBuf {
+    let built = option_env!("CARGO_BIN_EXE_writegate");
+    built.map_or_else(|| std::env::current_exe().unwrap(), PathBuf::from)
+}
+
+pub struct Sidecar {
+    pub process: Process,
+    pub state_dir: PathBuf,
+    ports: [Port; 2],
+}
+
+impl Sidecar {
+    /// Starts a sidecar with the lab's timings, which `args` may override, and waits until it
+    /// serves.
+    pub async fn start(sandbox: &Arc<Sandbox>, kubeconfig: &Path, args: &[&str]) -> Self {
+        let mut command = sandbox.command(writegate());
+        command.arg("proxy").arg("--kubeconfig").arg(kubeconfig).args(args);
+        for (name, value) in [
+            ("LEASE_DURATION", LEASE_DURATION),
+            ("RENEW_DEADLINE", RENEW_DEADLINE),
+            ("RETRY_PERIOD", RETRY_PERIOD),
+        ] {
+            command.env(format!("WRITEGATE_LEADER_ELECT_{name}"), format!("{value:?}"));
+        }
+        Self::launch(sandbox, command).await
+    }
+
+    /// Gives `command` its ports and a state folder, starts it, and waits until it serves.
+    pub async fn launch(sandbox: &Arc<Sandbox>, mut command: Command) -> Self {
+        let ports = [Port::reserve(), Port::reserve()];
+        let state_dir = sandbox.path(unique("state"));
+        command.arg(format!("--listen={}", ports[0].address()));
+        command.arg(format!("--admin-listen={}", ports[1].address()));
+        command.arg("--state-dir").arg(&state_dir);
+        let sidecar = Self { process: sandbox.spawn("writegate", command), state_dir, ports };
+        sidecar.ready().await;
+        sidecar
+    }
+
+    pub async fn ready(&self) {
+        until("the sidecar is ready", async || {
+            assert!(self.process.is_running(), "the sidecar exited: {}", self.process.log());
+            http::get(self.admin(), "/readyz").await.is_ok_and(|reply| reply.status == 200)
+        })
+        .await;
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.ports[0].address()
+    }
+
+    pub fn admin(&self) -> SocketAddr {
+        self.ports[1].address()
+    }
+
+    /// The kubeconfig that it generated.
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.state_dir.join("kubeconfig")
+    }
+
+    /// A client with the generated kubeconfig's CA and token.
+    pub fn api(&self) -> http::Api {
+        let read = |path| std::fs::read_to_string(path).unwrap();
+        let kubeconfig: Value = serde_saphyr::from_str(&read(self.kubeconfig())).unwrap();
+        let token = kubeconfig["users"][0]["user"]["token"].as_str();
+        http::Api::new(self.address(), &read(self.state_dir.join("ca.crt")), token)
+    }
+
+    /// The body of `/leader`.
+    pub async fn leader(&self) -> Value {
+        http::get(self.admin(), "/leader").await.unwrap().json()
+    }
+
+    pub async fn is(&self, state: &str) -> bool {
+        self.leader().await["state"] == state
+    }
+
+    /// Waits for `standby`, `leading`, `recovering` or `ended`.
+    pub async fn reaches(&self, state: &str) {
+        until(&format!("the sidecar is {state}"), async || self.is(state).await).await;
+    }
+
+    pub async fn metric(&self, series: &str) -> f64 {
+        metric(&http::get(self.admin(), "/metrics").await.unwrap().text(), series)
+    }
+}
+
+/// Sums the samples on a metrics page that begin with `series`: a name, and perhaps some labels.
+#[track_caller]
+pub fn metric(page: &str, series: &str) -> f64 {
+    let samples: Vec<f64> = (page.lines().filter(|line| line.starts_with(series)))
+        .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
+        .collect();
+    assert!(!samples.is_empty(), "no {series} in:\n{page}");
+    samples.iter().sum()
+}
