@@ -1,0 +1,3 @@
+//! The node controller beside the stock one.
+
+fn main() {}
