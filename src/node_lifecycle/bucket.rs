@@ -1,0 +1,57 @@
+//! A token bucket that is told the time.
+
+use std::time::Duration;
+
+use crate::clock::Instant;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bucket {
+    /// The time that one token takes to come back.
+    interval: Duration,
+    capacity: u32,
+    full_at: Instant,
+}
+
+impl Bucket {
+    /// A full bucket, or none if it would never refill.
+    pub(crate) fn per_second(rate: f32, capacity: u32) -> Option<Self> {
+        let interval = Duration::try_from_secs_f32(rate.recip()).ok()?;
+        Some(Self::every(interval, capacity))
+    }
+
+    pub(super) fn every(interval: Duration, capacity: u32) -> Self {
+        Self { interval, capacity, full_at: Instant::ZERO }
+    }
+
+    /// When there is a token; perhaps in the past.
+    pub(super) fn ready_at(&self) -> Instant {
+        let credit = self.interval.saturating_mul(self.capacity.saturating_sub(1));
+        Instant::ZERO + (self.full_at - (Instant::ZERO + credit))
+    }
+
+    pub(super) fn is_ready(&self, now: Instant) -> bool {
+        self.ready_at() <= now
+    }
+
+    /// Takes a token, on credit if there is none.
+    pub(super) fn take(&mut self, now: Instant) {
+        self.full_at = self.full_at.max(now) + self.interval;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn allows_a_burst_and_then_the_rate() {
+        let now = Instant::ZERO + Duration::from_secs(100);
+        let mut bucket = Bucket::per_second(0.5, 3).unwrap();
+        for _ in 0..3 {
+            assert!(bucket.is_ready(now));
+            bucket.take(now);
+        }
+        assert_eq!(bucket.ready_at(), now + Duration::from_secs(2));
+        assert!(Bucket::per_second(0.0, 1).is_none());
+    }
+}

@@ -1,0 +1,94 @@
+//! Sends the machine's requests, and sorts out how they ended.
+
+use std::time::Duration;
+
+use http::{Method, header::CONTENT_TYPE};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::Value;
+
+use super::machine::{Call, Failure, Reply, Request};
+
+pub(super) const LEASE_NAMESPACE: &str = "kube-node-lease";
+pub(super) const JSON: &str = "application/json";
+pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";
+const JSON_PATCH: &str = "application/json-patch+json";
+const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
+
+/// Long enough for an admission webhook to use up its default 10 s and be ignored.
+const TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Error {
+    #[error("the apiserver did not answer within {TIMEOUT:?}")]
+    Timeout,
+    #[error(transparent)]
+    Kube(#[from] Box<kube::Error>),
+}
+
+impl Error {
+    pub(super) fn failure(&self) -> Failure {
+        let Self::Kube(error) = self else { return Failure::Unanswered };
+        let kube::Error::Api(status) = &**error else { return Failure::Unanswered };
+        let mut causes = status.details.iter().flat_map(|details| &details.causes);
+        match status.code {
+            404 => Failure::NotFound,
+            409 => Failure::Conflict,
+            503 if causes.any(|cause| cause.reason == "WriteGateClosed") => Failure::GateClosed,
+            500.. => Failure::Unanswered,
+            _ => Failure::Refused,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Client(pub(super) kube::Client);
+
+impl Client {
+    pub(super) async fn call(&self, Call { node, request }: &Call) -> Result<Reply, Error> {
+        let path = format!("/api/v1/nodes/{node}");
+        match request {
+            Request::GetLease => {
+                let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{LEASE_NAMESPACE}");
+                self.get(format!("{leases}/leases/{node}")).await.map(Reply::Lease)
+            }
+            Request::GetNode => self.get(path).await.map(Reply::Node),
+            Request::PatchNodeStatus(patch) => self
+                .write(Method::PATCH, path + "/status", JSON_PATCH, patch)
+                .await
+                .map(Reply::Node),
+            Request::PatchNode(patch) => {
+                self.write(Method::PATCH, path, MERGE_PATCH, patch).await.map(Reply::Node)
+            }
+            Request::PatchPodStatus(pod, patch) => {
+                let path = format!("/api/v1/namespaces/{}/pods/{}/status", pod.namespace, pod.name);
+                let written = self.write(Method::PATCH, path, STRATEGIC_PATCH, patch).await;
+                written.map(|IgnoredAny| Reply::Pod)
+            }
+        }
+    }
+
+    pub(super) async fn write<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: String,
+        content_type: &'static str,
+        body: &Value,
+    ) -> Result<T, Error> {
+        let request = http::Request::builder().method(method).uri(path);
+        self.send(request.header(CONTENT_TYPE, content_type).body(body.to_string().into())).await
+    }
+
+    /// Names no `resourceVersion`, so that the answer is current.
+    async fn get<T: DeserializeOwned>(&self, path: String) -> Result<T, Error> {
+        self.send(http::Request::get(path).body(Vec::new())).await
+    }
+
+    async fn send<T: DeserializeOwned>(
+        &self,
+        request: http::Result<http::Request<Vec<u8>>>,
+    ) -> Result<T, Error> {
+        let request = request.map_err(|error| Box::new(kube::Error::HttpError(error)))?;
+        let reply = tokio::time::timeout(TIMEOUT, self.0.request(request)).await;
+        Ok(reply.map_err(|_| Error::Timeout)?.map_err(Box::new)?)
+    }
+}

@@ -1,0 +1,240 @@
+//! What we know of one node: when it last showed life, and how its Ready condition has moved.
+
+use std::time::Duration;
+
+use tracing::warn;
+
+use super::{
+    Config, Now, Source,
+    objects::{Condition, Name, Node, Reason, Status, Time, Version},
+    pods::Sentence,
+    taints::{self, Eviction},
+};
+use crate::clock::Instant;
+
+/// A Ready condition is stale once it has missed this many of the kubelet's reports.
+const STALE_AFTER_REPORTS: u32 = 3;
+
+#[derive(Debug)]
+pub(super) struct Record {
+    pub(super) node: Node,
+    pub(super) zone: Name,
+    pub(super) source: Source,
+    pub(super) eviction: Eviction,
+    /// Seen since the latest list began.
+    pub(super) listed: bool,
+    /// Writing its taints and labels failed, and waits for the next pass.
+    pub(super) postponed: bool,
+    /// We sent a verdict. It is ours when it shows up, even if the reply never came.
+    pub(super) claimed: bool,
+    /// The node's version when its pods fell due, until it recovers.
+    pub(super) condemned_at: Option<Version>,
+    last_seen: Instant,
+    /// The age at `last_seen` of a node that has never shown life.
+    silent_before: Option<Duration>,
+    /// The `renewTime` that the next renewal must exceed.
+    lease: Option<Time>,
+    ready_written: Instant,
+    /// None until a pass has seen the node.
+    memory: Option<Memory>,
+}
+
+#[derive(Debug)]
+struct Memory {
+    /// Ready at the previous pass.
+    previous: Option<Condition>,
+    /// Ready as the kubelet or we last wrote it, which is all that `kubelet` mode heeds.
+    reported: Option<Status>,
+}
+
+/// What a change of Ready means for the node's pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Turn {
+    /// The node has failed: record an event and mark them.
+    Failed,
+    /// It is down, but we did not see it fall: only mark them.
+    FoundDown,
+    /// Stop marking them.
+    Recovered,
+}
+
+impl Record {
+    pub(super) fn new(node: Node, lease: Option<Time>, config: &Config, now: Now) -> Self {
+        let source = source_of(&node, config);
+        let alive = node.ready().is_some() || (source == Source::Kubelet && lease.is_some());
+        let age = |Time(created)| now.wall.duration_since(created).try_into().ok();
+        Self {
+            zone: node.metadata.labels.zone(),
+            source,
+            eviction: Eviction::Unchanged,
+            listed: true,
+            postponed: false,
+            claimed: false,
+            condemned_at: None,
+            last_seen: now.instant,
+            silent_before: node.metadata.creation_timestamp.filter(|_| !alive).and_then(age),
+            lease,
+            ready_written: now.instant,
+            memory: None,
+            node,
+        }
+    }
+
+    /// Takes a newer version of the node. `lease` is its Lease in the cache.
+    pub(super) fn update(
+        &mut self,
+        node: Node,
+        lease: Option<Time>,
+        config: &Config,
+        now: Instant,
+    ) -> Option<Turn> {
+        let old = std::mem::replace(&mut self.node, node);
+        let labels = &self.node.metadata.labels;
+        self.zone = labels.zone();
+        if labels.liveness_source != old.metadata.labels.liveness_source {
+            self.source = source_of(&self.node, config);
+            self.show_life(now);
+        }
+
+        let (before, ready) = (old.ready(), self.node.ready());
+        let ready = ready.filter(|&ready| Some(ready) != before)?;
+        self.ready_written = now;
+        let ours = std::mem::take(&mut self.claimed)
+            && ready.status == Status::Unknown
+            && ready.reason != Reason::Other;
+        let heartbeat = before.is_none_or(|b| b.last_heartbeat_time != ready.last_heartbeat_time);
+        if heartbeat && !ours {
+            self.lease = lease;
+            self.show_life(now);
+        }
+
+        let recovered = !is_down(Some(ready.status), config);
+        let memory = self.memory.as_mut()?;
+        if heartbeat || ours {
+            memory.reported = Some(ready.status);
+        }
+        // A recovery counts at once, so that a new failure before the next pass is seen as one.
+        if recovered || ours {
+            memory.previous = Some(ready);
+        }
+        match (self.source, before.map(|before| before.status)) {
+            _ if recovered => Some(Turn::Recovered),
+            (_, Some(Status::True)) if ours => Some(Turn::Failed),
+            (Source::External, _) if ours => Some(Turn::FoundDown),
+            _ => None,
+        }
+    }
+
+    pub(super) fn observe_lease(&mut self, renewed: Time, now: Instant) {
+        if Some(renewed) > self.lease {
+            self.lease = Some(renewed);
+            if self.source == Source::Kubelet {
+                self.show_life(now);
+            }
+        }
+    }
+
+    /// Starts every timer afresh, after a time in which the node could not have been heard.
+    pub(super) fn restart_timers(&mut self, now: Instant) {
+        self.show_life(now);
+        self.ready_written = now;
+    }
+
+    pub(super) fn has_shown_life(&self) -> bool {
+        self.silent_before.is_none()
+    }
+
+    pub(super) fn is_registered(&self) -> bool {
+        self.memory.is_some()
+    }
+
+    /// The node's part in a pass: compares Ready with what the previous pass saw.
+    pub(super) fn pass(&mut self, config: &Config) -> Option<Turn> {
+        let (ready, status) = (self.node.ready(), self.node.readiness());
+        let Some(memory) = &mut self.memory else {
+            self.memory = Some(Memory { previous: ready, reported: status });
+            if ready.is_none() {
+                self.eviction = Eviction::Lifted;
+            }
+            let down = self.source == Source::External && is_down(status, config);
+            return down.then_some(Turn::FoundDown);
+        };
+        let previous = std::mem::replace(&mut memory.previous, ready);
+        let ready = ready.filter(|ready| ready.status == Status::Unknown)?;
+        match previous {
+            _ if self.source == Source::Kubelet => None,
+            None => Some(Turn::FoundDown),
+            Some(previous) if previous.status != Status::Unknown => Some(Turn::Failed),
+            // A later transition means that it recovered in between, unseen.
+            Some(previous) => {
+                (ready.last_transition_time > previous.last_transition_time).then_some(Turn::Failed)
+            }
+        }
+    }
+
+    /// Whether it has been silent for so long that we should make it Unknown.
+    pub(super) fn has_expired(&self, config: &Config, now: Instant) -> bool {
+        let grace = match (self.node.readiness(), self.source) {
+            _ if config.pods_only => return false,
+            (None, _) => config.startup_grace_period,
+            (Some(Status::Unknown), _) | (Some(_), Source::External) => return false,
+            (Some(_), Source::Kubelet) => config.grace_period,
+        };
+        (now - self.last_seen).saturating_add(self.silent_before.unwrap_or_default()) > grace
+    }
+
+    /// Whether nobody has written Ready for a long time, not even to make it Unknown.
+    pub(super) fn is_stale(&self, config: &Config, now: Instant) -> bool {
+        self.node.readiness().is_some_and(|status| status != Status::Unknown)
+            && now - self.ready_written > config.status_report_frequency * STALE_AFTER_REPORTS
+    }
+
+    pub(super) fn sentence(&self, config: &Config) -> Sentence {
+        let remembered = self.memory.as_ref().and_then(|memory| match self.source {
+            Source::Kubelet => memory.reported,
+            Source::External => memory.previous.map(|ready| ready.status),
+        });
+        let newcomers = is_down(remembered, config) && self.is_down(config);
+        Sentence { newcomers, older_than: self.condemned_at }
+    }
+
+    pub(super) fn is_down(&self, config: &Config) -> bool {
+        is_down(self.node.readiness(), config)
+    }
+
+    pub(super) fn needs_tidying(&self, config: &Config) -> bool {
+        let is_tidy = || {
+            taints::are_right(&self.node, self.eviction)
+                && self.node.metadata.labels.corrections().next().is_none()
+        };
+        !config.pods_only && !self.postponed && !is_tidy()
+    }
+
+    fn show_life(&mut self, now: Instant) {
+        self.last_seen = now;
+        self.silent_before = None;
+    }
+}
+
+/// Whether pods may be marked on a node whose Ready condition has this status.
+fn is_down(status: Option<Status>, config: &Config) -> bool {
+    match status {
+        None | Some(Status::True) => false,
+        Some(Status::Unknown) => true,
+        Some(Status::False | Status::Other) => !config.pods_only,
+    }
+}
+
+fn source_of(node: &Node, config: &Config) -> Source {
+    let remedy = match node.metadata.labels.liveness_source.as_deref() {
+        // The verdicts are then the stock controller's, or a detector's: external either way.
+        _ if config.pods_only => return Source::External,
+        None => return config.source,
+        Some("kubelet") => return Source::Kubelet,
+        Some("external") if config.external_allowed => return Source::External,
+        Some("external") => "pass --feature-gates=ExternalNodeLivenessDetection=true",
+        Some(_) => "set it to kubelet or external",
+    };
+    warn!(node = &*node.metadata.name, "ignoring the label writegate.io/liveness-source; {remedy}");
+    config.source
+}
