@@ -1,0 +1,14 @@
+//! `writegate-node-lifecycle` against a real control plane.
+//!
+//! A node controller acts on the whole cluster, so each test has a cluster of its own, and runs
+//! many scenarios on it: side by side where they can keep to their own zones.
+
+#[path = "../lab/mod.rs"]
+mod lab;
+
+mod cli;
+mod controller;
+mod external;
+mod fleet;
+mod parity;
+mod tap;

@@ -1,0 +1,129 @@
+//! An HTTP relay that can disturb single requests, which a real apiserver cannot be made to do.
+
+use std::{convert::Infallible, net::SocketAddr, path::PathBuf, sync::Arc};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use http::{Request, Response, header};
+use http_body_util::{BodyExt, BodyStream, StreamBody, combinators::UnsyncBoxBody};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use serde_json::json;
+use tokio::{net::TcpListener, sync::watch};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::lab::{self, Cluster, http::Api};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Effect {
+    /// The request gets a 500.
+    Reject,
+    /// The request waits, and is then sent on.
+    Hold,
+    /// The body of the response waits, even if it began earlier.
+    Stall,
+}
+
+#[derive(Default)]
+struct State {
+    rules: Vec<(Effect, String)>,
+    /// The requests that a rule has caught.
+    caught: Vec<String>,
+}
+
+impl State {
+    fn applies(&self, effect: Effect, line: &str) -> bool {
+        self.rules.iter().any(|rule| rule.0 == effect && line.contains(&rule.1))
+    }
+}
+
+pub(crate) struct Tap {
+    pub(crate) kubeconfig: PathBuf,
+    state: Arc<watch::Sender<State>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// Applies until it is dropped.
+pub(crate) struct Rule {
+    state: Arc<watch::Sender<State>>,
+    rule: (Effect, String),
+}
+
+impl Tap {
+    /// Whoever uses its kubeconfig acts as `admin`.
+    pub(crate) async fn to(cluster: &Cluster) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let kubeconfig = kubeconfig(cluster, listener.local_addr().unwrap());
+        let (api, state) = (cluster.api(), Arc::new(watch::Sender::new(State::default())));
+        let shared = state.clone();
+        let task = tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                stream.set_nodelay(true).unwrap();
+                let (api, state) = (api.clone(), shared.clone());
+                let service = service_fn(move |request| relay(api.clone(), state.clone(), request));
+                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+            }
+        });
+        Self { kubeconfig, state, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Disturbs the requests whose `METHOD URI` contains `pattern`.
+    pub(crate) fn add(&self, effect: Effect, pattern: impl Into<String>) -> Rule {
+        let rule = (effect, pattern.into());
+        self.state.send_modify(|state| state.rules.push(rule.clone()));
+        Rule { state: self.state.clone(), rule }
+    }
+}
+
+impl Rule {
+    /// Waits until this many requests have been rejected or held.
+    pub(crate) async fn catches(&self, count: usize) {
+        let pattern = &self.rule.1;
+        let caught = || self.state.borrow().caught.iter().filter(|l| l.contains(pattern)).count();
+        lab::until(&format!("{count} of {pattern} are sent"), async || caught() >= count).await;
+    }
+}
+
+impl Drop for Rule {
+    fn drop(&mut self) {
+        self.state.send_modify(|state| state.rules.retain(|rule| *rule != self.rule));
+    }
+}
+
+fn kubeconfig(cluster: &Cluster, address: SocketAddr) -> PathBuf {
+    let mut config = cluster.kubeconfig_json(&cluster.admin(), address);
+    config["clusters"][0]["cluster"] = json!({"server": format!("http://{address}")});
+    config["users"][0]["user"] = json!({});
+    cluster.sandbox.write(lab::unique("kubeconfig"), config.to_string())
+}
+
+async fn relay(
+    api: Api,
+    state: Arc<watch::Sender<State>>,
+    request: Request<Incoming>,
+) -> anyhow::Result<Response<UnsyncBoxBody<Bytes, hyper::Error>>> {
+    let line = format!("{} {}", request.method(), request.uri());
+    let (mut head, body) = request.into_parts();
+    head.headers.remove(header::HOST);
+    let request = Request::from_parts(head, body.collect().await?.to_bytes());
+
+    let applies = |effect| state.borrow().applies(effect, &line);
+    let (rejected, held) = (applies(Effect::Reject), applies(Effect::Hold));
+    if rejected || held {
+        state.send_modify(|state| state.caught.push(line.clone()));
+    }
+    if rejected {
+        let body = String::new().map_err(|never: Infallible| match never {});
+        return Ok(Response::builder().status(500).body(body.boxed_unsync())?);
+    }
+    state.subscribe().wait_for(|state| !state.applies(Effect::Hold, &line)).await?;
+
+    let (head, body) = api.send(request).await?.into_parts();
+    let start = (BodyStream::new(body), state.subscribe(), line);
+    let frames = stream::unfold(start, async |(mut frames, mut state, line)| {
+        let frame = frames.next().await?;
+        state.wait_for(|state| !state.applies(Effect::Stall, &line)).await.ok()?;
+        Some((frame, (frames, state, line)))
+    });
+    Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()))
+}
