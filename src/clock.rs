@@ -58,3 +58,11 @@ pub(crate) async fn sleep_until(deadline: Instant) {
         tokio::time::sleep(left.min(STEP)).await;
     }
 }
+
+/// Waits for `deadline`, or for ever if there is none.
+pub(crate) async fn sleep_until_some(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}

@@ -2,12 +2,13 @@
 
 mod inject;
 mod node_lifecycle;
+mod status;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::{BoxError, telemetry::Chain};
+use crate::{BoxError, sidecar, telemetry::Chain};
 
 /// Lets any Kubernetes controller ride out an apiserver outage, without a second writer.
 #[derive(Parser)]
@@ -19,6 +20,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the sidecar: an election, and a proxy that lets writes through only while it leads
+    Proxy(Box<sidecar::Options>),
+    /// Show a running sidecar's state
+    Status(status::Options),
     #[command(flatten)]
     Inject(inject::Command),
 }
@@ -26,6 +31,8 @@ enum Command {
 /// Runs `writegate`.
 pub fn writegate() -> ExitCode {
     finish(match Cli::parse().command {
+        Command::Proxy(options) => block_on(sidecar::run(*options)),
+        Command::Status(options) => block_on(status::run(options)),
         Command::Inject(command) => command.run(),
     })
 }

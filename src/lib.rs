@@ -11,15 +11,22 @@ pub mod pause;
 
 mod clock;
 mod duration;
+mod election;
+mod elector;
 mod feature_gates;
+mod gate;
 mod inject;
 mod injector;
 mod kubeconfig;
 mod node_lifecycle;
+mod proxy;
 mod server;
 mod sidecar;
+mod state;
 mod telemetry;
 mod tls;
+mod upstream;
+mod wire;
 
 /// An error that is only ever shown, never matched on.
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -25,8 +25,14 @@ pub(crate) enum Error {
     Rustls(#[from] rustls::Error),
 }
 
+#[allow(deprecated, reason = "ring has no post-quantum exchange, but builds small and static")]
 pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// Compares in a time that tells nothing of where the two differ.
+pub(crate) fn same_secret(a: &[u8], b: &[u8]) -> bool {
+    subtle::ConstantTimeEq::ct_eq(a, b).into()
 }
 
 /// A server's settings for HTTP/2 and HTTP/1.1.

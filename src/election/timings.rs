@@ -1,0 +1,117 @@
+//! The election's three durations, checked together, and every bound that follows from them.
+
+use std::time::Duration;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// How long a holder that cannot renew keeps trying, with its gate closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Recovery {
+    Off,
+    Within(Duration),
+    Unlimited,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum UnsafeTimings {
+    #[error("--leader-elect-retry-period is zero; set it to a positive duration such as 2s")]
+    RetryPeriod,
+    #[error(
+        "--leader-elect-renew-deadline ({0:?}) must be more than 1.2 times \
+         --leader-elect-retry-period ({1:?}); raise the first or lower the second"
+    )]
+    RenewDeadline(Duration, Duration),
+    #[error(
+        "--leader-elect-lease-duration ({0:?}) must be at least 1s more than \
+         --leader-elect-renew-deadline ({1:?}), or a rival could lead while the gate is still \
+         open; raise the first or lower the second"
+    )]
+    LeaseDuration(Duration, Duration),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Timings {
+    lease_duration: Duration,
+    renew_deadline: Duration,
+    retry_period: Duration,
+    recovery: Recovery,
+}
+
+impl Timings {
+    pub(crate) fn new(
+        lease_duration: Duration,
+        renew_deadline: Duration,
+        retry_period: Duration,
+        recovery: Recovery,
+    ) -> Result<Self, UnsafeTimings> {
+        if retry_period.is_zero() {
+            return Err(UnsafeTimings::RetryPeriod);
+        }
+        if renew_deadline * 5 <= retry_period * 6 {
+            return Err(UnsafeTimings::RenewDeadline(renew_deadline, retry_period));
+        }
+        if lease_duration < renew_deadline + SECOND {
+            return Err(UnsafeTimings::LeaseDuration(lease_duration, renew_deadline));
+        }
+        // A Lease holds whole seconds, and only rounding up is safe.
+        let whole = lease_duration.as_secs() + u64::from(lease_duration.subsec_nanos() > 0);
+        let lease_duration = Duration::from_secs(whole);
+        Ok(Self { lease_duration, renew_deadline, retry_period, recovery })
+    }
+
+    pub(crate) fn lease_duration(&self) -> Duration {
+        self.lease_duration
+    }
+
+    pub(crate) fn renew_deadline(&self) -> Duration {
+        self.renew_deadline
+    }
+
+    pub(crate) fn retry_period(&self) -> Duration {
+        self.retry_period
+    }
+
+    pub(crate) fn recovery(&self) -> Recovery {
+        self.recovery
+    }
+
+    /// Leaves time for a second attempt, on a new connection, before the gate closes.
+    pub(crate) fn attempt_timeout(&self) -> Duration {
+        self.renew_deadline / 2
+    }
+
+    /// The bound on each of the two steps after resigning: settling writes, and releasing.
+    pub(crate) fn parting_timeout(&self) -> Duration {
+        self.attempt_timeout().min(5 * SECOND)
+    }
+
+    /// How long the kernel may go on retransmitting a write: half of the time between the gate's
+    /// closing and the earliest takeover.
+    pub(crate) fn retransmit_limit(&self) -> Duration {
+        // client-go compares whole seconds, so it can miss a renewal that follows within one.
+        let unseen = if self.retry_period < SECOND { SECOND } else { Duration::ZERO };
+        let gap = self.lease_duration - self.renew_deadline - unseen;
+        (gap / 2).max(Duration::from_millis(250))
+    }
+
+    /// The longest that a live election goes between the starts of two attempts, with slack.
+    pub(crate) fn stalled_after(&self) -> Duration {
+        self.lease_duration + self.attempt_timeout() + self.retry_period
+    }
+
+    /// A standby that has not seen the Lease for this long has been through an outage.
+    pub(super) fn blind_after(&self) -> Duration {
+        (3 * self.retry_period).max(self.attempt_timeout())
+    }
+
+    /// Enough for the holder to give up on a hung attempt and make two more.
+    pub(super) fn grace(&self) -> Duration {
+        self.attempt_timeout() + 2 * self.retry_period
+    }
+
+    /// The pause between two terms. It outlasts a `Retry-After`, so that a write that was invited
+    /// to retry in one term does not land in the next.
+    pub(super) fn cooldown(&self) -> Duration {
+        self.retry_period.max(2 * SECOND)
+    }
+}

@@ -1,0 +1,278 @@
+//! The write gate: a deadline that the elector moves and everybody else reads.
+//!
+//! It starts closed, and closes by itself when the deadline passes or its [`Control`] is dropped.
+
+mod opening;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    convert::Infallible,
+    fmt,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, watch};
+
+pub(crate) use self::opening::Opening;
+use crate::{
+    clock::{self, Instant},
+    telemetry::lock,
+};
+
+/// How long the apiserver may go on working at a write that nobody waits for.
+const DOUBT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum State {
+    #[default]
+    Standby,
+    Leading,
+    Recovering,
+    Ended,
+}
+
+impl State {
+    pub(crate) const ALL: [Self; 4] = [Self::Standby, Self::Leading, Self::Recovering, Self::Ended];
+
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Standby => "standby",
+            Self::Leading => "leading",
+            Self::Recovering => "recovering",
+            Self::Ended => "ended",
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// What the elector tells people. None of it decides anything.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Report {
+    pub(crate) identity: Option<String>,
+    pub(crate) holder: Option<String>,
+    pub(crate) transitions: Option<i32>,
+    /// Why the gate is closed.
+    pub(crate) reason: Option<String>,
+    /// Why the last term ended.
+    pub(crate) last_end: Option<String>,
+    pub(crate) warning: Option<String>,
+    pub(crate) renewed_at: Option<Instant>,
+    pub(crate) contact_at: Option<Instant>,
+    pub(crate) attempt_at: Instant,
+}
+
+/// Where the gate stands.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Position {
+    pub(crate) state: State,
+    /// Counts this process's terms.
+    pub(crate) term: u64,
+    /// When the gate last reopened in this term.
+    pub(crate) recovered_at: Option<Instant>,
+    pub(crate) report: Arc<Report>,
+    /// Present exactly while leading.
+    opening: Option<Opening>,
+}
+
+/// The writes in flight, and those whose outcome nobody knows.
+#[derive(Debug, Default)]
+struct Ledger {
+    /// How many there are, and until when an abandoned one may still commit.
+    entries: Mutex<(usize, Instant)>,
+    emptied: Notify,
+}
+
+pub(crate) fn new() -> (Control, Gate) {
+    let (sender, receiver) = watch::channel(Position::default());
+    let ledger = Arc::<Ledger>::default();
+    let control = Control { position: sender, ledger: ledger.clone(), opening: None };
+    (control, Gate { position: receiver, ledger })
+}
+
+/// The elector's handle.
+pub(crate) struct Control {
+    position: watch::Sender<Position>,
+    ledger: Arc<Ledger>,
+    /// Outlives the position's own copy while writes settle.
+    opening: Option<Opening>,
+}
+
+impl Control {
+    /// Opens the gate, or keeps it open, until `deadline`.
+    pub(crate) fn open_until(&mut self, deadline: Instant, report: Report) {
+        let extended = self.opening.as_ref().is_some_and(|opening| opening.extend(deadline));
+        if !extended {
+            self.cut();
+            self.opening = Some(Opening::until(deadline));
+        }
+        self.position.send_modify(|position| {
+            if !extended && position.is_in_term() {
+                position.recovered_at = Some(Instant::now());
+            }
+            position.enter(State::Leading, self.opening.clone(), report);
+        });
+    }
+
+    /// Closes the gate and resets the sockets of all writes in flight.
+    pub(crate) fn close(&mut self, state: State, report: Report) {
+        self.position.send_modify(|position| position.enter(state, None, report));
+        self.cut();
+    }
+
+    /// Ends the term, but lets writes in flight run until [`Self::close`] or the deadline.
+    pub(crate) fn drain(&mut self, report: Report) {
+        self.position.send_modify(|position| position.enter(State::Ended, None, report));
+    }
+
+    /// Waits until no write is in flight. Cancel safe.
+    pub(crate) async fn drained(&self) {
+        loop {
+            let emptied = self.ledger.emptied.notified();
+            if lock(&self.ledger.entries).0 == 0 {
+                return;
+            }
+            emptied.await;
+        }
+    }
+
+    /// Whether every write that was let through is known to have finished.
+    pub(crate) fn is_settled(&self) -> bool {
+        let (in_flight, doubt_until) = *lock(&self.ledger.entries);
+        in_flight == 0 && doubt_until <= Instant::now()
+    }
+
+    fn cut(&mut self) {
+        if let Some(opening) = self.opening.take() {
+            opening.close();
+        }
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        let mut report = Report::clone(&self.position.borrow().report);
+        report.reason = Some("the election has stopped".to_owned());
+        self.close(State::Ended, report);
+    }
+}
+
+impl Position {
+    pub(crate) fn is_open(&self) -> bool {
+        self.state == State::Leading
+    }
+
+    pub(crate) fn is_in_term(&self) -> bool {
+        matches!(self.state, State::Leading | State::Recovering)
+    }
+
+    fn enter(&mut self, state: State, opening: Option<Opening>, report: Report) {
+        let was_in_term = self.is_in_term();
+        (self.state, self.opening, self.report) = (state, opening, Arc::new(report));
+        if self.is_in_term() && !was_in_term {
+            self.term += 1;
+            self.recovered_at = None;
+        }
+    }
+
+    /// The elector may be late with the news that the deadline has passed.
+    fn as_of_now(&self) -> Self {
+        match &self.opening {
+            Some(opening) if !opening.is_open() => {
+                Self { state: State::Recovering, opening: None, ..self.clone() }
+            }
+            _ => self.clone(),
+        }
+    }
+}
+
+/// The read handle.
+#[derive(Clone, Debug)]
+pub(crate) struct Gate {
+    position: watch::Receiver<Position>,
+    ledger: Arc<Ledger>,
+}
+
+impl Gate {
+    pub(crate) fn position(&self) -> Position {
+        self.position.borrow().as_of_now()
+    }
+
+    /// Reads the position, and lets one write through if the gate is open.
+    pub(crate) fn admit(&self) -> (Position, Option<Permit>) {
+        // The borrow keeps the elector out until the write is in the ledger.
+        let current = self.position.borrow();
+        let position = current.as_of_now();
+        let permit = position.opening.clone().map(|opening| {
+            lock(&self.ledger.entries).0 += 1;
+            Permit { opening, ledger: self.ledger.clone(), in_doubt: false }
+        });
+        (position, permit)
+    }
+
+    /// Waits for a position that satisfies `wanted`. Cancel safe.
+    pub(crate) async fn wait_for(&self, wanted: impl Fn(&Position) -> bool) -> Position {
+        let mut changes = self.position.clone();
+        loop {
+            let position = changes.borrow_and_update().as_of_now();
+            if wanted(&position) {
+                return position;
+            }
+            let deadline = position.opening.map(|opening| opening.deadline());
+            tokio::select! {
+                Ok(()) = changes.changed() => {}
+                () = clock::sleep_until_some(deadline) => {}
+            }
+        }
+    }
+
+    /// Resets the sockets at each deadline, even if the elector is stuck.
+    pub(crate) async fn enforce(self) -> Infallible {
+        loop {
+            if let Some(opening) = self.wait_for(Position::is_open).await.opening {
+                opening.expire().await;
+            }
+        }
+    }
+}
+
+/// Leave for one write, which counts as in flight until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Permit {
+    opening: Opening,
+    ledger: Arc<Ledger>,
+    in_doubt: bool,
+}
+
+impl Permit {
+    /// The write may only use sockets of this opening.
+    pub(crate) fn opening(&self) -> &Opening {
+        &self.opening
+    }
+
+    /// Set from the moment that the write may have left until a definite answer is back.
+    pub(crate) fn set_in_doubt(&mut self, in_doubt: bool) {
+        self.in_doubt = in_doubt;
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let (in_flight, doubt_until) = &mut *lock(&self.ledger.entries);
+        if self.in_doubt {
+            *doubt_until = Instant::now() + DOUBT;
+        }
+        *in_flight -= 1;
+        if *in_flight == 0 {
+            self.ledger.emptied.notify_waiters();
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The request path: classify, then answer locally, forward, hold or reject.
+
+mod allow;
+mod body;
+mod local;
+mod metrics;
+mod observer;
+mod read;
+mod relay;
+mod write;
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use http::{HeaderValue, Method, Request, Response, header::AUTHORIZATION};
+use http_body_util::Either;
+use hyper::body::Incoming;
+use tokio::sync::Semaphore;
+
+pub(crate) use self::{
+    allow::Rules,
+    local::LocalLease,
+    metrics::Metrics,
+    observer::Observer,
+    write::{Gating, Policy},
+};
+use self::{
+    body::{Body, Tethers},
+    relay::Lane,
+};
+use crate::{
+    server::Server,
+    tls,
+    upstream::{Identity, Payload, Upstream},
+    wire::{
+        request::{self, Class, RequestInfo},
+        status::Failure,
+    },
+};
+
+/// Open requests of each class, watches included. Each class has its own, so that none can use
+/// up another's; together they stay below a connection's streams, which leaves room for renewals.
+const MAX_READS: usize = 2_000;
+const MAX_WATCHES: usize = 16_000;
+const MAX_WRITES: usize = 12_000;
+
+pub(crate) struct Settings {
+    pub(crate) upstream: Arc<Upstream>,
+    /// The token in the generated kubeconfig.
+    pub(crate) local_token: String,
+    /// Without one, every write is forwarded.
+    pub(crate) gating: Option<Gating>,
+    pub(crate) local_lease: Option<LocalLease>,
+    pub(crate) observer: Arc<Observer>,
+    pub(crate) metrics: Metrics,
+}
+
+pub(crate) struct Proxy {
+    upstream: Arc<Upstream>,
+    local_token: String,
+    gating: Option<Gating>,
+    local_lease: Option<LocalLease>,
+    observer: Arc<Observer>,
+    metrics: Metrics,
+    reads: Lane,
+    /// Writes that the gate let through, on sockets that it can reset.
+    gated: Lane,
+    /// Writes that do not answer to the gate.
+    exempt: Lane,
+    room: [Arc<Semaphore>; 3],
+}
+
+/// One connection from a client.
+struct Client {
+    proxy: Arc<Proxy>,
+    id: u64,
+    /// It has shown credentials that are good for the local Lease.
+    trusted: AtomicBool,
+}
+
+/// One request on its way through.
+struct Exchange {
+    request: Request<Payload>,
+    identity: Identity,
+    upgrade: bool,
+    tethers: Tethers,
+}
+
+impl Proxy {
+    pub(crate) fn new(settings: Settings) -> Self {
+        let Settings { upstream, local_token, gating, local_lease, observer, metrics } = settings;
+        let [reads, gated, exempt] = [(); 3].map(|()| Lane::new(&upstream));
+        let room = [MAX_READS, MAX_WATCHES, MAX_WRITES].map(|n| Arc::new(Semaphore::new(n)));
+        Self {
+            upstream,
+            local_token,
+            gating,
+            local_lease,
+            observer,
+            metrics,
+            reads,
+            gated,
+            exempt,
+            room,
+        }
+    }
+
+    pub(crate) async fn serve(self, server: Server) -> Infallible {
+        let (proxy, ids) = (Arc::new(self), AtomicU64::new(0));
+        let on_connection = || {
+            let (proxy, id) = (proxy.clone(), ids.fetch_add(1, Relaxed));
+            let client = Arc::new(Client { proxy, id, trusted: AtomicBool::new(false) });
+            move |request| {
+                let client = client.clone();
+                async move { client.handle(request).await.unwrap_or_else(Body::refusal) }
+            }
+        };
+        server.serve(on_connection).await
+    }
+
+    fn is_local_token(&self, authorization: &HeaderValue) -> bool {
+        let Some((scheme, token)) = authorization.as_bytes().split_at_checked(7) else {
+            return false;
+        };
+        scheme.eq_ignore_ascii_case(b"bearer ")
+            && tls::same_secret(token, self.local_token.as_bytes())
+    }
+}
+
+impl Client {
+    async fn handle(&self, request: Request<Incoming>) -> Result<Response<Body>, Failure> {
+        let proxy = &*self.proxy;
+        let (head, body) = request.into_parts();
+        let uri = head.uri.clone();
+        let path = request::decode_path(&uri);
+        let info = RequestInfo::new(&head, &path);
+        let lent = head.headers.get(AUTHORIZATION).is_some_and(|value| proxy.is_local_token(value));
+        let identity = if lent { Identity::Sidecar } else { Identity::Caller };
+        proxy.observer.saw(&head, &info);
+
+        let mut request = Request::from_parts(head, Either::Left(body));
+        if let Some(lease) = &proxy.local_lease
+            && let Some(target) = info.lease()
+            && let Some(response) =
+                Box::pin(lease.answer(self, identity, target, &mut request)).await?
+        {
+            return Ok(response.map(Body::from));
+        }
+
+        proxy.metrics.count(info.class);
+        let Ok(room) = proxy.room[info.class as usize].clone().try_acquire_owned() else {
+            return Err(Failure::too_many_requests("too many requests of this kind are open"));
+        };
+        relay::strip_hop_headers(request.headers_mut(), info.upgrade);
+        let is_connect = request.method() == Method::CONNECT;
+        let exchange =
+            Exchange { request, identity, upgrade: info.upgrade, tethers: Tethers::new(room) };
+        match info.class {
+            Class::Read => proxy.read(exchange).await,
+            Class::Watch => proxy.watch(exchange).await,
+            Class::Write if is_connect && proxy.gating.as_ref().is_none_or(Gating::is_open) => {
+                Err(Failure::bad_request("this is an apiserver's address, not an HTTP proxy"))
+            }
+            Class::Write => proxy.write(exchange, &info).await,
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if let Some(lease) = self.proxy.local_lease.as_ref().filter(|_| *self.trusted.get_mut()) {
+            lease.hang_up(self.id);
+        }
+    }
+}

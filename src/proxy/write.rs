@@ -1,0 +1,290 @@
+//! Writes: forwarded while the gate is open, and otherwise held or rejected.
+
+use std::time::Duration;
+
+use http::{Response, StatusCode, Uri};
+use hyper::body::Body as _;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tracing::warn;
+
+use super::{
+    Exchange, Proxy, Rules,
+    body::{self, Body, MAX_BODY},
+    metrics::{Counted, GateMetrics},
+    relay::{self, Lane},
+};
+use crate::{
+    clock::Instant,
+    gate::{Gate, Permit, Position, State},
+    telemetry::{Chain, Throttle},
+    upstream::{DialError, Link, SendError},
+    wire::{
+        lease::LeaseName,
+        request::{self, RequestInfo},
+        status::Failure,
+    },
+};
+
+/// What held writes may take up together. Each counts for at least [`MIN_HELD_COST`], which
+/// also bounds their number, to 8,192.
+const HELD_BYTES: usize = 64 << 20;
+const MIN_HELD_COST: usize = 8 << 10;
+const REDIAL: Duration = Duration::from_millis(250);
+
+/// How writes are treated, as the flags say.
+pub(crate) struct Policy {
+    pub(crate) lease: LeaseName,
+    pub(crate) allow: Rules,
+    pub(crate) audit: bool,
+    pub(crate) pause: bool,
+    pub(crate) node_status_settle: Duration,
+    pub(crate) cap_timeout: bool,
+    pub(crate) retransmit_limit: Duration,
+}
+
+pub(crate) struct Gating {
+    gate: Gate,
+    policy: Policy,
+    metrics: GateMetrics,
+    held_bytes: Semaphore,
+    rejections: Throttle,
+}
+
+/// How one try at sending a write went.
+enum Sent {
+    Answered(Result<Response<Body>, Failure>),
+    /// Nothing has left, so the write may be judged again.
+    Not(Box<Exchange>, Option<DialError>),
+}
+
+impl Proxy {
+    pub(super) async fn write(
+        &self,
+        exchange: Exchange,
+        info: &RequestInfo<'_>,
+    ) -> Result<Response<Body>, Failure> {
+        let Some(gating) = self.gating.as_ref().filter(|gating| !gating.policy.allow.permit(info))
+        else {
+            return self.write_exempt(exchange, info).await;
+        };
+        if gating.policy.audit {
+            if gating.admit(info).1.is_none() {
+                gating.metrics.audited.inc();
+                self.observer.would_block(info);
+            }
+            return self.write_exempt(exchange, info).await;
+        }
+        self.write_gated(gating, exchange, info).await
+    }
+
+    async fn write_exempt(
+        &self,
+        mut exchange: Exchange,
+        info: &RequestInfo<'_>,
+    ) -> Result<Response<Body>, Failure> {
+        let mut tries = 0;
+        loop {
+            exchange = match self.send(&self.exempt, exchange, &Link::default()).await {
+                Sent::Answered(answer) => return answer,
+                Sent::Not(exchange, None) if tries < relay::MAX_UNSENT => *exchange,
+                Sent::Not(exchange, error) => return Err(unsent(*exchange, error, info).await),
+            };
+            tries += 1;
+        }
+    }
+
+    async fn write_gated(
+        &self,
+        gating: &Gating,
+        mut exchange: Exchange,
+        info: &RequestInfo<'_>,
+    ) -> Result<Response<Body>, Failure> {
+        // A verdict on a node goes stale while it waits.
+        let may_hold = gating.policy.pause && !info.is_node_status();
+        let (mut arrived_in, mut hold, mut tries) = (None, None, 0);
+        loop {
+            let (position, permit) = gating.admit(info);
+            let term = *arrived_in.get_or_insert(position.term);
+            let same_term = position.is_in_term() && position.term == term;
+
+            let Some(permit) = permit.filter(|_| same_term) else {
+                if may_hold && same_term && gating.hold(&mut hold, &mut exchange).await? {
+                    gating.gate.wait_for(|p| p.state != State::Recovering || p.term != term).await;
+                    continue;
+                }
+                return Err(gating.reject(exchange, info, &position, same_term).await);
+            };
+
+            let link = Link {
+                retransmit_limit: Some(gating.policy.retransmit_limit),
+                opening: Some(permit.opening().clone()),
+            };
+            exchange.tethers.permit = Some(permit);
+            let error;
+            (exchange, error) = match self.send(&self.gated, exchange, &link).await {
+                Sent::Answered(answer) => return answer,
+                Sent::Not(exchange, error) => (*exchange, error),
+            };
+            let still_open = exchange.tethers.permit.take().is_some_and(|p| p.opening().is_open());
+            tries += 1;
+            if !still_open || (error.is_none() && tries <= relay::MAX_UNSENT) {
+                continue;
+            }
+            // The apiserver is away, and the gate has yet to close.
+            if !(may_hold && gating.hold(&mut hold, &mut exchange).await?) {
+                return Err(unsent(exchange, error, info).await);
+            }
+            tokio::time::sleep(REDIAL).await;
+        }
+    }
+
+    async fn send(&self, lane: &Lane, mut exchange: Exchange, link: &Link) -> Sent {
+        let pool = lane.pool(exchange.identity);
+        let connecting = relay::connect(pool, exchange.upgrade, link);
+        let connected = match &link.opening {
+            Some(opening) => opening.run(connecting).await,
+            None => Some(connecting.await),
+        };
+        let stream = match connected {
+            Some(Ok(stream)) => stream,
+            failed => return Sent::Not(Box::new(exchange), failed.and_then(Result::err)),
+        };
+        if let Some(opening) = &link.opening
+            && self.gating.as_ref().is_some_and(|gating| gating.policy.cap_timeout)
+            && !exchange.upgrade
+            && let Err(failure) =
+                cap_timeout(exchange.request.uri_mut(), opening.deadline() - Instant::now())
+        {
+            return Sent::Answered(Err(failure));
+        }
+
+        let client = exchange.take_upgrade();
+        let Exchange { request, identity, upgrade, mut tethers } = exchange;
+        let mut set_in_doubt =
+            |doubt| tethers.permit.iter_mut().for_each(|p| p.set_in_doubt(doubt));
+        set_in_doubt(true);
+        match pool.send(&stream, request).await {
+            Ok(response) => {
+                set_in_doubt(is_inconclusive(response.status()));
+                tethers.stream = Some(stream);
+                Sent::Answered(Ok(relay::respond(response, client, tethers)))
+            }
+            Err(SendError::Unsent(mut request)) => {
+                set_in_doubt(false);
+                if let Some(client) = client {
+                    request.extensions_mut().insert(client);
+                }
+                Sent::Not(
+                    Box::new(Exchange { request: *request, identity, upgrade, tethers }),
+                    None,
+                )
+            }
+            Err(error) => {
+                self.metrics.writes_cut.inc();
+                Sent::Answered(Err(match &link.opening {
+                    Some(opening) if !opening.is_open() => {
+                        Failure::outcome_unknown("the gate closed")
+                    }
+                    _ => Failure::outcome_unknown(Chain(&error)),
+                }))
+            }
+        }
+    }
+}
+
+impl Gating {
+    pub(crate) fn new(
+        gate: Gate,
+        policy: Policy,
+        registry: &prometheus::Registry,
+    ) -> prometheus::Result<Self> {
+        let metrics = GateMetrics::new(registry, &policy.lease.name)?;
+        let held_bytes = Semaphore::new(HELD_BYTES);
+        Ok(Self { gate, policy, metrics, held_bytes, rejections: Throttle::default() })
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.policy.audit || self.gate.position().is_open()
+    }
+
+    /// A node controller that outlives an outage finds every heartbeat overdue, so its verdicts
+    /// are kept out until the kubelets have had time to report again.
+    fn admit(&self, info: &RequestInfo<'_>) -> (Position, Option<Permit>) {
+        let (position, permit) = self.gate.admit();
+        let settling = info.is_node_status()
+            && position
+                .recovered_at
+                .is_some_and(|at| at.elapsed() < self.policy.node_status_settle);
+        (position, permit.filter(|_| !settling))
+    }
+
+    /// Makes room for a write to wait in, unless it has some or there is none. Its body is read
+    /// in, so that it takes nothing of its connection's flow-control window.
+    async fn hold<'a>(
+        &'a self,
+        hold: &mut Option<(SemaphorePermit<'a>, Counted<'a>)>,
+        exchange: &mut Exchange,
+    ) -> Result<bool, Failure> {
+        if hold.is_some() {
+            return Ok(true);
+        }
+        let request = &mut exchange.request;
+        let declared = request.body().size_hint().upper();
+        let size = declared.map_or(MAX_BODY, |size| size.min(MAX_BODY as u64) as usize);
+        let headers: usize = request.headers().values().map(|value| value.len()).sum();
+        let cost = (size + headers).max(MIN_HELD_COST);
+        let Ok(mut room) = self.held_bytes.try_acquire_many(cost as u32) else { return Ok(false) };
+        let actual = body::buffer(request.body_mut(), MAX_BODY).await?.len();
+        drop(room.split(cost.saturating_sub((actual + headers).max(MIN_HELD_COST))));
+        *hold = Some((room, Counted::new(&self.metrics.held)));
+        Ok(true)
+    }
+
+    async fn reject(
+        &self,
+        exchange: Exchange,
+        info: &RequestInfo<'_>,
+        position: &Position,
+        same_term: bool,
+    ) -> Failure {
+        let Position { state, report, .. } = position;
+        let (lease, holder) = (&self.policy.lease, report.holder.as_deref().unwrap_or("nobody"));
+        let why = match state {
+            State::Leading if same_term => "node status is still settling after a recovery",
+            State::Leading => "the write arrived in an earlier term",
+            _ => "the write gate is closed",
+        };
+        let (method, path) = (exchange.request.method(), exchange.request.uri().path());
+        self.metrics.rejected(method);
+        if let Some(count) = self.rejections.pass() {
+            warn!(count, %state, %method, path, "rejecting writes: {why}");
+        }
+        body::discard(exchange.request.into_body()).await;
+        Failure::gate_closed(format_args!("{why} (Lease {lease}, state {state}, holder {holder})"))
+            .invite_retry(same_term && !info.is_node_status())
+    }
+}
+
+/// The answer to a write that is known not to have left.
+async fn unsent(exchange: Exchange, error: Option<DialError>, info: &RequestInfo<'_>) -> Failure {
+    body::discard(exchange.request.into_body()).await;
+    let error = error.map_or("the apiserver keeps closing connections".into(), |e| e.to_string());
+    Failure::unavailable(error).invite_retry(!info.is_node_status())
+}
+
+/// The apiserver, or something in front of it, gave up waiting. etcd may not have.
+fn is_inconclusive(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 500 | 502 | 504)
+}
+
+/// Has the apiserver abandon the write within `limit`. Of two values it takes the first.
+fn cap_timeout(uri: &mut Uri, limit: Duration) -> Result<(), Failure> {
+    let asked = request::parameter(uri, "timeout").and_then(|t| crate::duration::parse(&t).ok());
+    if asked.is_some_and(|asked| !asked.is_zero() && asked <= limit) {
+        return Ok(());
+    }
+    let rest = uri.query().map(|query| format!("&{query}")).unwrap_or_default();
+    let capped = format!("{}?timeout={}ms{rest}", uri.path(), limit.as_millis().max(1));
+    *uri = capped.try_into().map_err(Failure::bad_request)?;
+    Ok(())
+}

@@ -1,0 +1,147 @@
+//! The way to the apiserver: its address, our credentials for it, and connections to it.
+
+mod credentials;
+mod dial;
+mod exec;
+mod pool;
+mod trust;
+
+use std::{
+    convert::Infallible,
+    io,
+    path::PathBuf,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use http::{HeaderMap, header::AUTHORIZATION};
+use tracing::{info, warn};
+
+use self::credentials::{Credentials, Loader};
+pub(crate) use self::{
+    dial::{DialError, Endpoint, Link, tcp},
+    pool::{Payload, Pool, SendError, Stream},
+    trust::insecure_client,
+};
+use crate::{
+    kubeconfig::{self, Source},
+    telemetry::{Chain, Throttle, lock},
+};
+
+/// How often the kubeconfig, and every file that it names, is read again.
+const RELOAD_PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Kubeconfig(#[from] kubeconfig::Error),
+    #[error("cannot read the {what} {path:?}; fix that file, or the path in --kubeconfig")]
+    File { what: &'static str, path: PathBuf, source: io::Error },
+    #[error("the {what} is not usable: {problem}; fix it in --kubeconfig")]
+    Invalid { what: &'static str, problem: String },
+    #[error("the credential plugin {command:?} {problem}; check users[].exec in --kubeconfig")]
+    Exec { command: String, problem: String },
+    #[error("the kubeconfig now names another server; restart the sidecar to move to it")]
+    Moved,
+}
+
+impl Error {
+    fn invalid(what: &'static str, problem: impl ToString) -> Self {
+        Self::Invalid { what, problem: problem.to_string() }
+    }
+}
+
+/// In whose name a request goes out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Identity {
+    Sidecar,
+    /// With the caller's own `Authorization`, if any, and never with a client certificate, which
+    /// would outrank it.
+    Caller,
+}
+
+pub(crate) struct Upstream {
+    endpoint: Endpoint,
+    namespace: Option<String>,
+    credentials: Mutex<Arc<Credentials>>,
+    loader: tokio::sync::Mutex<Loader>,
+    /// The apiserver answered 401 to our credentials.
+    rejected: AtomicBool,
+}
+
+impl Upstream {
+    /// Reads everything that is needed to connect, but does not connect.
+    pub(crate) async fn load(source: Source) -> Result<Self, Error> {
+        let profile = source.profile()?;
+        let endpoint = Endpoint::new(&profile.cluster)?;
+        let mut loader = Loader::new(source, &profile.cluster);
+        let credentials = loader.load(false).await?;
+        Ok(Self {
+            endpoint,
+            namespace: profile.namespace,
+            credentials: Mutex::new(credentials),
+            loader: loader.into(),
+            rejected: AtomicBool::new(false),
+        })
+    }
+
+    pub(crate) fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// The namespace of the kubeconfig's context, or of the pod.
+    pub(crate) fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref()
+    }
+
+    /// Whether `pem` is among the certificates that the apiserver is checked against.
+    pub(crate) fn trusts(&self, pem: &str) -> bool {
+        self.credentials().trusts(pem)
+    }
+
+    /// Puts the sidecar's credentials in place of the caller's.
+    pub(crate) fn authorize(&self, headers: &mut HeaderMap) {
+        headers.remove(AUTHORIZATION);
+        self.credentials().add_to(headers);
+    }
+
+    /// Whether `authorization` is what the sidecar itself sends, as in a pod that has one token.
+    pub(crate) fn is_own(&self, authorization: &[u8]) -> bool {
+        self.credentials().is_own(authorization)
+    }
+
+    /// Has a credential plugin run again, although its last answer has not expired.
+    pub(crate) fn note_rejected(&self) {
+        self.rejected.store(true, Ordering::Relaxed);
+    }
+
+    /// Follows changes to tokens, client certificates and the cluster's CA.
+    pub(crate) async fn keep_fresh(&self) -> Infallible {
+        let throttle = Throttle::default();
+        loop {
+            tokio::time::sleep(RELOAD_PERIOD).await;
+            if let Err(error) = self.reload().await
+                && throttle.pass().is_some()
+            {
+                warn!(error = Chain(&error).to_string(), "keeping the last good credentials");
+            }
+        }
+    }
+
+    async fn reload(&self) -> Result<(), Error> {
+        let rejected = self.rejected.swap(false, Ordering::Relaxed);
+        let fresh = self.loader.lock().await.load(rejected).await?;
+        let old = std::mem::replace(&mut *lock(&self.credentials), fresh.clone());
+        if !Arc::ptr_eq(&old, &fresh) {
+            info!("reloaded the upstream credentials");
+        }
+        Ok(())
+    }
+
+    fn credentials(&self) -> Arc<Credentials> {
+        lock(&self.credentials).clone()
+    }
+}

@@ -1,0 +1,163 @@
+//! Turns a kubeconfig's user and CA into headers and TLS settings, anew whenever they change.
+
+use std::{fs, sync::Arc};
+
+use base64::prelude::*;
+use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION};
+use kube::config::{AuthInfo, Cluster};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use secrecy::{ExposeSecret, SecretString};
+
+use super::{
+    Error,
+    exec::Plugin,
+    trust::{Material, Tls},
+};
+use crate::{
+    kubeconfig::{Profile, Source},
+    tls,
+};
+
+pub(super) struct Credentials {
+    /// `Authorization`, and whom to impersonate.
+    headers: HeaderMap,
+    pub(super) tls: Arc<Tls>,
+}
+
+impl Credentials {
+    /// As in client-go, a request that impersonates somebody already is left at that.
+    pub(super) fn add_to(&self, headers: &mut HeaderMap) {
+        let only_token = headers.contains_key("impersonate-user");
+        for (name, value) in &self.headers {
+            if !only_token || name == AUTHORIZATION {
+                headers.append(name, value.clone());
+            }
+        }
+    }
+
+    pub(super) fn is_own(&self, authorization: &[u8]) -> bool {
+        let own = self.headers.get(AUTHORIZATION);
+        own.is_some_and(|own| tls::same_secret(own.as_bytes(), authorization))
+    }
+
+    pub(super) fn trusts(&self, pem: &str) -> bool {
+        let bundle = self.tls.material.ca.as_deref().unwrap_or_default();
+        String::from_utf8_lossy(bundle).contains(pem.trim())
+    }
+}
+
+pub(super) struct Loader {
+    source: Source,
+    server: Option<String>,
+    plugin: Plugin,
+    last: Option<Arc<Credentials>>,
+}
+
+impl Loader {
+    pub(super) fn new(source: Source, cluster: &Cluster) -> Self {
+        Self { source, server: cluster.server.clone(), plugin: Plugin::default(), last: None }
+    }
+
+    /// Returns the same `Arc`, and within it the same TLS settings, while nothing has changed.
+    pub(super) async fn load(&mut self, rejected: bool) -> Result<Arc<Credentials>, Error> {
+        let Profile { cluster, user, .. } = self.source.profile()?;
+        if cluster.server != self.server {
+            return Err(Error::Moved);
+        }
+        if user.auth_provider.is_some() {
+            return Err(Error::invalid("auth-provider", "only exec plugins are supported"));
+        }
+        let secret =
+            |value: &Option<SecretString>| value.as_ref().map(|v| v.expose_secret().into());
+        let mut material = Material {
+            insecure: cluster.insecure_skip_tls_verify == Some(true),
+            ca: pem(
+                "cluster CA",
+                &cluster.certificate_authority_data,
+                &cluster.certificate_authority,
+            )?,
+            cert: pem(
+                "client certificate",
+                &user.client_certificate_data,
+                &user.client_certificate,
+            )?,
+            key: pem("client key", &secret(&user.client_key_data), &user.client_key)?,
+        };
+        let mut token = match given(&user.token_file) {
+            Some(path) => Some(token_file(path)?),
+            None => secret(&user.token).filter(|token: &String| !token.is_empty()),
+        };
+        if let (Some(exec), None, None) = (&user.exec, &token, &material.cert) {
+            let issued = self.plugin.credential(exec, &cluster, rejected).await?;
+            token = issued.token;
+            material.cert = issued.client_certificate_data.map(String::into_bytes);
+            material.key = issued.client_key_data.map(String::into_bytes);
+        }
+        let headers = headers(&user, token)?;
+
+        let tls = match self.last.as_ref().filter(|last| last.tls.material == material) {
+            Some(last) if last.headers == headers => return Ok(last.clone()),
+            Some(last) => last.tls.clone(),
+            None => Arc::new(Tls::new(material)?),
+        };
+        Ok(self.last.insert(Arc::new(Credentials { headers, tls })).clone())
+    }
+}
+
+/// kubectl takes an empty string for an absent field.
+pub(super) fn given(field: &Option<String>) -> Option<&str> {
+    field.as_deref().filter(|value| !value.is_empty())
+}
+
+fn read(what: &'static str, path: &str) -> Result<Vec<u8>, Error> {
+    fs::read(path).map_err(|source| Error::File { what, path: path.into(), source })
+}
+
+fn token_file(path: &str) -> Result<String, Error> {
+    let token = String::from_utf8_lossy(&read("token file", path)?).into_owned();
+    match token.trim_start_matches('\u{feff}').trim() {
+        "" => Err(Error::invalid("token file", format_args!("{path:?} is empty"))),
+        token => Ok(token.to_owned()),
+    }
+}
+
+fn pem(
+    what: &'static str,
+    data: &Option<String>,
+    path: &Option<String>,
+) -> Result<Option<Vec<u8>>, Error> {
+    let Some(data) = given(data) else { return given(path).map(|p| read(what, p)).transpose() };
+    let unwrapped: String = data.split_ascii_whitespace().collect();
+    let decoded = BASE64_STANDARD.decode(unwrapped);
+    decoded.map(Some).map_err(|_| Error::invalid(what, "its data is not base64"))
+}
+
+fn headers(user: &AuthInfo, token: Option<String>) -> Result<HeaderMap, Error> {
+    let mut headers = HeaderMap::new();
+    let mut add = |name: &str, value: &str| {
+        let unfit = || Error::invalid("user", format_args!("its {name} cannot go into a header"));
+        let name = HeaderName::try_from(name).map_err(|_| unfit())?;
+        headers.append(name, HeaderValue::try_from(value).map_err(|_| unfit())?);
+        Ok::<_, Error>(())
+    };
+    if let Some(token) = token {
+        add("authorization", &format!("Bearer {}", token.trim()))?;
+    } else if let (Some(name), Some(password)) = (given(&user.username), &user.password) {
+        let pair = BASE64_STANDARD.encode(format!("{name}:{}", password.expose_secret()));
+        add("authorization", &format!("Basic {pair}"))?;
+    }
+    if let Some(name) = given(&user.impersonate) {
+        add("impersonate-user", name)?;
+    }
+    if let Some(uid) = given(&user.impersonate_uid) {
+        add("impersonate-uid", uid)?;
+    }
+    for group in user.impersonate_groups.iter().flatten() {
+        add("impersonate-group", group)?;
+    }
+    for (key, values) in user.impersonate_user_extra.iter().flatten() {
+        let name = format!("impersonate-extra-{}", utf8_percent_encode(key, NON_ALPHANUMERIC));
+        values.iter().try_for_each(|value| add(&name, value))?;
+    }
+    Ok(headers)
+}

@@ -1,0 +1,95 @@
+//! Runs a kubeconfig's credential plugin, and remembers its answer until that expires.
+
+use std::{process::Stdio, time::Duration};
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use kube::config::{Cluster, ExecAuthCluster, ExecConfig};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::process::Command;
+
+use super::Error;
+use crate::clock::Instant;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// A plugin often calls a cloud's API, so it is run no more often than this.
+const MIN_INTERVAL: Duration = Duration::from_secs(2);
+const REFRESH_AHEAD: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Issued {
+    pub(super) token: Option<String>,
+    pub(super) client_certificate_data: Option<String>,
+    pub(super) client_key_data: Option<String>,
+    expiration_timestamp: Option<Time>,
+}
+
+#[derive(Default)]
+pub(super) struct Plugin {
+    issued: Option<Issued>,
+    refresh_at: Option<Instant>,
+    not_before: Instant,
+}
+
+impl Plugin {
+    pub(super) async fn credential(
+        &mut self,
+        config: &ExecConfig,
+        cluster: &Cluster,
+        rejected: bool,
+    ) -> Result<Issued, Error> {
+        let now = Instant::now();
+        if rejected {
+            self.refresh_at = Some(now);
+        }
+        let due = self.refresh_at.is_some_and(|at| at.max(self.not_before) <= now);
+        if let Some(issued) = self.issued.as_ref().filter(|_| !due) {
+            return Ok(issued.clone());
+        }
+        self.not_before = now + MIN_INTERVAL;
+        let command = config.command.clone().unwrap_or_default();
+        let issued = (run(&command, config, cluster).await)
+            .map_err(|problem| Error::Exec { command, problem })?;
+        self.refresh_at = issued.expiration_timestamp.as_ref().map(|Time(expiry)| {
+            let life = Duration::try_from(expiry.duration_since(Timestamp::now()));
+            let life = life.unwrap_or_default();
+            Instant::now() + (life - REFRESH_AHEAD.min(life / 2))
+        });
+        Ok(self.issued.insert(issued).clone())
+    }
+}
+
+async fn run(program: &str, config: &ExecConfig, cluster: &Cluster) -> Result<Issued, String> {
+    #[derive(Deserialize)]
+    struct Answer {
+        status: Issued,
+    }
+
+    let mut info = json!({
+        "apiVersion": config.api_version, "kind": "ExecCredential", "spec": {"interactive": false},
+    });
+    if config.provide_cluster_info {
+        let cluster = ExecAuthCluster::try_from(cluster).map_err(|e| format!("needs a CA: {e}"))?;
+        info["spec"]["cluster"] = json!(cluster);
+    }
+    let env = config.env.iter().flatten().filter_map(|var| var.get("name").zip(var.get("value")));
+    let mut command = Command::new(program);
+    command.args(config.args.iter().flatten()).envs(env);
+    command.env("KUBERNETES_EXEC_INFO", info.to_string()).stdin(Stdio::null()).kill_on_drop(true);
+    let output = (tokio::time::timeout(TIMEOUT, command.output()).await)
+        .map_err(|_| format!("did not finish within {TIMEOUT:?}"))?
+        .map_err(|error| format!("cannot be started: {error}"))?;
+    if !output.status.success() {
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let last_line = stderr.trim().lines().last().unwrap_or_default();
+        return Err(format!("failed with {}: {last_line:.300}", output.status));
+    }
+    // The parser's error would quote the output, which is secret.
+    match serde_saphyr::from_slice(&output.stdout) {
+        Ok(Answer { status }) if status.token.is_some() || status.client_key_data.is_some() => {
+            Ok(status)
+        }
+        _ => Err("did not print an ExecCredential with a token or a certificate".to_owned()),
+    }
+}

@@ -1,0 +1,149 @@
+//! TLS towards the apiserver.
+
+use std::sync::Arc;
+
+use rustls::{
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, InconsistentKeys, RootCertStore,
+    SignatureScheme,
+    client::{
+        WantsClientCert,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    crypto::{self, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    sign::{CertifiedKey, SingleCertAndKey},
+};
+
+use super::{Error, Identity};
+use crate::tls;
+
+/// The PEM that the settings were made from.
+#[derive(PartialEq)]
+pub(super) struct Material {
+    pub(super) insecure: bool,
+    pub(super) ca: Option<Vec<u8>>,
+    pub(super) cert: Option<Vec<u8>>,
+    pub(super) key: Option<Vec<u8>>,
+}
+
+pub(super) struct Tls {
+    pub(super) material: Material,
+    /// Built apart, since a shared session cache would resume a session that had a certificate.
+    sidecar: ClientConfig,
+    caller: ClientConfig,
+}
+
+impl Tls {
+    pub(super) fn new(material: Material) -> Result<Self, Error> {
+        let roots = if material.insecure { None } else { Some(roots(material.ca.as_deref())?) };
+        let builder = builder(roots).map_err(|error| Error::invalid("cluster CA", error))?;
+        let sidecar = match (&material.cert, &material.key) {
+            (None, None) => builder.clone().with_no_client_auth(),
+            (Some(cert), Some(key)) => {
+                let resolver = SingleCertAndKey::from(client_certificate(cert, key)?);
+                builder.clone().with_client_cert_resolver(Arc::new(resolver))
+            }
+            _ => return Err(Error::invalid("client certificate", "it or its key is missing")),
+        };
+        Ok(Self { material, sidecar, caller: builder.with_no_client_auth() })
+    }
+
+    pub(super) fn config(&self, identity: Identity, protocols: &[&[u8]]) -> ClientConfig {
+        let mut config = match identity {
+            Identity::Sidecar => self.sidecar.clone(),
+            Identity::Caller => self.caller.clone(),
+        };
+        config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+        config
+    }
+}
+
+/// Settings that accept any server, as the kubelet's probes do.
+pub(crate) fn insecure_client() -> Result<ClientConfig, rustls::Error> {
+    Ok(builder(None)?.with_no_client_auth())
+}
+
+fn builder(
+    roots: Option<RootCertStore>,
+) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, rustls::Error> {
+    let provider = tls::provider();
+    let any = Arc::new(AnyServer(provider.signature_verification_algorithms));
+    let builder =
+        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    Ok(match roots {
+        Some(roots) => builder.with_root_certificates(roots),
+        None => builder.dangerous().with_custom_certificate_verifier(any),
+    })
+}
+
+fn roots(ca: Option<&[u8]>) -> Result<RootCertStore, Error> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match ca {
+        Some(pem) => certificates("cluster CA", pem)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    if roots.is_empty() {
+        return Err(Error::invalid("cluster CA", "there is no valid certificate to trust"));
+    }
+    Ok(roots)
+}
+
+/// The parser's own errors quote the input, which may hold a key.
+fn certificates(what: &'static str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let parsed = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
+    let parsed = parsed.ok().filter(|certs| !certs.is_empty());
+    parsed.ok_or_else(|| Error::invalid(what, "it is not a PEM certificate"))
+}
+
+fn client_certificate(cert: &[u8], key: &[u8]) -> Result<CertifiedKey, Error> {
+    let key = PrivateKeyDer::from_pem_slice(key)
+        .map_err(|_| Error::invalid("client key", "it is not a PEM private key"))?;
+    let key = (tls::provider().key_provider.load_private_key(key))
+        .map_err(|_| Error::invalid("client key", "it must be RSA, P-256, P-384 or Ed25519"))?;
+    let pair = CertifiedKey::new(certificates("client certificate", cert)?, key);
+    // Other errors only mean that rustls cannot parse a certificate that Go takes, such as a v1.
+    match pair.keys_match() {
+        Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => {
+            Err(Error::invalid("client key", "it does not belong to the client certificate"))
+        }
+        _ => Ok(pair),
+    }
+}
+
+#[derive(Debug)]
+struct AnyServer(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for AnyServer {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        cert: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, cert, signed, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        cert: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, cert, signed, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

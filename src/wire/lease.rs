@@ -1,0 +1,119 @@
+//! A Lease's name, and the calls on a Lease that are answered without the apiserver.
+
+use std::{fmt, str::FromStr};
+
+use k8s_openapi::api::coordination::v1::Lease;
+use serde_json::Value;
+use tokio::sync::oneshot;
+
+use super::{protobuf, status::Failure};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct LeaseName {
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+}
+
+impl LeaseName {
+    pub(crate) fn collection_path(&self) -> String {
+        format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace)
+    }
+}
+
+impl FromStr for LeaseName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let Some((namespace, name)) = text.split_once('/') else {
+            return Err("write it as NAMESPACE/NAME".to_owned());
+        };
+        let is_label = |label: &str| {
+            let allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+            !label.is_empty() && label.trim_matches('-') == label && label.bytes().all(allowed)
+        };
+        if !is_label(namespace) || namespace.len() > 63 {
+            return Err(format!("{namespace:?} is not a namespace; use a-z, 0-9 and '-'"));
+        }
+        if !name.split('.').all(is_label) || name.len() > 253 {
+            return Err(format!("{name:?} is not a Lease's name; use a-z, 0-9, '-' and '.'"));
+        }
+        Ok(Self { namespace: namespace.to_owned(), name: name.to_owned() })
+    }
+}
+
+impl fmt::Display for LeaseName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// From the proxy to whoever keeps the local Lease.
+#[derive(Debug)]
+pub(crate) enum Event {
+    Call(Call),
+    /// A connection that carried calls has closed.
+    HangUp(u64),
+}
+
+#[derive(Debug)]
+pub(crate) struct Call {
+    /// `None` for a read.
+    pub(crate) change: Option<Change>,
+    pub(crate) dry_run: bool,
+    pub(crate) connection: u64,
+    pub(crate) answer: oneshot::Sender<Result<Lease, Failure>>,
+}
+
+/// A write to a Lease, in any of the forms that clients use.
+#[derive(Debug)]
+pub(crate) enum Change {
+    Replace(Box<Lease>),
+    /// A Lease's spec has no lists, so a strategic merge is a plain one.
+    Merge(Value),
+    Patch(json_patch::Patch),
+}
+
+impl Change {
+    pub(crate) fn decode(content_type: &str, body: &[u8]) -> Result<Self, Failure> {
+        let kind = content_type.split(';').next().unwrap_or_default().trim();
+        match kind.to_ascii_lowercase().as_str() {
+            "" | "application/json" => serde_json::from_slice(body).map(Self::Replace).map_err(bad),
+            "application/yaml" | "application/apply-patch+yaml" => {
+                serde_saphyr::from_slice(body).map(Self::Replace).map_err(bad)
+            }
+            "application/vnd.kubernetes.protobuf" => {
+                protobuf::decode_lease(body).map(Box::new).map(Self::Replace).map_err(bad)
+            }
+            "application/merge-patch+json" | "application/strategic-merge-patch+json" => {
+                serde_json::from_slice(body).map(Self::Merge).map_err(bad)
+            }
+            "application/json-patch+json" => {
+                serde_json::from_slice(body).map(Self::Patch).map_err(bad)
+            }
+            _ => Err(Failure::unsupported_media_type(kind)),
+        }
+    }
+
+    /// The Lease that the client wants, given the one that it was shown.
+    pub(crate) fn apply(self, shown: &Lease) -> Result<Lease, Failure> {
+        /// A `copy` can double the document, so a short patch could otherwise fill the memory.
+        const MAX_COPIES: usize = 4;
+        let mut document = serde_json::to_value(shown).map_err(bad)?;
+        match self {
+            Self::Replace(lease) => return Ok(*lease),
+            Self::Merge(patch) => json_patch::merge(&mut document, &patch),
+            Self::Patch(patch) => {
+                let is_copy = |op: &&_| matches!(op, json_patch::PatchOperation::Copy(_));
+                if patch.iter().filter(is_copy).count() > MAX_COPIES {
+                    return Err(bad(format_args!("it has more than {MAX_COPIES} copy operations")));
+                }
+                json_patch::patch(&mut document, &patch).map_err(Failure::conflict)?;
+            }
+        }
+        serde_json::from_value(document).map_err(bad)
+    }
+}
+
+fn bad(error: impl fmt::Display) -> Failure {
+    Failure::bad_request(format_args!("the body is not a valid Lease or patch: {error}"))
+}

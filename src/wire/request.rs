@@ -1,0 +1,231 @@
+//! Reads a request as the apiserver will, to tell whether it can have an effect.
+
+use std::borrow::Cow;
+
+use http::{Method, Uri, header, request::Parts};
+use percent_encoding::percent_decode_str;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Read,
+    Watch,
+    Write,
+}
+
+/// The object or collection that a path names. Absent parts are empty.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Target<'a> {
+    pub(crate) group: &'a str,
+    pub(crate) namespace: &'a str,
+    pub(crate) resource: &'a str,
+    pub(crate) name: &'a str,
+    pub(crate) subresource: &'a str,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RequestInfo<'a> {
+    pub(crate) class: Class,
+    pub(crate) upgrade: bool,
+    /// A write's verb in RBAC's words; empty for a method that has none.
+    pub(crate) verb: &'static str,
+    /// `None` for a path outside the resource APIs, and for one with `//`, `.` or `..` in it,
+    /// which a server or a load balancer may read otherwise than we would.
+    pub(crate) target: Option<Target<'a>>,
+}
+
+/// The path in the form that [`RequestInfo::new`] takes.
+pub(crate) fn decode_path(uri: &Uri) -> Cow<'_, str> {
+    percent_decode_str(uri.path()).decode_utf8_lossy()
+}
+
+/// The first value of a query parameter, which is the one that the apiserver uses.
+pub(crate) fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<Cow<'a, str>> {
+    form_urlencoded::parse(uri.query()?.as_bytes()).find(|(key, _)| key == name).map(|(_, v)| v)
+}
+
+impl<'a> RequestInfo<'a> {
+    pub(crate) fn new(head: &Parts, path: &'a str) -> Self {
+        let path = path.strip_prefix('/').unwrap_or(path);
+        let segments: Vec<&str> = path.strip_suffix('/').unwrap_or(path).split('/').collect();
+        let regular = !segments.iter().any(|segment| matches!(*segment, "" | "." | ".."));
+        let parsed = regular.then(|| parse(&segments)).flatten();
+        let target = parsed.as_ref().map(|parsed| parsed.target);
+
+        // A pod may be called "exec". Where the path is in doubt, the word counts anywhere.
+        let suspects = parsed.as_ref().map_or(&segments[..], |parsed| parsed.after_name);
+        let connects = suspects.iter().any(|segment| {
+            ["exec", "attach", "portforward"].iter().any(|word| segment.eq_ignore_ascii_case(word))
+        });
+        let upgrade = head.headers.contains_key(header::UPGRADE)
+            || (head.headers.get_all(header::CONNECTION).iter())
+                .flat_map(|value| value.as_bytes().windows(7))
+                .any(|word| word.eq_ignore_ascii_case(b"upgrade"));
+        let watch = head.method == Method::GET
+            && parsed.as_ref().is_some_and(|parsed| parsed.is_watch(&head.uri));
+        let log = parsed.as_ref().is_some_and(|Parsed { target, after_name, .. }| {
+            (target.group, target.resource) == ("", "pods") && *after_name == ["log"]
+        });
+
+        let safe = [Method::GET, Method::HEAD, Method::OPTIONS, Method::TRACE];
+        let class = if !safe.contains(&head.method) || connects || (upgrade && !watch && !log) {
+            Class::Write
+        } else if watch {
+            Class::Watch
+        } else {
+            Class::Read
+        };
+        let verb = match head.method {
+            Method::POST => "create",
+            Method::PUT => "update",
+            Method::PATCH => "patch",
+            Method::DELETE if target.is_some_and(|t| t.name.is_empty()) => "deletecollection",
+            Method::DELETE => "delete",
+            Method::GET if class == Class::Write => "create",
+            _ => "",
+        };
+        Self { class, upgrade, verb, target }
+    }
+
+    pub(crate) fn is_node_status(&self) -> bool {
+        self.target.is_some_and(|t| (t.group, t.resource, t.subresource) == ("", "nodes", "status"))
+    }
+
+    /// The target, if it is a Lease or a namespace's Leases.
+    pub(crate) fn lease(&self) -> Option<Target<'a>> {
+        let is_lease = |t: &Target<'_>| {
+            (t.group, t.resource, t.subresource) == ("coordination.k8s.io", "leases", "")
+        };
+        self.target.filter(is_lease).filter(|_| self.class != Class::Watch && !self.upgrade)
+    }
+}
+
+struct Parsed<'s, 'a> {
+    target: Target<'a>,
+    /// The subresource and whatever follows it.
+    after_name: &'s [&'a str],
+    /// The old form of a watch, with the word in the path.
+    watch_prefix: bool,
+}
+
+impl Parsed<'_, '_> {
+    fn is_watch(&self, uri: &Uri) -> bool {
+        let is_set = |value: Cow<'_, str>| value != "0" && !value.eq_ignore_ascii_case("false");
+        let by_query =
+            || self.target.name.is_empty() && parameter(uri, "watch").is_some_and(is_set);
+        self.after_name.is_empty() && (self.watch_prefix || by_query())
+    }
+}
+
+fn parse<'s, 'a>(segments: &'s [&'a str]) -> Option<Parsed<'s, 'a>> {
+    let (group, rest) = match segments {
+        ["api", _version, rest @ ..] => ("", rest),
+        ["apis", group, _version, rest @ ..] => (*group, rest),
+        _ => return None,
+    };
+    let (watch_prefix, rest) = match rest {
+        ["watch", rest @ ..] => (true, rest),
+        ["proxy", ..] => return None,
+        _ => (false, rest),
+    };
+    let (namespace, rest) = match rest {
+        ["namespaces", name] | ["namespaces", name, "status" | "finalize"] => (*name, rest),
+        ["namespaces", name, rest @ ..] => (*name, rest),
+        _ => ("", rest),
+    };
+    let (resource, name, after_name) = match rest {
+        [] => return None,
+        [resource] => (*resource, "", &rest[1..]),
+        [resource, name, after_name @ ..] => (*resource, *name, after_name),
+    };
+    let subresource = after_name.first().copied().unwrap_or_default();
+    let target = Target { group, namespace, resource, name, subresource };
+    Some(Parsed { target, after_name, watch_prefix })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::{Class::*, *};
+
+    const POD: &str = "/api/v1/namespaces/ns/pods";
+
+    fn class(method: &str, uri: &str, upgrade: bool) -> Class {
+        let mut request = http::Request::builder().method(method).uri(uri);
+        if upgrade {
+            request = request.header("connection", "keep-alive, UPGRADE");
+        }
+        let (head, ()) = request.body(()).unwrap().into_parts();
+        RequestInfo::new(&head, &decode_path(&head.uri)).class
+    }
+
+    #[test]
+    fn only_the_safe_methods_are_reads() {
+        for method in ["GET", "HEAD", "OPTIONS", "TRACE"] {
+            assert_eq!(class(method, POD, false), Read, "{method}");
+        }
+        for method in ["POST", "PUT", "PATCH", "DELETE", "CONNECT", "PURGE", "get"] {
+            assert_eq!(class(method, &format!("{POD}?watch=1"), false), Write, "{method}");
+        }
+    }
+
+    #[test]
+    fn a_get_is_judged_by_its_decoded_path() {
+        for (tail, plain, upgraded) in [
+            ("", Read, Write),
+            ("?watch=true", Watch, Watch),
+            ("/?w%61tch", Watch, Watch),
+            ("?watch=False&watch=true", Read, Write),
+            ("/p?watch=true", Read, Write),
+            ("/exec", Read, Write),
+            ("/exec/log", Read, Read),
+            ("/p/log?follow=true", Read, Read),
+            ("/p/log/../exec", Write, Write),
+            ("/p/log/x", Read, Write),
+            ("/p/exec?watch=true", Write, Write),
+            ("/p/%65xec", Write, Write),
+            ("/p%2Fattach", Write, Write),
+            ("//p/portforward/", Write, Write),
+            ("/p/proxy/log?watch=true", Read, Write),
+        ] {
+            let uri = format!("{POD}{tail}");
+            assert_eq!(
+                (class("GET", &uri, false), class("GET", &uri, true)),
+                (plain, upgraded),
+                "{uri}"
+            );
+        }
+        assert_eq!(class("GET", "/api/v1/watch/namespaces/ns/pods/p", true), Watch);
+        assert_eq!(class("GET", "/api/v1/watch/namespaces/ns/pods/p/exec", true), Write);
+        assert_eq!(class("GET", "/api/v1/nodes/n/proxy/portForward/ns/p", false), Write);
+    }
+
+    #[test]
+    fn a_namespace_is_its_own_namespace() {
+        let target = parse(&["api", "v1", "namespaces", "a", "finalize"]).unwrap().target;
+        assert_eq!((target.resource, target.name), ("namespaces", "a"));
+        assert_eq!((target.namespace, target.subresource), ("a", "finalize"));
+    }
+
+    proptest! {
+        /// However a path is padded and escaped, a server that cleans it up must not find an exec.
+        #[test]
+        fn no_disguise_turns_an_exec_into_a_read(
+            word in "exec|attach|portforward",
+            joints in prop::collection::vec("/|/|/|//|/\\./|/x/\\.\\./|%2f", 6),
+            escaped in any::<u64>(),
+            tail in "|/|/\\.|/log/\\.\\.|\\?watch=true",
+            upgrade in any::<bool>(),
+        ) {
+            let mut uri = String::from("/api");
+            for (joint, segment) in joints.iter().zip(["v1", "namespaces", "ns", "pods", "p", &word]) {
+                uri += joint;
+                for byte in segment.bytes() {
+                    let escape = escaped >> (uri.len() % 64) & 1 == 1;
+                    uri += &if escape { format!("%{byte:02X}") } else { char::from(byte).into() };
+                }
+            }
+            prop_assert_eq!(class("GET", &(uri + &tail), upgrade), Write);
+        }
+    }
+}
