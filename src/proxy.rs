@@ -18,7 +18,6 @@ use std::{
 };
 
 use http::{HeaderValue, Method, Request, Response, header::AUTHORIZATION};
-use http_body_util::Either;
 use hyper::body::Incoming;
 use tokio::sync::Semaphore;
 
@@ -143,7 +142,7 @@ impl Client {
         let identity = if lent { Identity::Sidecar } else { Identity::Caller };
         proxy.observer.saw(&head, &info);
 
-        let mut request = Request::from_parts(head, Either::Left(body));
+        let mut request = Request::from_parts(head, Payload::Streaming(body));
         if let Some(lease) = &proxy.local_lease
             && let Some(target) = info.lease()
             && let Some(response) =

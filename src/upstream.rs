@@ -3,6 +3,7 @@
 mod credentials;
 mod dial;
 mod exec;
+mod payload;
 mod pool;
 mod trust;
 
@@ -23,7 +24,8 @@ use tracing::{info, warn};
 use self::credentials::{Credentials, Loader};
 pub(crate) use self::{
     dial::{DialError, Endpoint, Link, tcp},
-    pool::{Payload, Pool, SendError, Stream},
+    payload::Payload,
+    pool::{Pool, SendError, Stream},
     trust::insecure_client,
 };
 use crate::{

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use http::{Method, StatusCode, header};
-use http_body_util::{BodyExt, Either, Full, Limited};
+use http_body_util::{BodyExt, Limited};
 use k8s_openapi::{
     api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
 };
@@ -19,7 +19,7 @@ use crate::{
     BoxError,
     election::{Record, Reply, Request, Stamp, Term, Timings},
     telemetry::{Chain, lock},
-    upstream::{DialError, Identity, Link, Pool, Upstream},
+    upstream::{DialError, Identity, Link, Payload, Pool, Upstream},
     wire::lease::LeaseName,
 };
 
@@ -85,7 +85,7 @@ impl LeaseClient {
             .header(header::USER_AGENT, USER_AGENT)
             .header(header::ACCEPT, "application/json")
             .header(header::CONTENT_TYPE, "application/json")
-            .body(Either::Right(Full::from(body)))?;
+            .body(Payload::Buffered(body.into()))?;
         let link = Link { retransmit_limit: Some(self.timings.attempt_timeout()), opening: None };
         let stream = self.pool.stream(&link).await?;
         let (head, body) = self.pool.send(&stream, request).await?.into_parts();

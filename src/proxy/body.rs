@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use http::Response;
-use http_body_util::{BodyExt, Either, Full};
+use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 use tokio::{
     sync::OwnedSemaphorePermit,
@@ -30,7 +30,7 @@ const MIN_WATCH: Duration = Duration::from_millis(1200);
 /// Reads a request's body into memory, where it stays for whoever sends the request on.
 pub(super) async fn buffer(payload: &mut Payload, limit: usize) -> Result<Bytes, Failure> {
     if payload.is_end_stream() {
-        *payload = Either::Right(Full::default());
+        *payload = Payload::Buffered(Bytes::new());
         return Ok(Bytes::new());
     }
     if payload.size_hint().lower() > limit as u64 {
@@ -48,7 +48,7 @@ pub(super) async fn buffer(payload: &mut Payload, limit: usize) -> Result<Bytes,
         Ok(Bytes::from(bytes.into_boxed_slice()))
     };
     let bytes = tokio::time::timeout(BODY_TIMEOUT, collect).await.map_err(|_| broken())??;
-    *payload = Either::Right(Full::new(bytes.clone()));
+    *payload = Payload::Buffered(bytes.clone());
     Ok(bytes)
 }
 

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
-use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 
 use super::{
@@ -16,7 +15,7 @@ use super::{
 use crate::{
     BoxError,
     telemetry::Chain,
-    upstream::{Identity, Link, SendError, Stream},
+    upstream::{Identity, Link, Payload, SendError, Stream},
     wire::{request, status::Failure},
 };
 
@@ -84,7 +83,7 @@ impl Proxy {
         upgrade: bool,
     ) -> Result<(Response<Incoming>, Stream), BoxError> {
         let pool = self.reads.pool(identity);
-        let mut request = request.map(|body| Either::Right(Full::new(body)));
+        let mut request = request.map(Payload::Buffered);
         let mut tries = 0;
         let outcome = loop {
             let stream = match relay::connect(pool, upgrade, &Link::default()).await {

@@ -22,7 +22,7 @@ use tokio::{
     net::TcpStream,
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
-use tower::ServiceExt;
+use tower::Service;
 
 use super::{Error, Identity, credentials::given, trust::Tls};
 use crate::{BoxError, gate::Opening, telemetry::Chain};
@@ -155,21 +155,22 @@ impl Endpoint {
             io = Box::new(connector.connect(host(&via).to_owned().try_into()?, io).await?);
         }
         let mut io = Some(TokioIo::new(io));
-        let connected =
-            tower::service_fn(move |_| std::future::ready(io.take().ok_or("dialled twice")));
+        let connected = tower::service_fn(move |_| {
+            std::future::ready(io.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
+        });
         let target = self.url.clone();
         let io = if matches!(via.scheme_str(), Some("http" | "https")) {
             let mut tunnel = Tunnel::new(via, connected);
             if let Some(auth) = proxy.basic_auth() {
                 tunnel = tunnel.with_auth(auth.clone());
             }
-            tunnel.oneshot(target).await?
+            tunnel.call(target).await?
         } else {
             let mut socks = SocksV5::new(via, connected);
             if let Some((user, password)) = proxy.raw_auth() {
                 socks = socks.with_auth(user.to_owned(), password.to_owned());
             }
-            socks.oneshot(target).await.map_err(|error| error.to_string())?
+            socks.call(target).await.map_err(|error| error.to_string())?
         };
         Ok(io.into_inner())
     }

@@ -11,16 +11,14 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, Uri, Version, header::HOST, uri::Scheme};
-use http_body_util::{Either, Full};
 use hyper::{
     body::Incoming,
     client::conn::{TrySendError, http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
-use super::{DialError, Identity, Link, Upstream, trust::Tls};
+use super::{DialError, Identity, Link, Payload, Upstream, trust::Tls};
 use crate::{BoxError, clock::Instant, telemetry::lock};
 
 /// The apiserver's default. A server that allows fewer says so, and is obeyed.
@@ -33,9 +31,6 @@ const PING_AFTER: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(4);
 /// Spare connections are closed after this.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// A request's body: streamed from the client, or in memory.
-pub(crate) type Payload = Either<Incoming, Full<Bytes>>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SendError {
