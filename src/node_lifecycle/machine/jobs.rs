@@ -131,8 +131,11 @@ impl Machine {
         self.take(name, step)
     }
 
-    /// Queues a node if it needs anything.
+    /// Queues a node if it needs anything. After a pause it is the first pass that does so.
     pub(super) fn schedule(&mut self, name: &Name) {
+        if !self.is_running() {
+            return;
+        }
         let needs_tidying = self.nodes.get(name).is_some_and(|r| r.needs_tidying(&self.config));
         if needs_tidying || self.is_suspect(name) {
             self.node_queue.push(name);
