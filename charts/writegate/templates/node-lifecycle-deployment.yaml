@@ -45,7 +45,7 @@ spec:
             - --admin-listen=0.0.0.0:16444
             - --state-dir=/var/run/writegate
           ports:
-            - name: writegate-admin
+            - name: writegate
               containerPort: 16444
           startupProbe:
             httpGet: {path: /readyz, port: 16444}

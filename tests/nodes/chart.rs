@@ -1,0 +1,256 @@
+//! The controller as the chart deploys it: with its arguments, its sidecar and its RBAC.
+
+use std::{path::Path, time::Duration};
+
+use serde_json::{Value, json};
+
+use crate::{
+    controller::{Controller, GRACE},
+    fleet::{Beat, Fleet, NOT_READY, Node, UNREACHABLE},
+    lab::{self, Cluster, Link, Port, Sandbox, Sidecar, User},
+};
+
+const PAUSED: &str = "writegate_node_lifecycle_paused";
+/// So slow that a test has many seconds to interrupt a batch of pods.
+const SLOW: [&str; 2] = ["--kube-api-qps=4", "--kube-api-burst=4"];
+const BATCH: u32 = 40;
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn through_the_sidecar() {
+    let fleet = Fleet::start().await;
+    let release = Release::install(&fleet.cluster, "full", "livenessSource=external").await;
+    let bystander = fleet.node("bystander").await;
+
+    a_verdict_ends_in_eviction(&fleet, &release).await;
+    let leader = release.replica(&SLOW).await;
+    leader.controller.shows(PAUSED, 0.0).await;
+    an_outage_loses_no_work_and_harms_no_node(&fleet, &release, &leader).await;
+    a_failover_loses_no_work(&fleet, &release, &leader).await;
+    bystander.assert_unharmed();
+}
+
+async fn a_verdict_ends_in_eviction(fleet: &Fleet, release: &Release<'_>) {
+    let cluster = &fleet.cluster;
+    let _stock = cluster.controller_manager(
+        &cluster.kubeconfig(&cluster.admin(), cluster.address()),
+        &["--controllers=*,-node-lifecycle-controller", "--leader-elect=false"],
+    );
+    let node = fleet.node("doomed").await;
+    let toleration = json!({
+        "key": "node.kubernetes.io/unreachable", "operator": "Exists",
+        "effect": "NoExecute", "tolerationSeconds": 2,
+    });
+    fleet.pod("impatient", Some("doomed"), json!({"tolerations": [toleration]})).await;
+    // A period this long leaves time to see that one pass does it all.
+    let Replica { controller, sidecar, .. } = &release.replica(&["--node-monitor-period=8s"]).await;
+    node.is_registered().await;
+    node.detect().await;
+    let passes = controller.pass_count().await;
+    node.is_handled_as_dead(1).await;
+    fleet.pod_is_marked("impatient").await;
+    assert!(controller.pass_count().await <= passes + 1.0, "it took more than one pass");
+
+    let evicted = |pod| fleet.pod_object(pod)["metadata"]["deletionTimestamp"].is_string();
+    lab::until("the pod is evicted", async || evicted("impatient")).await;
+    assert!(!evicted("doomed"), "it tolerates the taint for five minutes");
+    sidecar.process.terminate();
+    sidecar.process.exited().await;
+}
+
+async fn an_outage_loses_no_work_and_harms_no_node(
+    fleet: &Fleet,
+    release: &Release<'_>,
+    Replica { controller, link, .. }: &Replica,
+) {
+    let label = json!({"metadata": {"labels": {"writegate.io/liveness-source": "kubelet"}}});
+    let healthy = fleet.node_with("healthy", Beat::Lease, label.clone()).await;
+    let dead = fleet.node_with("dead", Beat::Lease, label).await;
+    let meanwhile = fleet.node("meanwhile").await;
+    let batch = Batch::begin(fleet, "interrupted").await;
+    let lists = fleet.cluster.lists(&release.user.name);
+
+    link.partition();
+    healthy.beat(Beat::Silent).await;
+    dead.beat(Beat::Silent).await;
+    controller.shows(PAUSED, 1.0).await;
+    batch.assert_unfinished();
+    meanwhile.detect().await;
+    let activity = async || {
+        let requests = controller.metric("writegate_node_lifecycle_requests_total").await;
+        (requests, controller.pass_count().await)
+    };
+    let paused = activity().await;
+    lab::holds_for(GRACE, "a paused controller does nothing", async || {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        activity().await == paused
+    })
+    .await;
+
+    // The kubelet is slower to reconnect than the controller.
+    link.heal();
+    controller.shows(PAUSED, 0.0).await;
+    controller.passes(3).await;
+    healthy.beat(Beat::Lease).await;
+    batch.ends().await;
+    meanwhile.is_handled_as_dead(1).await;
+    dead.is_handled_as_dead(1).await;
+    healthy.assert_unharmed();
+    assert_eq!(fleet.cluster.lists(&release.user.name), lists, "a cache was rebuilt");
+}
+
+async fn a_failover_loses_no_work(fleet: &Fleet, release: &Release<'_>, leader: &Replica) {
+    let standby = release.replica(&[]).await;
+    let batch = Batch::begin(fleet, "handed-over").await;
+    assert_eq!(standby.controller.pass_count().await, 0.0, "a standby is at work");
+    leader.sidecar.process.kill();
+    leader.controller.process.kill();
+    batch.assert_unfinished();
+    batch.ends().await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn pods_only_beside_the_stock_controller() {
+    let fleet = Fleet::start().await;
+    let cluster = &fleet.cluster;
+    let release = Release::install(cluster, "partial", "podsOnly=true").await;
+    let nodes = ["bystander", "detected", "unready"].map(|name| fleet.node(name));
+    let nodes = futures::future::join_all(nodes).await;
+    let [bystander, detected, unready] = &nodes[..] else { unreachable!() };
+    unready.post("Ready", "False").await;
+    let Replica { controller, .. } = &release.replica(&[]).await;
+    controller.passes(1).await;
+    let kubeconfig = cluster.kubeconfig(&cluster.admin(), cluster.address());
+    let _stock = Controller::stock(cluster, &kubeconfig).await;
+    unready.carries(&NOT_READY).await;
+
+    detected.detect().await;
+    detected.carries(&UNREACHABLE).await;
+    fleet.pod_is_marked("detected").await;
+    // The stock controller alone would leave the pod Ready, as the node was not Ready before.
+    unready.beat(Beat::Silent).await;
+    fleet.pod_is_marked("unready").await;
+    bystander.assert_unharmed();
+
+    for request in cluster.audit(&release.user.name) {
+        let allowed = ["get", "list", "watch"].contains(&&*request.verb)
+            || ["/pods/", "/events", "/partial/leases"]
+                .iter()
+                .any(|path| request.uri.contains(path));
+        assert!(allowed && !request.uri.contains("kube-node-lease"), "{request:?}");
+    }
+}
+
+#[test]
+fn the_chart_leaves_it_out_by_default_and_refuses_a_contradiction() {
+    let sandbox = Sandbox::new();
+    assert!(!render(&sandbox, "default", &[]).unwrap().contains("node-lifecycle"));
+    let both = ["enabled=true", "podsOnly=true", "livenessSource=external"];
+    assert!(render(&sandbox, "default", &both).unwrap_err().contains("leave nodeLifecycle"));
+}
+
+/// A node whose pods the controller is in the middle of marking.
+struct Batch<'a> {
+    fleet: &'a Fleet,
+    node: Node<'a>,
+    pods: Vec<String>,
+}
+
+impl<'a> Batch<'a> {
+    async fn begin(fleet: &'a Fleet, name: &str) -> Self {
+        let node = fleet.node(name).await;
+        let pods = node.add_pods(BATCH).await;
+        node.is_registered().await;
+        node.detect().await;
+        fleet.pod_is_marked(name).await;
+        fleet.records("Node", name, "NodeNotReady", 1).await;
+        Self { fleet, node, pods }
+    }
+
+    fn assert_unfinished(&self) {
+        assert!(self.pods.iter().any(|pod| self.fleet.pod_is_ready(pod)), "the batch had ended");
+    }
+
+    async fn ends(&self) {
+        for pod in &self.pods {
+            self.fleet.pod_is_marked(pod).await;
+        }
+        self.node.is_handled_as_dead(1).await;
+    }
+}
+
+struct Release<'a> {
+    cluster: &'a Cluster,
+    user: User,
+    pod: Value,
+}
+
+struct Replica {
+    controller: Controller,
+    sidecar: Sidecar,
+    link: Link,
+}
+
+impl<'a> Release<'a> {
+    /// Applies the chart's objects in a namespace that admits only restricted pods.
+    async fn install(cluster: &'a Cluster, namespace: &str, setting: &str) -> Self {
+        let manifests = render(&cluster.sandbox, namespace, &["enabled=true", setting]).unwrap();
+        let (user, pod) = deploy(cluster, namespace, &manifests).await;
+        Self { cluster, user, pod }
+    }
+
+    /// Runs the pod's two containers as processes, on ports and paths of their own.
+    async fn replica(&self, extra: &[&str]) -> Replica {
+        let (cluster, link, port) = (self.cluster, self.cluster.link(), Port::reserve());
+        let health = format!("--app-health-url=http://{}/readyz", port.address());
+        // The sidecar's own guard for node status would hide a fault in the controller's.
+        let mut args = vec![&*health, "--node-status-settle=0s"];
+        args.extend(portable_args(&self.pod["initContainers"][0]));
+        let kubeconfig = cluster.kubeconfig(&self.user, link.address());
+        let sidecar = Sidecar::start(&cluster.sandbox, &kubeconfig, &args).await;
+
+        let gate = format!("--gate-url=http://{}", sidecar.admin());
+        let args = [&portable_args(&self.pod["containers"][0])[..], &[&gate], extra].concat();
+        let controller = Controller::ours(cluster, &sidecar.kubeconfig(), port, &args).await;
+        Replica { controller, sidecar, link }
+    }
+}
+
+/// Creates `namespace` and applies manifests with one Deployment, whose pods must meet the
+/// restricted security standard. Returns its service account and its pod spec.
+pub(crate) async fn deploy(cluster: &Cluster, namespace: &str, manifests: &str) -> (User, Value) {
+    let labels = json!({"pod-security.kubernetes.io/warn": "restricted"});
+    let body = json!({"metadata": {"name": namespace, "labels": labels}});
+    cluster.api().post("/api/v1/namespaces", &body).await.ok();
+    let objects: Vec<Value> = serde_saphyr::from_multiple(manifests).unwrap();
+    let deployment = objects.iter().find(|object| object["kind"] == "Deployment").unwrap();
+    let pod = deployment["spec"]["template"]["spec"].clone();
+    let user =
+        cluster.service_account(namespace, pod["serviceAccountName"].as_str().unwrap()).await;
+
+    let file = cluster.sandbox.write("manifests.yaml", manifests);
+    let admin = cluster.kubeconfig(&cluster.admin(), cluster.address());
+    let args = ["apply", "--server-side", "--warnings-as-errors", "-f", file.to_str().unwrap()];
+    let applied = cluster.kubectl(&admin, &args).await;
+    assert!(applied.status.success(), "{}", String::from_utf8_lossy(&applied.stderr));
+    (user, pod)
+}
+
+/// A container's flags, without those that name the pod's own ports and paths.
+pub(crate) fn portable_args(container: &Value) -> Vec<&str> {
+    let local = ["--admin-listen", "--app-health-url", "--gate-url", "--kubeconfig", "--state-dir"];
+    let args = container["args"].as_array().unwrap().iter().map(|arg| arg.as_str().unwrap());
+    args.filter(|arg| arg.starts_with("--") && !local.iter().any(|flag| arg.starts_with(flag)))
+        .collect()
+}
+
+/// The chart without its injector, with these `nodeLifecycle` settings.
+fn render(sandbox: &Sandbox, namespace: &str, settings: &[&str]) -> Result<String, String> {
+    let mut helm = sandbox.command(lab::binaries::find("helm"));
+    helm.args(["template", "writegate", "--namespace", namespace]);
+    helm.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("charts/writegate"));
+    helm.arg("--set=image.repository=writegate,injector.enabled=false");
+    helm.args(settings.iter().map(|setting| format!("--set=nodeLifecycle.{setting}")));
+    let output = helm.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
