@@ -6,8 +6,10 @@
 #[path = "../lab/mod.rs"]
 mod lab;
 
+mod chart;
 mod cli;
 mod controller;
+mod detector;
 mod external;
 mod fleet;
 mod parity;

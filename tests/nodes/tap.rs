@@ -52,9 +52,14 @@ pub(crate) struct Rule {
 impl Tap {
     /// Whoever uses its kubeconfig acts as `admin`.
     pub(crate) async fn to(cluster: &Cluster) -> Self {
+        Self::over(cluster, cluster.api()).await
+    }
+
+    /// Sends everything on through `api`.
+    pub(crate) async fn over(cluster: &Cluster, api: Api) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let kubeconfig = kubeconfig(cluster, listener.local_addr().unwrap());
-        let (api, state) = (cluster.api(), Arc::new(watch::Sender::new(State::default())));
+        let state = Arc::new(watch::Sender::new(State::default()));
         let shared = state.clone();
         let task = tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
