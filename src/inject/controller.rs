@@ -1,0 +1,236 @@
+//! Learns how a controller finds its cluster, and points each of those ways at the sidecar.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::{
+    Error,
+    annotations::Gate,
+    command_line,
+    json::{edit_list, list, name, text},
+    record::{Changes, Token},
+    service_account,
+    sidecar::STATE_DIR,
+};
+
+pub(super) const HOST_VARIABLE: &str = "KUBERNETES_SERVICE_HOST";
+pub(super) const PORT_VARIABLE: &str = "KUBERNETES_SERVICE_PORT";
+pub(super) const KUBECONFIG_VARIABLE: &str = "KUBECONFIG";
+
+/// A container that is about to be gated.
+pub(super) struct Controller<'a> {
+    pub(super) spec: &'a Value,
+    pub(super) container: &'a Value,
+    pub(super) upstream: Upstream<'a>,
+}
+
+/// Where the cluster's address and credentials come from. The sidecar takes them over.
+pub(super) enum Upstream<'a> {
+    ServiceAccount {
+        /// Of the volume at the standard path, whether it is there already or we add it.
+        mount: Value,
+        token: Token,
+    },
+    Kubeconfig {
+        /// The value of `--kubeconfig`; without one, `KUBECONFIG` applies.
+        flag: Option<&'a str>,
+        /// Whether the file is the node's.
+        on_host: bool,
+    },
+}
+
+impl<'a> Controller<'a> {
+    pub(super) fn inspect(
+        spec: &'a Value,
+        gate: &Gate,
+        may_add_token: bool,
+    ) -> Result<Self, Error> {
+        let container = (list(spec, "containers").iter())
+            .find(|container| name(container) == gate.container)
+            .ok_or(Error::NoLease)?;
+        let inspect = || {
+            check_mounts(container)?;
+            check_root_ca(container)?;
+            match kubeconfig(spec, container)? {
+                Some(upstream) => Ok(upstream),
+                None => service_account(spec, container, may_add_token),
+            }
+        };
+        let refuse = |problem| Error::Container { name: gate.container.clone(), problem };
+        Ok(Self { spec, container, upstream: inspect().map_err(refuse)? })
+    }
+
+    /// The container as it is behind the sidecar, and the way back.
+    pub(super) fn redirect(self, sidecar: &str, port: u16) -> (Value, Changes) {
+        let mut container = self.container.clone();
+        let mut changes = Changes { sidecar: sidecar.to_owned(), port, ..Changes::default() };
+        edit_list(&mut container, "env", |env| {
+            for ours in variables(port) {
+                // Of two entries with one name, the last counts.
+                match env.iter_mut().rfind(|theirs| name(theirs) == name(&ours)) {
+                    Some(theirs) => changes.env.push(std::mem::replace(theirs, ours)),
+                    None => env.push(ours),
+                }
+            }
+        });
+        command_line::rewrite(&mut container, |theirs| {
+            changes.kubeconfigs.push(theirs.to_owned());
+            Some(generated_kubeconfig())
+        });
+        let state = |path| json!({"name": sidecar, "mountPath": path, "readOnly": true});
+        edit_list(&mut container, "volumeMounts", |mounts| {
+            // A kubeconfig may lead to another cluster, which must not be sent this one's token.
+            // So then the CA stays, and an in-cluster client fails to verify the sidecar.
+            if let Upstream::ServiceAccount { mount, token } = self.upstream {
+                let mut moved = mount.clone();
+                moved["mountPath"] = service_account::MOVED_PATH.into();
+                match mounts.iter_mut().find(|other| **other == mount) {
+                    Some(theirs) => *theirs = moved,
+                    None => mounts.push(moved),
+                }
+                mounts.push(state(service_account::PATH));
+                changes.token = Some(token);
+            }
+            mounts.push(state(STATE_DIR));
+        });
+        (container, changes)
+    }
+}
+
+/// Undoes [`Controller::redirect`], except where somebody has since replaced a value of ours.
+pub(super) fn restore(container: &mut Value, changes: &Changes) {
+    edit_list(container, "env", |env| {
+        for ours in variables(changes.port) {
+            let Some(index) = env.iter().rposition(|entry| *entry == ours) else { continue };
+            let theirs = changes.env.iter().find(|theirs| name(theirs) == name(&ours));
+            env.splice(index..=index, theirs.cloned());
+        }
+    });
+    let mut kubeconfigs = changes.kubeconfigs.iter().cloned();
+    command_line::rewrite(container, |path| {
+        (path == generated_kubeconfig()).then(|| kubeconfigs.next())?
+    });
+    edit_list(container, "volumeMounts", |mounts| {
+        mounts.retain(|mount| name(mount) != changes.sidecar);
+        let moved = mounts.iter().position(|m| m["mountPath"] == service_account::MOVED_PATH);
+        match (moved, &changes.token) {
+            (Some(index), Some(Token::Added)) => drop(mounts.remove(index)),
+            (Some(index), Some(Token::MovedFrom(path))) => mounts[index]["mountPath"] = json!(path),
+            _ => {}
+        }
+    });
+}
+
+fn variables(port: u16) -> [Value; 3] {
+    [
+        json!({"name": HOST_VARIABLE, "value": "127.0.0.1"}),
+        json!({"name": PORT_VARIABLE, "value": port.to_string()}),
+        json!({"name": KUBECONFIG_VARIABLE, "value": generated_kubeconfig()}),
+    ]
+}
+
+fn generated_kubeconfig() -> String {
+    format!("{STATE_DIR}/kubeconfig")
+}
+
+fn mount_paths(container: &Value) -> impl Iterator<Item = (&Value, &str)> {
+    list(container, "volumeMounts").iter().map(|mount| (mount, text(mount, "mountPath")))
+}
+
+fn check_mounts(container: &Value) -> Result<(), String> {
+    let is_ours = |path| {
+        [STATE_DIR, service_account::MOVED_PATH]
+            .iter()
+            .any(|ours| Path::new(path).starts_with(ours))
+    };
+    match mount_paths(container).find(|&(_, path)| is_ours(path)) {
+        Some((_, path)) => {
+            Err(format!("has a volume at {path:?}, which the sidecar needs; move it"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// kube-controller-manager publishes a CA to every namespace: by default, the one that it trusts.
+fn check_root_ca(container: &Value) -> Result<(), String> {
+    const PROGRAM: &str = "kube-controller-manager";
+    let runs = |word: &str| word.rsplit('/').next() == Some(PROGRAM);
+    let tokens = || command_line::words(container).flat_map(str::split_whitespace);
+    let image = text(container, "image").rsplit('/').next().unwrap_or_default();
+    if !tokens().any(runs) && !image.starts_with(PROGRAM) {
+        return Ok(());
+    }
+    match command_line::flag(container, "root-ca-file") {
+        Some(file) if service_account::relative(file).is_none() => Ok(()),
+        _ => Err(format!(
+            "runs {PROGRAM}, which would publish the sidecar's CA to the whole cluster; give it \
+             --root-ca-file, with the cluster's CA in a file outside the service account's folder"
+        )),
+    }
+}
+
+fn kubeconfig<'a>(spec: &Value, container: &'a Value) -> Result<Option<Upstream<'a>>, String> {
+    if command_line::is_in_script(container) {
+        return Err(
+            "names a kubeconfig inside a script, where it would go round the sidecar; set \
+                    KUBECONFIG in its env and take the path out of the script"
+                .to_owned(),
+        );
+    }
+    let flag = command_line::flag(container, "kubeconfig");
+    let variable = list(container, "env").iter().rfind(|entry| name(entry) == KUBECONFIG_VARIABLE);
+    let paths: Vec<_> = match (flag, variable) {
+        (Some(path), _) => vec![path],
+        (None, Some(variable)) if variable["valueFrom"].is_object() => {
+            return Err("takes KUBECONFIG from valueFrom; write the path as its value".to_owned());
+        }
+        (None, Some(variable)) => {
+            text(variable, "value").split(':').filter(|path| !path.is_empty()).collect()
+        }
+        (None, None) => Vec::new(),
+    };
+    let mut on_host = false;
+    for path in &paths {
+        let mount = mount_paths(container)
+            .filter(|(_, folder)| Path::new(path).starts_with(folder))
+            .max_by_key(|(_, folder)| folder.len())
+            .filter(|(mount, _)| mount["subPathExpr"].is_null());
+        let Some((mount, _)) = mount else {
+            return Err(format!(
+                "uses the kubeconfig {path:?}, which the sidecar cannot read; give the absolute \
+                 path of a file on a volume, mounted without subPathExpr"
+            ));
+        };
+        on_host |= (list(spec, "volumes").iter())
+            .any(|volume| name(volume) == name(mount) && volume["hostPath"].is_object());
+    }
+    Ok((!paths.is_empty()).then_some(Upstream::Kubeconfig { flag, on_host }))
+}
+
+fn service_account(
+    spec: &Value,
+    container: &Value,
+    may_add: bool,
+) -> Result<Upstream<'static>, String> {
+    let mut mounts = mount_paths(container)
+        .filter_map(|(mount, path)| Some((mount, path, service_account::relative(path)?)));
+    match (mounts.next(), mounts.next()) {
+        (Some((mount, path, below)), None) if below.as_os_str().is_empty() => {
+            let token = Token::MovedFrom(path.to_owned());
+            Ok(Upstream::ServiceAccount { mount: mount.clone(), token })
+        }
+        (Some(_), _) => Err(format!(
+            "mounts single files into {}; mount one volume there instead",
+            service_account::PATH
+        )),
+        (None, _) if may_add && spec["automountServiceAccountToken"] != false => {
+            let (name, path) = (service_account::VOLUME, service_account::PATH);
+            let mount = json!({"name": name, "mountPath": path, "readOnly": true});
+            Ok(Upstream::ServiceAccount { mount, token: Token::Added })
+        }
+        (None, _) => Err("has no credentials for the sidecar to use; set \
+                          automountServiceAccountToken: true, or give it --kubeconfig or KUBECONFIG"
+            .to_owned()),
+    }
+}
