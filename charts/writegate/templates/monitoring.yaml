@@ -1,0 +1,38 @@
+{{- if .Values.monitoring.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "writegate.monitoring.metadata" . | nindent 2 }}
+spec:
+  namespaceSelector:
+    any: true
+  # Sidecars are told by their port's name, so that pods without the label count too.
+  selector: {}
+  podMetricsEndpoints:
+    - path: /metrics
+      relabelings:
+        - action: keep
+          sourceLabels: [__meta_kubernetes_pod_container_port_name]
+          regex: writegate(-[0-9]+|-admin)?
+{{- end }}
+{{- if .Values.monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "writegate.monitoring.metadata" . | nindent 2 }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- $metadata := include "writegate.monitoring.metadata" . | fromYaml }}
+  {{- merge $metadata (dict "labels" (dict "grafana_dashboard" "1")) | toYaml | nindent 2 }}
+data:
+  writegate.json: |
+    {{- .Files.Get "files/dashboard.json" | nindent 4 }}
+{{- end }}

@@ -1,0 +1,134 @@
+//! What the chart renders.
+
+use std::{fs, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{
+    lab::{self, Cluster, Sandbox, binaries},
+    objects, succeeded,
+};
+
+const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/writegate");
+const MONITORING: &str =
+    "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true";
+
+fn template(sandbox: &Sandbox, name: &str, values: &[&str]) -> Command {
+    let mut helm = sandbox.command(binaries::find("helm"));
+    helm.args(["template", name, CHART, "--namespace", name, "--set=image.repository=writegate"]);
+    helm.args(values.iter().map(|value| format!("--set={value}")));
+    helm
+}
+
+/// The objects of a release that has the name of its namespace.
+pub(crate) fn render(name: &str, values: &[&str]) -> Vec<Value> {
+    objects(&succeeded(&mut template(&Sandbox::new(), name, values)))
+}
+
+fn only<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
+    let found: Vec<_> = objects.iter().filter(|object| object["kind"] == kind).collect();
+    assert_eq!(found.len(), 1, "{kind}");
+    found[0]
+}
+
+#[test]
+fn two_renders_are_identical_and_hold_no_key() {
+    let objects = render("gate", &[MONITORING]);
+    assert_eq!(objects, render("gate", &[MONITORING]));
+    assert!(only(&objects, "Secret")["data"].is_null());
+    let webhook = &only(&objects, "MutatingWebhookConfiguration")["webhooks"][0];
+    assert!(webhook["clientConfig"]["caBundle"].is_null());
+    assert!(webhook["namespaceSelector"].is_null(), "kube-system must not be left out");
+    assert_eq!(only(&objects, "Deployment")["spec"]["replicas"], 2);
+    assert_eq!(only(&objects, "PodDisruptionBudget")["spec"]["maxUnavailable"], 1);
+    for kind in ["Role", "ClusterRole"] {
+        for rule in only(&objects, kind)["rules"].as_array().unwrap() {
+            assert_eq!(rule["resourceNames"], json!(["gate-writegate-injector"]));
+        }
+    }
+}
+
+#[test]
+fn a_wrong_value_is_named() {
+    for (value, name) in [
+        ("image.repository=", "image.repository"),
+        ("injector.replicas=3", "replicas"),
+        ("injector.caLifetime=1y", "caLifetime"),
+        ("sidecar.resources.limit.cpu=1", "limit"),
+        ("flowSchema.serviceAccounts={operator}", "serviceAccounts"),
+    ] {
+        let output = template(&Sandbox::new(), "gate", &[value]).output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && message.contains(name), "{value}: {message}");
+    }
+}
+
+#[test]
+fn with_cert_manager_the_injector_has_no_rights_and_the_names_line_up() {
+    let objects = render("gate", &["injector.certManager=true"]);
+    assert!(!objects.iter().any(|object| object["kind"].as_str().unwrap().contains("Role")));
+    let configuration = only(&objects, "MutatingWebhookConfiguration");
+    let source = &configuration["metadata"]["annotations"]["cert-manager.io/inject-ca-from"];
+    let is_source = |object: &&Value| {
+        let name = object["metadata"]["name"].as_str().unwrap();
+        object["kind"] == "Certificate" && *source == format!("gate/{name}")
+    };
+    let certificate = &objects.iter().find(is_source).unwrap()["spec"];
+    let service = only(&objects, "Service")["metadata"]["name"].as_str().unwrap();
+    assert_eq!(certificate["dnsNames"], json!([format!("{service}.gate.svc")]));
+    let volume = &only(&objects, "Deployment")["spec"]["template"]["spec"]["volumes"][0];
+    assert_eq!(volume["secret"]["secretName"], certificate["secretName"]);
+}
+
+#[tokio::test]
+async fn the_flow_schema_gives_lease_requests_their_own_priority() {
+    let cluster = Cluster::shared().await;
+    let (api, namespace) = (cluster.api(), cluster.namespace().await);
+    let value = format!("flowSchema.serviceAccounts={{{namespace}/*}}");
+    let objects = render(&namespace, &[&value, "injector.enabled=false"]);
+    let [schema] = objects.as_slice() else { panic!("{objects:?}") };
+    let created = api.post("/apis/flowcontrol.apiserver.k8s.io/v1/flowschemas", schema).await.ok();
+
+    let user = cluster.service_account(&namespace, "operator").await;
+    let operator = api.with_token(user.auth["token"].as_str());
+    let matches = async |path: &str| {
+        let reply = operator.get(path).await;
+        reply.header("x-kubernetes-pf-flowschema-uid") == created["metadata"]["uid"].as_str()
+    };
+    let lease = "/apis/coordination.k8s.io/v1/namespaces/default/leases/a";
+    lab::until("the schema matches", async || matches(lease).await).await;
+    assert!(!matches("/api/v1/namespaces/default/pods/a").await);
+}
+
+/// Every query of the rendered dashboard, as a recording rule.
+fn dashboard_rules(objects: &[Value]) -> Value {
+    let map = only(objects, "ConfigMap");
+    assert_eq!(map["metadata"]["labels"]["grafana_dashboard"], "1");
+    let dashboard: Value =
+        serde_json::from_str(map["data"]["writegate.json"].as_str().unwrap()).unwrap();
+    let rule = |panel: &Value| {
+        let query = panel["targets"][0]["expr"].as_str().unwrap();
+        let query = query.replace("$__rate_interval", "5m").replace("$__range", "5m");
+        let query = query.replace("$namespace", ".*").replace("$lease", ".*");
+        json!({"record": format!("panel:{}", panel["id"]), "expr": query})
+    };
+    let rules: Vec<_> = dashboard["panels"].as_array().unwrap().iter().map(rule).collect();
+    json!({"groups": [{"name": "dashboard", "rules": rules}]})
+}
+
+#[test]
+#[ignore = "needs promtool"]
+fn alerts_and_dashboard_queries_give_the_right_answers() {
+    let (sandbox, objects) = (Sandbox::new(), render("gate", &[MONITORING]));
+    sandbox.write("alerts.json", only(&objects, "PrometheusRule")["spec"].to_string());
+    sandbox.write("dashboard.json", dashboard_rules(&objects).to_string());
+    let cases = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/inject/fixtures/alerts.test.yaml");
+    sandbox.write("test.yaml", fs::read(cases).unwrap());
+    succeeded(sandbox.command("promtool").args([
+        "check",
+        "rules",
+        "alerts.json",
+        "dashboard.json",
+    ]));
+    succeeded(sandbox.command("promtool").args(["test", "rules", "test.yaml"]));
+}

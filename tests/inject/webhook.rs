@@ -1,0 +1,213 @@
+//! The injector behind the chart's own webhook configuration, and with the chart's own rights.
+
+use std::collections::HashSet;
+
+use base64::prelude::*;
+use serde_json::{Value, json};
+
+use crate::{
+    chart, cli,
+    lab::{self, Cluster, Port, Process, http::Reply, until},
+    objects, succeeded,
+};
+
+/// The chart, for pods of one namespace, with its replicas running on loopback.
+struct Release {
+    cluster: &'static Cluster,
+    namespace: String,
+    secret: String,
+    configuration: String,
+    replicas: Vec<(Port, Process)>,
+}
+
+impl Release {
+    /// Each replica is a webhook of its own, so that every pod needs all of them to be trusted.
+    async fn install(replicas: usize, args: &[&str]) -> Self {
+        let cluster = Cluster::shared().await;
+        let namespace = cluster.namespace().await;
+        let name = format!("{namespace}-writegate-injector");
+        let ports: Vec<_> = (0..replicas).map(|_| Port::reserve()).collect();
+
+        let mut items = chart::render(&namespace, &[]);
+        for webhooks in items.iter_mut().filter_map(|object| object.get_mut("webhooks")) {
+            let to_replica = |port: &Port| {
+                let mut webhook = webhooks[0].clone();
+                webhook["name"] = format!("replica-{}.writegate.io", port.number()).into();
+                webhook["clientConfig"] =
+                    json!({"url": format!("https://{}/inject", port.address())});
+                webhook["namespaceSelector"] =
+                    json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
+                webhook
+            };
+            *webhooks = ports.iter().map(to_replica).collect();
+        }
+        items.retain(|object| object["kind"] != "ServiceAccount");
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+        let file = cluster.sandbox.write(lab::unique("chart"), list.to_string());
+        let admin = cluster.kubeconfig(&cluster.admin(), cluster.address());
+        succeeded(cluster.program("kubectl", &admin).args(["create", "-f"]).arg(file));
+
+        let account = cluster.service_account(&namespace, &name).await;
+        let mut kubeconfig = cluster.kubeconfig_json(&account, cluster.address());
+        kubeconfig["contexts"][0]["context"]["namespace"] = json!(namespace);
+        let kubeconfig = cluster.sandbox.write(lab::unique("kubeconfig"), kubeconfig.to_string());
+        let start = |port: Port| {
+            let mut command = cluster.sandbox.command(lab::writegate());
+            command.env("KUBECONFIG", &kubeconfig).args(["injector", "--image=writegate:test"]);
+            command.args(["--ca-secret", &name, "--webhook-configuration", &name]).args(args);
+            command.arg(format!("--listen={}", port.address()));
+            (port, cluster.sandbox.spawn("injector", command))
+        };
+        let release = Self {
+            cluster,
+            secret: format!("/api/v1/namespaces/{namespace}/secrets/{name}"),
+            configuration: format!(
+                "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/{name}"
+            ),
+            replicas: ports.into_iter().map(start).collect(),
+            namespace,
+        };
+        until("pods are injected", async || release.injects().await).await;
+        release
+    }
+
+    async fn create(&self, pod: &Value) -> Reply {
+        let path = format!("/api/v1/namespaces/{}/pods?dryRun=All", self.namespace);
+        self.cluster.api().post(&path, pod).await
+    }
+
+    async fn injects(&self) -> bool {
+        self.create(&pod(json!({}))).await.json()["spec"]["initContainers"][0]["name"]
+            == "writegate"
+    }
+
+    async fn ca(&self) -> String {
+        decode(&self.cluster.api().get(&self.secret).await.ok()["data"]["ca.crt"])
+    }
+
+    async fn bundle(&self) -> String {
+        let configuration = self.cluster.api().get(&self.configuration).await.ok();
+        decode(&configuration["webhooks"][0]["clientConfig"]["caBundle"])
+    }
+
+    /// Whether every replica has a certificate from `ca`.
+    async fn serves(&self, ca: &str) -> bool {
+        for (port, _) in &self.replicas {
+            if lab::http::Api::new(port.address(), ca, None).connect().await.is_err() {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+fn decode(value: &Value) -> String {
+    String::from_utf8(BASE64_STANDARD.decode(value.as_str().unwrap_or_default()).unwrap()).unwrap()
+}
+
+/// A labelled pod that meets the restricted level, with `changes` merged into it. The lab's
+/// apiserver mounts no service account, so it brings its own.
+pub(crate) fn pod(changes: Value) -> Value {
+    let mut pod = json!({
+        "apiVersion": "v1", "kind": "Pod",
+        "metadata": {
+            "name": "operator",
+            "labels": {"writegate.io/inject": "true"},
+            "annotations": {"writegate.io/controller-lease": "lock"},
+        },
+        "spec": {
+            "containers": [{
+                "name": "manager", "image": "operator",
+                "volumeMounts": [{"name": "token", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}],
+                "securityContext": {
+                    "runAsNonRoot": true, "allowPrivilegeEscalation": false,
+                    "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"},
+                },
+            }],
+            "volumes": [{"name": "token", "secret": {"secretName": "token"}}],
+        },
+    });
+    json_patch::merge(&mut pod, &changes);
+    pod
+}
+
+fn labelled(value: Value) -> Value {
+    pod(json!({"metadata": {"labels": {"writegate.io/inject": value}}}))
+}
+
+#[tokio::test]
+async fn a_labelled_pod_is_injected_or_refused_and_no_other_is_touched() {
+    let release = Release::install(1, &[]).await;
+    let restricted =
+        json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+    let namespace = format!("/api/v1/namespaces/{}", release.namespace);
+    release.cluster.api().patch(&namespace, &restricted).await.ok();
+    let privileged = pod(json!({"spec": {"hostPID": true}}));
+    until("the level is enforced", async || release.create(&privileged).await.status == 403).await;
+
+    // The webhook and the command agree, and neither undoes the other's work.
+    let by_webhook = release.create(&pod(json!({}))).await.ok();
+    let by_command = &objects(&cli::inject(pod(json!({})).to_string()))[0];
+    assert_eq!(release.create(by_command).await.ok()["spec"], by_webhook["spec"]);
+    let annotations = &by_webhook["metadata"]["annotations"];
+    let copy = pod(json!({"metadata": {"annotations": annotations}, "spec": by_webhook["spec"]}));
+    assert_eq!(release.create(&copy).await.ok()["spec"], by_webhook["spec"]);
+
+    let misspelt = pod(json!({"metadata": {"annotations": {"writegate.io/arg": "--audit"}}}));
+    for (pod, name) in
+        [(misspelt, "writegate.io/arg"), (labelled(json!("yes")), "writegate.io/inject")]
+    {
+        let reply = release.create(&pod).await;
+        assert!(reply.status == 400 && reply.text().contains(name), "{}", reply.text());
+    }
+
+    release.replicas[0].1.kill();
+    let reply = release.create(&pod(json!({}))).await;
+    assert!(reply.status == 500 && reply.text().contains("failed calling webhook"), "{reply:?}");
+    let mut mirror = pod(json!({"spec": {"nodeName": "n", "volumes": [{"name": "token"}]}}));
+    mirror["metadata"]["annotations"]["kubernetes.io/config.mirror"] = "hash".into();
+    for pod in [labelled(json!(null)), labelled(json!("false")), mirror] {
+        assert!(release.create(&pod).await.ok()["spec"]["initContainers"].is_null());
+    }
+}
+
+#[tokio::test]
+async fn the_ca_rotates_with_no_gap_in_trust() {
+    let release = Release::install(2, &["--ca-lifetime=30s"]).await;
+    let (first, mut bundles) = (release.ca().await, HashSet::new());
+    until("only a new CA is left", async || {
+        release.create(&pod(json!({}))).await.ok();
+        let bundle = release.bundle().await;
+        bundles.insert(bundle.matches("BEGIN CERTIFICATE").count());
+        !bundle.contains(&first)
+    })
+    .await;
+    assert!(bundles.contains(&2), "the old and the new CA never overlapped");
+    assert!(!release.serves(&first).await && release.injects().await);
+}
+
+#[tokio::test]
+async fn the_secret_and_the_bundle_are_repaired_but_a_newer_format_is_left_alone() {
+    let release = Release::install(1, &[]).await;
+    let (api, first) = (release.cluster.api(), release.ca().await);
+
+    let mut configuration = api.get(&release.configuration).await.ok();
+    configuration["webhooks"][0]["clientConfig"]["caBundle"].take();
+    api.put(&release.configuration, &configuration).await.ok();
+    until("the bundle is back", async || release.bundle().await == first).await;
+    until("pods are injected again", async || release.injects().await).await;
+
+    let newer = json!({"stringData": {"format": "2", "ca.crt": "something new"}});
+    api.patch(&release.secret, &newer).await.ok();
+    release.replicas[0].1.logged("not in format 1").await;
+    assert_eq!(release.ca().await, "something new");
+    assert!(release.injects().await);
+
+    api.patch(&release.secret, &json!({"data": null})).await.ok();
+    until("a new CA is in use", async || {
+        assert!(release.injects().await);
+        release.serves(&release.ca().await).await
+    })
+    .await;
+    assert_ne!(release.ca().await, first);
+}
