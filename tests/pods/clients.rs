@@ -1,0 +1,107 @@
+//! kubectl in an injected pod: the ways in which it finds the cluster, and its tunnels.
+
+use serde_json::{Value, json};
+
+use crate::{
+    images,
+    lab::{Process, binaries, until},
+    node::{self, Node},
+};
+
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// kubectl's two kinds of tunnel: its default, and its fallback.
+const PROTOCOLS: [&str; 2] =
+    ["", "KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false KUBECTL_PORT_FORWARD_WEBSOCKETS=false"];
+
+#[tokio::test]
+#[ignore = "needs root and containerd"]
+async fn kubectl_in_a_pod_is_gated_however_it_finds_the_cluster() {
+    let node = Node::start().await;
+    let programs = [binaries::find("kubectl")];
+    node.machine
+        .import(&images::toolbox(&node.machine.sandbox, "localhost/clients:1", &programs))
+        .await;
+    node.apply(&node.inject(include_str!("fixtures/clients.yaml")).await.unwrap()).await;
+    node.ready_pod("default", "target").await;
+    let pod = node.ready_pod("default", "clients").await;
+    node.get(&["configmap/made-in-setup"]).await;
+    // The last sidecar, which is that of the container `strict`.
+    node.await_gate(&pod, "leading").await;
+
+    going_round_the_sidecar_fails(&node).await;
+    the_token_rotates_and_the_ca_stays(&node).await;
+    tunnels_follow_the_gate(&node, &pod).await;
+
+    for environment in ["", "env -u KUBECONFIG"] {
+        let write = format!("{environment} kubectl create configmap a --dry-run=server");
+        let refusal = shell(&node, "strict", &write).await.unwrap_err();
+        assert!(refusal.contains("default/strict"), "{refusal}");
+        shell(&node, "strict", &format!("{environment} kubectl get pods")).await.unwrap();
+        // Its neighbour has a gate of its own.
+        shell(&node, "trusting", &write).await.unwrap();
+    }
+}
+
+async fn shell(node: &Node, container: &str, script: &str) -> Result<String, String> {
+    node.machine
+        .try_run("kubectl", &["exec", "clients", "-c", container, "--", "sh", "-c", script])
+        .await
+}
+
+async fn going_round_the_sidecar_fails(node: &Node) {
+    let direct = format!(
+        "env -u KUBECONFIG KUBERNETES_SERVICE_HOST={} KUBERNETES_SERVICE_PORT=6443 kubectl get pods",
+        node::ADDRESS
+    );
+    let error = shell(node, "strict", &direct).await.unwrap_err();
+    assert!(error.contains("unknown authority"), "{error}");
+    shell(node, "trusting", &direct).await.unwrap();
+}
+
+async fn the_token_rotates_and_the_ca_stays(node: &Node) {
+    let read = async |file| shell(node, "strict", &format!("cat {SERVICE_ACCOUNT}/{file}")).await;
+    let (token, ca) = (read("token").await.unwrap(), read("ca.crt").await.unwrap());
+    assert_eq!(read("namespace").await.unwrap(), "default");
+    // A new kubelet has no tokens cached, and replaces them as it otherwise does every hour.
+    node.kubelet.restart();
+    until("the token changes", async || read("token").await.is_ok_and(|new| new != token)).await;
+    assert_eq!(read("ca.crt").await.unwrap(), ca);
+    shell(node, "strict", "env -u KUBECONFIG kubectl create configmap with-new-token")
+        .await
+        .unwrap();
+}
+
+/// Leaves the gate closed.
+async fn tunnels_follow_the_gate(node: &Node, pod: &Value) {
+    let start = |script: String| -> Process {
+        node.machine.spawn("kubectl", &["exec", "clients", "-c=strict", "--", "sh", "-c", &script])
+    };
+    let mut tunnels = Vec::new();
+    for (protocol, port) in PROTOCOLS.into_iter().zip(7000..) {
+        let exec =
+            start(format!("{protocol} kubectl exec target -- sh -c 'echo inside; sleep 3600'"));
+        exec.logged("inside").await;
+        let forward = start(format!("{protocol} kubectl port-forward target {port}:7"));
+        forward.logged("Forwarding from").await;
+        let talk = start(format!("(echo there and back; exec sleep 3600) | nc 127.0.0.1 {port}"));
+        talk.logged("there and back").await;
+        tunnels.extend([exec, forward]);
+    }
+    assert!(tunnels.iter().all(Process::is_running));
+
+    // The apiserver stays within reach, so nothing but the gate can cut them.
+    let rival = json!({"spec": {"holderIdentity": "rival", "leaseDurationSeconds": 3600}});
+    node.kubectl(&["patch", "lease/strict", "-p", &rival.to_string()]).await;
+    for tunnel in &tunnels {
+        tunnel.exited().await;
+    }
+    node.await_gate(pod, "standby").await;
+
+    for protocol in PROTOCOLS {
+        for command in ["exec target -- echo inside", "port-forward target 7100:7"] {
+            let refusal =
+                shell(node, "strict", &format!("{protocol} kubectl {command}")).await.unwrap_err();
+            assert!(refusal.contains("default/strict"), "{command}: {refusal}");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The images that the tests run, as archives for containerd.
+
+use std::{env, fs, os::unix::fs::symlink, path::PathBuf, process::Command};
+
+use serde_json::json;
+
+use crate::lab::{Sandbox, binaries};
+
+pub(crate) const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
+pub(crate) const WRITEGATE: &str = "localhost/writegate:0.1.0";
+
+/// The product's image, from the product's command. `IMAGE_PROFILE=release` tests what is shipped.
+pub(crate) fn writegate(sandbox: &Sandbox) -> PathBuf {
+    let archive = sandbox.path("writegate.tar");
+    let profile = env::var("IMAGE_PROFILE").unwrap_or_else(|_| "dev".to_owned());
+    let mut build = Command::new(format!("{SOURCE}/build-image.sh"));
+    build.args(["--tag", WRITEGATE, "--profile", &profile, "--output"]).arg(&archive);
+    // Build scripts that see these change would run again, here and in the next `cargo test`.
+    for (name, _) in env::vars_os() {
+        if name
+            .to_str()
+            .is_some_and(|n| n.starts_with("CARGO_PKG_") || n.starts_with("CARGO_MANIFEST_"))
+        {
+            build.env_remove(name);
+        }
+    }
+    binaries::run(&mut build).unwrap();
+    archive
+}
+
+/// Builds the controller-runtime example, and returns the program.
+pub(crate) fn operator(sandbox: &Sandbox) -> PathBuf {
+    let program = sandbox.path("operator");
+    let mut go = Command::new("go");
+    go.current_dir(format!("{SOURCE}/examples/operator")).env("CGO_ENABLED", "0");
+    binaries::run(go.args(["build", "-buildvcs=false", "-o"]).arg(&program)).unwrap();
+    program
+}
+
+/// An image of busybox and some statically linked `programs`, all in /bin. It sleeps by default.
+pub(crate) fn toolbox(sandbox: &Sandbox, name: &str, programs: &[PathBuf]) -> PathBuf {
+    let folder = sandbox.path(crate::lab::unique("image"));
+    let bin = folder.join("root/bin");
+    fs::create_dir_all(&bin).unwrap();
+    let busybox = binaries::on_path("busybox").expect("install busybox-static");
+    for program in programs.iter().chain([&busybox]) {
+        fs::copy(program, bin.join(program.file_name().unwrap())).unwrap();
+    }
+    for applet in ["cat", "echo", "env", "httpd", "nc", "sh", "sleep", "wget"] {
+        symlink("busybox", bin.join(applet)).unwrap();
+    }
+    // A Go program that is position-independent needs the loader, though no library.
+    for loader in ["lib64/ld-linux-x86-64.so.2", "lib/ld-linux-aarch64.so.1"] {
+        if let Ok(bytes) = fs::read(format!("/{loader}")) {
+            sandbox.write(folder.join("root").join(loader), bytes);
+        }
+    }
+
+    let tar = |args: &[&str]| {
+        binaries::run(Command::new("tar").current_dir(&folder).arg("-cf").args(args)).unwrap();
+    };
+    tar(&["layer.tar", "--mode=a+rx", "-C", "root", "."]);
+    let digest = binaries::sha256(&fs::read(folder.join("layer.tar")).unwrap());
+    let config = json!({
+        "os": "linux",
+        "architecture": env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64"),
+        "config": {"Env": ["PATH=/bin"], "Cmd": ["sleep", "7200"]},
+        "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{digest}")]},
+    });
+    let manifest = json!([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]);
+    fs::write(folder.join("config.json"), config.to_string()).unwrap();
+    fs::write(folder.join("manifest.json"), manifest.to_string()).unwrap();
+    tar(&["image.tar", "manifest.json", "config.json", "layer.tar"]);
+    folder.join("image.tar")
+}

@@ -1,0 +1,170 @@
+//! A controller-runtime operator, from `helm install` to `helm uninstall`.
+
+use std::{cell::Cell, time::Duration};
+
+use serde_json::{Value, json};
+
+use crate::{
+    images,
+    lab::{self, holds_for, until, until_some},
+    node::{Node, is_ready, restarts},
+};
+
+/// Longer than the stock lease duration of 15 s.
+const OUTAGE: Duration = Duration::from_secs(20);
+const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
+
+#[tokio::test]
+#[ignore = "needs root, containerd and Go"]
+async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
+    let node = Node::start().await;
+    let sandbox = &node.machine.sandbox;
+    let programs = [images::operator(sandbox)];
+    node.machine.import(&images::toolbox(sandbox, "localhost/operator:1", &programs)).await;
+    node.kubectl(&["create", "namespace", "writegate"]).await;
+    let restricted = "pod-security.kubernetes.io/enforce=restricted";
+    node.kubectl(&["label", "namespace", "default", "writegate", restricted]).await;
+
+    helm(&node, "install", &[]).await;
+    node.apply(include_str!("fixtures/operator.yaml")).await;
+    rolled_out(&node).await;
+    let leader = reconciler(&node).await;
+
+    node.kubectl(&["exec", &leader, "-c=writegate", "--", "writegate-node-lifecycle", "--help"])
+        .await;
+
+    outage(&node, &leader).await;
+
+    node.kubectl(&["rollout", "restart", "deployment/operator"]).await;
+    rolled_out(&node).await;
+    let successor = reconciler(&node).await;
+    assert_ne!(successor, leader);
+
+    node.kubectl(&["delete", "pod", &successor]).await;
+    assert_ne!(reconciler(&node).await, successor);
+    rolled_out(&node).await;
+
+    upgrade(&node).await;
+
+    node.machine.run("helm", &["uninstall", "writegate", "-n=writegate", "--wait"]).await;
+    let kinds = "secrets,services,deployments,clusterroles,mutatingwebhookconfigurations";
+    let left = node.get(&[kinds, "-A", "-l=app.kubernetes.io/name=writegate"]).await;
+    assert_eq!(left["items"], json!([]));
+    // Sidecars that exist do not need the chart.
+    reconciler(&node).await;
+}
+
+async fn outage(node: &Node, leader: &str) {
+    let pod = node.get(&["pod", leader]).await;
+    let rejections = async || lab::metric(&node.sidecar_page(&pod, "/metrics").await, REJECTIONS);
+    let term = async || {
+        let lease = &node.get(&["lease", "example-operator"]).await["spec"];
+        ["holderIdentity", "acquireTime", "leaseTransitions"].map(|key| lease[key].clone())
+    };
+    let (rejected, first_term) = (rejections().await, term().await);
+
+    node.machine.cut_pods_off().await;
+    let question = ping(node).await;
+    holds_for(OUTAGE, "nobody reconciles", async || answer(node, &question).await.is_none()).await;
+    assert_eq!(node.gate(&pod).await, "recovering");
+    until("a write is rejected", async || rejections().await > rejected).await;
+    let status = node.kubectl(&["exec", leader, "-c=writegate", "--", "writegate", "status"]).await;
+    assert!(status.contains("recovering"), "{status}");
+    node.machine.reconnect_pods().await;
+
+    assert_eq!(reconciler(node).await, leader);
+    assert_eq!(term().await, first_term);
+    for pod in pods(node).await {
+        assert_eq!(restarts(&pod), 0, "{pod}");
+        assert!(is_ready(&pod), "{pod}");
+    }
+}
+
+/// Replaces both of the injector's pods, and creates pods all the while.
+async fn upgrade(node: &Node) {
+    let ca =
+        async || node.get(&["-n=writegate", "secret", "writegate-injector"]).await["data"].take();
+    let probe = async || {
+        let output = node
+            .kubectl(&[
+                "run",
+                "probe",
+                "--image=none",
+                "--dry-run=server",
+                "-n=kube-system",
+                "-o=json",
+                "--labels=writegate.io/inject=true",
+                "--annotations=writegate.io/lease=probe",
+            ])
+            .await;
+        let pod: Value = serde_json::from_str(&output).unwrap();
+        pod["spec"]["initContainers"][0]["resources"]["requests"]["cpu"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
+    assert_eq!(probe().await, "10m");
+    let (before, done) = (ca().await, Cell::new(false));
+    let upgrade = async {
+        helm(node, "upgrade", &["--set=sidecar.resources.requests.cpu=11m"]).await;
+        until("the old injectors are gone", async || {
+            node.get(&["-n=writegate", "pods"]).await["items"].as_array().unwrap().len() == 2
+        })
+        .await;
+        done.set(true);
+    };
+    let probes = async {
+        while !done.get() {
+            probe().await;
+        }
+    };
+    tokio::join!(upgrade, probes);
+    assert_eq!(probe().await, "11m");
+    assert!(before["ca.crt"].is_string() && ca().await == before, "the upgrade changed the CA");
+}
+
+async fn helm(node: &Node, verb: &str, more: &[&str]) {
+    let chart = format!("{}/charts/writegate", images::SOURCE);
+    let (repository, tag) = images::WRITEGATE.split_once(':').unwrap();
+    let image =
+        format!("--set=image.repository={repository},image.tag={tag},image.pullPolicy=Never");
+    let args = [verb, "writegate", &chart, "-n=writegate", "--wait", &image];
+    node.machine.run("helm", &[&args, more].concat()).await;
+}
+
+async fn pods(node: &Node) -> Vec<Value> {
+    serde_json::from_value(node.get(&["pods", "-l=app=operator"]).await["items"].take()).unwrap()
+}
+
+/// Waits for exactly two pods, both ready, whichever of them leads.
+async fn rolled_out(node: &Node) {
+    node.kubectl(&["rollout", "status", "deployment/operator"]).await;
+    until("two pods are left", async || {
+        let pods = pods(node).await;
+        pods.len() == 2 && pods.iter().all(is_ready)
+    })
+    .await;
+}
+
+async fn ping(node: &Node) -> String {
+    let question = lab::unique("ping");
+    let patch = json!({"data": {"ping": question}}).to_string();
+    node.kubectl(&["patch", "configmap/echo", "-p", &patch]).await;
+    question
+}
+
+/// The pod that has answered `question`, if any has.
+async fn answer(node: &Node, question: &str) -> Option<String> {
+    let data = &node.get(&["configmap/echo"]).await["data"];
+    (data["pong"] == question).then(|| data["by"].as_str().unwrap().to_owned())
+}
+
+/// The pod that reconciles a new change, which must be the one with the only open gate.
+async fn reconciler(node: &Node) -> String {
+    let question = ping(node).await;
+    let name = until_some("the operator reconciles", async || answer(node, &question).await).await;
+    for pod in pods(node).await.iter().filter(|pod| is_ready(pod)) {
+        assert_eq!(node.gate(pod).await == "leading", pod["metadata"]["name"] == name);
+    }
+    name
+}
