@@ -1,1 +1,85 @@
+use std::io::ErrorKind;
 
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+
+use super::{opening::Fenced, *};
+
+const LONG: Duration = Duration::from_secs(3600);
+const SHORT: Duration = Duration::from_millis(500);
+
+fn open(control: &mut Control, period: Duration) {
+    control.open_until(Instant::now() + period, Report::default());
+}
+
+/// A permit, a socket of its opening, and the other end of that socket.
+async fn write_in_flight(
+    control: &mut Control,
+    gate: &Gate,
+    period: Duration,
+) -> (Permit, Fenced, TcpStream) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    open(control, LONG);
+    let permit = gate.admit().1.unwrap();
+    let fenced = permit.opening().fence(socket).unwrap();
+    open(control, period);
+    (permit, fenced, listener.accept().await.unwrap().0)
+}
+
+async fn is_reset(peer: &mut TcpStream) -> bool {
+    let read = tokio::time::timeout(Duration::from_secs(60), peer.read(&mut [0])).await;
+    read.unwrap().is_err_and(|error| error.kind() == ErrorKind::ConnectionReset)
+}
+
+#[tokio::test]
+async fn it_starts_closed_and_closes_with_its_owner() {
+    let (mut control, gate) = new();
+    assert!(gate.admit().1.is_none());
+    let (_permit, _socket, mut peer) = write_in_flight(&mut control, &gate, LONG).await;
+    drop(control);
+    assert!(gate.admit().1.is_none());
+    assert!(is_reset(&mut peer).await);
+}
+
+#[tokio::test]
+async fn the_deadline_holds_although_no_task_runs() {
+    let (mut control, gate) = new();
+    let (permit, mut socket, _peer) = write_in_flight(&mut control, &gate, SHORT).await;
+    std::thread::sleep(SHORT);
+    assert!(gate.admit().1.is_none());
+    assert_eq!(gate.position().state, State::Recovering);
+    assert!(socket.write_u8(0).await.is_err());
+
+    // Reopening is for new writes. It does not revive those from before.
+    open(&mut control, LONG);
+    assert!(!permit.opening().is_open());
+    let (position, permit) = gate.admit();
+    assert!(permit.is_some() && position.term == 1 && position.recovered_at.is_some());
+}
+
+#[tokio::test]
+async fn sockets_are_reset_at_the_deadline_although_the_elector_is_stuck() {
+    let (mut control, gate) = new();
+    tokio::spawn(gate.clone().enforce());
+    let (_permit, mut socket, mut peer) = write_in_flight(&mut control, &gate, SHORT).await;
+    let waiting = tokio::spawn(async move { socket.read_u8().await });
+    assert!(is_reset(&mut peer).await);
+    assert!(waiting.await.unwrap().is_err());
+}
+
+#[tokio::test]
+async fn draining_admits_nothing_and_only_an_answered_write_counts_as_settled() {
+    for answered in [true, false] {
+        let (mut control, gate) = new();
+        let (mut permit, mut socket, _peer) = write_in_flight(&mut control, &gate, LONG).await;
+        control.drain(Report::default());
+        assert!(gate.admit().1.is_none() && !control.is_settled());
+        socket.write_u8(0).await.unwrap();
+        permit.set_in_doubt(!answered);
+        tokio::join!(control.drained(), async { drop(permit) });
+        assert_eq!(control.is_settled(), answered);
+    }
+}
