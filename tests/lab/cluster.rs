@@ -43,6 +43,7 @@ pub struct User {
 /// A request as the apiserver received it.
 #[derive(Debug)]
 pub struct AuditEvent {
+    pub user: String,
     pub verb: String,
     pub uri: String,
 }
@@ -159,7 +160,11 @@ impl Cluster {
 
     /// A new audited user who may do anything.
     pub async fn superuser(&self) -> User {
-        let user = self.user(&unique("user"));
+        self.superuser_named(&unique("user")).await
+    }
+
+    pub async fn superuser_named(&self, name: &str) -> User {
+        let user = self.user(name);
         let all = json!(["*"]);
         let rules = json!([
             {"apiGroups": all, "resources": all, "verbs": all},
@@ -178,8 +183,9 @@ impl Cluster {
         User { name: format!("system:serviceaccount:{namespace}:{name}"), auth }
     }
 
-    /// Gives `user` RBAC `rules` in the whole cluster, and waits until they count.
-    pub async fn grant(&self, user: &str, mut rules: Value) {
+    /// Gives `user` RBAC `rules` in the whole cluster, and waits until they count. Returns the
+    /// binding's path.
+    pub async fn grant(&self, user: &str, mut rules: Value) -> String {
         const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
         let (api, name) = (self.api(), unique("grant"));
         let marker = format!("/{name}");
@@ -198,6 +204,7 @@ impl Cluster {
             api.post(path, &review).await.ok()["status"]["allowed"] == true
         })
         .await;
+        format!("{RBAC}/clusterrolebindings/{name}")
     }
 
     /// A kubeconfig for `user`, who reaches this cluster at `address`.
@@ -247,14 +254,19 @@ impl Cluster {
         self.sandbox.spawn("kube-controller-manager", command)
     }
 
-    /// Every request that a [`Self::user`] or a service account has made, oldest first.
+    /// Every request by a [`Self::user`] or a service account whose name begins with `user`,
+    /// oldest first.
     pub fn audit(&self, user: &str) -> Vec<AuditEvent> {
         let log = std::fs::read_to_string(self.sandbox.path("audit.log")).unwrap_or_default();
         let text = |value: &Value| value.as_str().unwrap().to_owned();
         (log.lines().filter(|line| line.contains(user)))
             .filter_map(|line| serde_json::from_str::<Value>(line).ok())
-            .filter(|event| event["user"]["username"] == user)
-            .map(|event| AuditEvent { verb: text(&event["verb"]), uri: text(&event["requestURI"]) })
+            .filter(|event| text(&event["user"]["username"]).starts_with(user))
+            .map(|event| AuditEvent {
+                user: text(&event["user"]["username"]),
+                verb: text(&event["verb"]),
+                uri: text(&event["requestURI"]),
+            })
             .collect()
     }
 

@@ -42,6 +42,11 @@ impl Reply {
         self.json()
     }
 
+    /// Whether the gate turned the request away.
+    pub fn is_rejection(&self) -> bool {
+        self.status == 503 && self.header("x-write-gate") == Some("closed")
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name).map(|value| value.to_str().unwrap())
     }
@@ -77,8 +82,12 @@ impl Api {
     pub fn new(address: SocketAddr, ca: &str, token: Option<&str>) -> Self {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca.as_bytes()).flatten());
-        let mut tls =
-            rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let tls = rustls::ClientConfig::builder_with_provider(super::pki::provider());
+        let mut tls = tls
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         tls.alpn_protocols = vec![b"h2".to_vec()];
         let token = token.map(str::to_owned);
         Self { address, tls: Arc::new(tls), token, http2: Some(Arc::default()) }
@@ -130,6 +139,26 @@ impl Api {
             bytes = body.to_string().into_bytes();
         }
         Reply::read(self.send(request.body(bytes.into())?).await?).await
+    }
+
+    /// Sends a request over HTTP/1.1 that asks to upgrade to `protocol`.
+    pub async fn upgrade(&self, method: &str, path: &str, protocol: &str) -> Response<Incoming> {
+        let request = (Request::builder().method(method).uri(path))
+            .header(header::CONNECTION, "Upgrade")
+            .header(header::UPGRADE, protocol)
+            .header(header::ORIGIN, "https://localhost")
+            .header(header::SEC_WEBSOCKET_VERSION, "13")
+            .header(header::SEC_WEBSOCKET_KEY, "AAAAAAAAAAAAAAAAAAAAAA==")
+            .header("x-stream-protocol-version", "v5.channel.k8s.io")
+            .header("x-stream-protocol-version", "v4.channel.k8s.io");
+        let (client, request) = (self.http1(), request.body(Bytes::new()).unwrap());
+        super::within("the upgrade is answered", client.send(request)).await.unwrap()
+    }
+
+    /// The path of a watch on `collection` that begins now.
+    pub async fn watch_path(&self, collection: &str) -> String {
+        let version = self.get(collection).await.ok()["metadata"]["resourceVersion"].take();
+        format!("{collection}?watch=true&resourceVersion={}", version.as_str().unwrap())
     }
 
     /// Starts a watch, or any other GET that streams lines.

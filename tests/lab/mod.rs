@@ -4,10 +4,13 @@
 
 pub mod binaries;
 mod cluster;
+pub mod controllers;
 pub mod http;
 mod link;
+pub mod mock;
 mod pki;
 mod process;
+mod scene;
 mod sidecar;
 mod wait;
 
@@ -16,6 +19,7 @@ pub use self::{
     link::{Fault, Link},
     pki::{Ca, Pem},
     process::{Port, Process, Sandbox},
+    scene::{Replica, Scene},
     sidecar::{LEASE_DURATION, RENEW_DEADLINE, RETRY_PERIOD, Sidecar, metric, writegate},
     wait::{PATIENCE, holds_for, until, until_some, within},
 };

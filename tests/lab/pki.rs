@@ -5,6 +5,11 @@ use rcgen::{
     Issuer, KeyPair, KeyUsagePurpose,
 };
 
+#[allow(deprecated, reason = "the provider that the product uses")]
+pub fn provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
 #[derive(Clone)]
 pub struct Pem {
     pub cert: String,

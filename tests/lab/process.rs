@@ -128,6 +128,13 @@ impl Process {
         .await;
     }
 
+    /// A figure in kB from the kernel's status page, such as `VmRSS` or `VmHWM`.
+    pub fn kilobytes(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
     pub fn freeze(&self) {
         self.signal(Signal::STOP);
     }

@@ -1,0 +1,158 @@
+//! The usual stage: a namespace with a Lease in it, and replicas that each have their own link.
+
+use std::{ops::Deref, path::Path};
+
+use serde_json::{Value, json};
+
+use super::{
+    Cluster, Link, Sidecar, User,
+    http::{Api, Reply},
+    unique, until,
+};
+
+pub struct Scene<'a> {
+    pub cluster: &'a Cluster,
+    /// A direct connection as `admin`.
+    pub api: Api,
+    pub namespace: String,
+    /// Whom the sidecars act as.
+    pub user: User,
+    /// The name of the Lease.
+    pub name: &'static str,
+}
+
+pub struct Replica {
+    pub sidecar: Sidecar,
+    pub link: Link,
+}
+
+impl Deref for Replica {
+    type Target = Sidecar;
+
+    fn deref(&self) -> &Sidecar {
+        &self.sidecar
+    }
+}
+
+impl Scene<'static> {
+    pub async fn shared() -> Self {
+        Self::on(Cluster::shared().await).await
+    }
+}
+
+impl<'a> Scene<'a> {
+    pub async fn on(cluster: &'a Cluster) -> Self {
+        let (namespace, user) = (cluster.namespace().await, cluster.superuser().await);
+        Self { cluster, api: cluster.api(), namespace, user, name: "example-operator" }
+    }
+
+    /// `NAMESPACE/NAME`.
+    pub fn lease_name(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    pub fn leases(&self) -> String {
+        format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace)
+    }
+
+    pub fn lease_path(&self) -> String {
+        format!("{}/{}", self.leases(), self.name)
+    }
+
+    pub fn config_maps(&self) -> String {
+        format!("/api/v1/namespaces/{}/configmaps", self.namespace)
+    }
+
+    /// A sidecar with `--lease`.
+    pub async fn replica(&self, args: &[&str]) -> Replica {
+        self.launch("--lease", args).await
+    }
+
+    /// A sidecar with `--lease` that has won.
+    pub async fn leader(&self, args: &[&str]) -> Replica {
+        let replica = self.replica(args).await;
+        replica.reaches("leading").await;
+        replica
+    }
+
+    /// A sidecar with `--lease` that has seen the Lease held by another.
+    pub async fn standby(&self, args: &[&str]) -> Replica {
+        let replica = self.replica(args).await;
+        until("the standby sees a holder", async || replica.leader().await["holder"].is_string())
+            .await;
+        replica
+    }
+
+    /// A sidecar with `--controller-lease`.
+    pub async fn host(&self, args: &[&str]) -> Replica {
+        self.launch("--controller-lease", args).await
+    }
+
+    /// A sidecar with `--lease`, and a kubeconfig of the test's own.
+    pub async fn sidecar_with(&self, kubeconfig: &Path, args: &[&str]) -> Sidecar {
+        let lease = self.lease_name();
+        Sidecar::start(&self.cluster.sandbox, kubeconfig, &[&["--lease", &lease], args].concat())
+            .await
+    }
+
+    async fn launch(&self, flag: &str, args: &[&str]) -> Replica {
+        let (link, lease) = (self.cluster.link(), self.lease_name());
+        let kubeconfig = self.cluster.kubeconfig(&self.user, link.address());
+        let args = [&[flag, &lease], args].concat();
+        Replica { sidecar: Sidecar::start(&self.cluster.sandbox, &kubeconfig, &args).await, link }
+    }
+
+    /// The real Lease.
+    pub async fn lease(&self) -> Value {
+        self.api.get(&self.lease_path()).await.ok()
+    }
+
+    pub async fn holder(&self) -> String {
+        let lease = self.api.get(&self.lease_path()).await.json();
+        lease["spec"]["holderIdentity"].as_str().unwrap_or_default().to_owned()
+    }
+
+    /// What stays the same throughout one term, and changes with the next.
+    pub async fn term(&self) -> Value {
+        let lease = self.lease().await;
+        let spec = &lease["spec"];
+        json!([
+            lease["metadata"]["uid"],
+            spec["holderIdentity"],
+            spec["leaseTransitions"],
+            spec["acquireTime"]
+        ])
+    }
+
+    /// Overwrites fields of the real Lease's spec.
+    pub async fn edit_lease(&self, spec: Value) {
+        self.api.patch(&self.lease_path(), &json!({"spec": spec})).await.ok();
+    }
+
+    /// Creates a ConfigMap through `api`.
+    pub async fn create(&self, api: &Api, name: &str) -> Reply {
+        api.post(&self.config_maps(), &json!({"metadata": {"name": name}})).await
+    }
+
+    pub async fn exists(&self, name: &str) -> bool {
+        let reply = self.api.get(&format!("{}/{name}", self.config_maps())).await;
+        assert!([200, 404].contains(&reply.status), "{reply:?}");
+        reply.status == 200
+    }
+
+    /// Waits until a write passes through `sidecar`.
+    pub async fn can_write(&self, sidecar: &Sidecar) {
+        let api = sidecar.api();
+        until("a write passes", async || self.create(&api, &unique("cm")).await.status == 201)
+            .await;
+    }
+
+    /// Checks that the gate rejects a write, and returns the rejection.
+    pub async fn cannot_write(&self, sidecar: &Sidecar) -> Reply {
+        let name = unique("cm");
+        let reply = self.create(&sidecar.api(), &name).await;
+        assert!(reply.is_rejection(), "{reply:?}");
+        assert!(!self.exists(&name).await);
+        reply
+    }
+}

@@ -1,0 +1,59 @@
+//! `--allow` and `--audit`.
+
+use serde_json::{Value, json};
+
+use crate::lab::Scene;
+
+const TOKEN_REVIEWS: &str = "/apis/authentication.k8s.io/v1/tokenreviews";
+
+fn review() -> Value {
+    json!({"spec": {"token": "whatever"}})
+}
+
+#[tokio::test]
+async fn only_what_is_allowed_passes_a_closed_gate() {
+    let scene = Scene::shared().await;
+    let _leader = scene.leader(&[]).await;
+    let events = format!("/api/v1/namespaces/{}/events", scene.namespace);
+    let event =
+        json!({"metadata": {"name": "e"}, "involvedObject": {"namespace": scene.namespace}});
+
+    let strict = scene.standby(&[]).await;
+    assert!(strict.api().post(TOKEN_REVIEWS, &review()).await.is_rejection());
+    assert!(strict.api().post(&events, &event).await.is_rejection());
+
+    let rule = format!("verb=patch,resource=configmaps,namespace={},name=ours", scene.namespace);
+    let lenient = scene.standby(&["--allow=reviews;events", "--allow", &rule]).await;
+    let api = lenient.api();
+    api.post(TOKEN_REVIEWS, &review()).await.ok();
+    api.post(&events, &event).await.ok();
+    for (name, status) in [("ours", 200), ("theirs", 503)] {
+        scene.create(&scene.api, name).await.ok();
+        let reply = api.patch(&format!("{}/{name}", scene.config_maps()), &json!({})).await;
+        assert_eq!(reply.status, status);
+    }
+    scene.cannot_write(&lenient).await;
+}
+
+#[tokio::test]
+async fn audit_blocks_nothing_and_reports_rules_that_suffice() {
+    let scene = Scene::shared().await;
+    let _leader = scene.leader(&[]).await;
+    let work = async |api: crate::lab::http::Api| {
+        api.post(TOKEN_REVIEWS, &review()).await.ok();
+        scene.create(&api, "cm").await.ok();
+        api.delete(&format!("{}/cm", scene.config_maps())).await.ok();
+    };
+
+    let audited = scene.standby(&["--audit"]).await;
+    work(audited.api()).await;
+    let page = audited.leader().await;
+    let rules: Vec<String> = serde_json::from_value(page["neededRules"].clone()).unwrap();
+    assert_eq!(rules.len(), 3, "{rules:?}");
+    assert!(page["warnings"].to_string().contains("NO WRITE IS BLOCKED"));
+    let log = audited.process.log();
+    assert!(log.contains("NO WRITE IS BLOCKED"));
+    assert!(rules.iter().all(|rule| log.contains(&format!("--allow {rule}"))), "{log}");
+
+    work(scene.standby(&["--allow", &rules.join(";")]).await.api()).await;
+}

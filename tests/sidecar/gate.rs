@@ -1,0 +1,153 @@
+//! What a write gets in each state, and how that shows from outside.
+
+use serde_json::{Value, json};
+
+use crate::lab::{self, Fault, RENEW_DEADLINE, Scene, holds_for, http, until, within};
+
+const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
+
+#[tokio::test]
+async fn a_standby_reads_but_does_not_write() {
+    let scene = Scene::shared().await;
+    let _leader = scene.leader(&["--identity=the \"leader\"\n"]).await;
+    let standby = scene.standby(&[]).await;
+
+    let rejection = scene.cannot_write(&standby).await;
+    let status = rejection.json();
+    assert_eq!(rejection.header("retry-after"), None);
+    assert_eq!((&status["kind"], &status["code"]), (&json!("Status"), &json!(503)));
+    assert_eq!(status["reason"], "ServiceUnavailable");
+    assert_eq!(status["details"]["causes"][0]["reason"], "WriteGateClosed");
+    let names = format!("Lease {}, state standby, holder the \"leader\"\n", scene.lease_name());
+    assert!(status["message"].as_str().unwrap().contains(&names), "{status}");
+
+    for api in [standby.api(), standby.api().http1()] {
+        assert_eq!(api.get(&scene.config_maps()).await.ok()["kind"], "ConfigMapList");
+        for method in ["HEAD", "OPTIONS", "TRACE"] {
+            let direct = scene.api.call(method, "/version", &Value::Null).await;
+            assert_eq!(api.call(method, "/version", &Value::Null).await.status, direct.status);
+        }
+        let large = json!({"data": "x".repeat(2 << 20)});
+        for method in ["PUT", "PATCH", "DELETE", "PURGE"] {
+            assert!(
+                api.call(method, &scene.config_maps(), &large).await.is_rejection(),
+                "{method}"
+            );
+        }
+    }
+    for (method, count) in [("POST", 1.0), ("PUT", 2.0), ("other", 2.0), ("GET", 0.0)] {
+        let series = format!("{REJECTIONS}{{method=\"{method}\",name=\"{}\"}}", scene.name);
+        assert_eq!(standby.metric(&series).await, count);
+    }
+    let log = standby.process.log();
+    assert_eq!(log.matches("rejecting writes").count(), 1, "{log}");
+    assert!(log.lines().all(|line| line.starts_with("20")), "{log}");
+}
+
+#[tokio::test]
+async fn closing_cuts_the_write_in_flight_and_reopening_lets_the_next_pass() {
+    let scene = Scene::shared().await;
+    let leader = scene.leader(&["--log-format=json"]).await;
+    let api = leader.api();
+    until("a write passes", async || scene.create(&api, "before").await.status != 503).await;
+
+    leader.link.partition();
+    let cut = scene.create(&api, "in-flight").await;
+    assert_eq!((cut.status, cut.header("retry-after")), (504, None), "{cut:?}");
+    assert!(cut.text().contains("the gate closed"), "{cut:?}");
+    assert_eq!(scene.cannot_write(&leader).await.header("retry-after"), Some("1"));
+
+    leader.link.heal();
+    scene.can_write(&leader).await;
+    holds_for(RENEW_DEADLINE / 2, "it is not resent", async || !scene.exists("in-flight").await)
+        .await;
+    assert!(scene.exists("before").await);
+    assert_eq!(leader.metric("writegate_writes_cut_total").await, 1.0);
+
+    let log = leader.process.log();
+    let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let states: Vec<_> =
+        lines.filter(|l| l["lease"].is_string() && l["state"].is_string()).collect();
+    let states: Vec<_> = states.iter().map(|line| line["state"].as_str().unwrap()).collect();
+    assert_eq!(states[..4], ["standby", "leading", "recovering", "leading"]);
+}
+
+#[tokio::test]
+async fn a_write_that_never_left_is_invited_to_retry() {
+    let scene = Scene::shared().await;
+    let timings = ["--leader-elect-lease-duration=2h", "--leader-elect-renew-deadline=1h"];
+    let leader = scene.leader(&timings).await;
+    leader.link.set(Fault::Refuse);
+    let reply = scene.create(&leader.api(), "unsent").await;
+    assert_eq!((reply.status, reply.header("retry-after")), (503, Some("1")));
+    assert!(!reply.is_rejection());
+}
+
+#[tokio::test]
+async fn the_page_the_metrics_and_the_status_command_agree() {
+    let scene = Scene::shared().await;
+    let leader = scene.leader(&["--identity=me"]).await;
+    let admin = leader.admin();
+    let status = || {
+        let mut command = scene.cluster.sandbox.command(lab::writegate());
+        command
+            .env("PATH", "")
+            .args(["status", "--admin-listen", &admin.to_string()])
+            .output()
+            .unwrap()
+    };
+    let open = http::get(admin, "/leader?wait=open").await.unwrap();
+    assert_eq!(open.status, 200);
+    assert_eq!((&open.json()["holder"], &open.json()["identity"]), (&json!("me"), &json!("me")));
+
+    let closed = tokio::spawn(http::get(admin, "/leader?wait=closed"));
+    leader.link.partition();
+    let closed = within("the poll returns", closed).await.unwrap().unwrap();
+    assert_eq!((closed.status, &closed.json()["state"]), (503, &json!("recovering")));
+    assert!(
+        closed.json()["lastRenewalAgeSeconds"].as_f64().unwrap() >= RENEW_DEADLINE.as_secs_f64()
+    );
+    assert!(closed.json()["reason"].is_string());
+    assert_eq!(leader.metric("leader_election_master_status").await, 0.0);
+    let state = format!("writegate_state{{name=\"{}\",state=\"recovering\"}}", scene.name);
+    assert_eq!(leader.metric(&state).await, 1.0);
+    let shown = String::from_utf8(status().stdout).unwrap();
+    assert!(shown.contains("State:     recovering (the gate is closed)\n"), "{shown}");
+    assert!(shown.contains("Holder:    me (seen "), "{shown}");
+
+    leader.link.heal();
+    assert_eq!(http::get(admin, "/leader?wait=open").await.unwrap().status, 200);
+    until("the gauge follows", async || {
+        leader.metric("leader_election_master_status").await == 1.0
+    })
+    .await;
+    assert_eq!(http::get(admin, "/leader?wait=ajar").await.unwrap().status, 400);
+
+    leader.process.kill();
+    let gone = status();
+    assert!(!gone.status.success());
+    assert!(String::from_utf8_lossy(&gone.stderr).contains("--admin-listen"));
+}
+
+#[tokio::test]
+async fn node_status_is_neither_held_nor_invited_and_settles_after_a_recovery() {
+    let scene = Scene::shared().await;
+    let node = format!("/api/v1/nodes/{}", scene.namespace);
+    scene.api.post("/api/v1/nodes", &json!({"metadata": {"name": scene.namespace}})).await.ok();
+    let leader = scene.leader(&["--pause-writes", "--node-status-settle=8s"]).await;
+    let (api, status) = (leader.api(), format!("{node}/status"));
+    let verdict = json!({"status": {"phase": "Running"}});
+    let is_refused = async || {
+        let reply = api.patch(&status, &verdict).await;
+        reply.is_rejection() && reply.header("retry-after").is_none()
+    };
+    until("node status passes", async || api.patch(&status, &verdict).await.status == 200).await;
+
+    leader.link.partition();
+    leader.reaches("recovering").await;
+    assert!(is_refused().await);
+    leader.link.heal();
+    api.patch(&node, &json!({"metadata": {"labels": {"other": "writes"}}})).await.ok();
+    assert!(is_refused().await);
+    until("node status passes", async || api.patch(&status, &verdict).await.status == 200).await;
+}

@@ -1,0 +1,89 @@
+//! Packets that are really dropped. What the kernel has queued must not arrive when they flow again.
+
+use std::{process::Command, time::Duration};
+
+use serde_json::json;
+use tokio::task::JoinSet;
+
+use crate::lab::{Cluster, Scene, binaries, holds_for, http::Api, until};
+
+/// Runs the calling test again in a network namespace of its own, and says whether this is that run.
+fn in_namespace(test: &str) -> bool {
+    const INSIDE: &str = "LAB_NETWORK_NAMESPACE_OF";
+    let ours = std::fs::read_link("/proc/self/ns/net").unwrap();
+    if std::env::var_os(INSIDE).is_some_and(|outer| outer != ours) {
+        binaries::run(Command::new("ip").args(["link", "set", "lo", "up"])).unwrap();
+        return true;
+    }
+    // There is no network in there to install anything from.
+    for name in ["etcd", "kube-apiserver"] {
+        binaries::find(name);
+    }
+    let mut again = Command::new("unshare");
+    again.arg("--net").arg(std::env::current_exe().unwrap()).env(INSIDE, ours);
+    let output = again.args(["--exact", test, "--ignored"]).output().unwrap();
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    false
+}
+
+fn nft(script: &str) {
+    binaries::run(Command::new("nft").arg(script)).unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs root and nftables"]
+async fn writes_stranded_in_a_partition_never_commit() {
+    if !in_namespace("partition::writes_stranded_in_a_partition_never_commit") {
+        return;
+    }
+    let cluster = Cluster::start().await;
+    // A long Lease makes the kernel patient, so that only the reset can save the first two. The
+    // frozen one can do nothing at all, and must be saved by the kernel's impatience.
+    let patient = "--leader-elect-lease-duration=1h";
+    for (fate, lease) in
+        [("closes", patient), ("killed", patient), ("frozen", "--leader-elect-lease-duration=5s")]
+    {
+        let scene = Scene::on(&cluster).await;
+        let leader = scene.leader(&[lease]).await;
+        // The same writes from a client with no sidecar show that this partition does strand them.
+        let bare =
+            Api::new(leader.link.address(), &cluster.ca.pem.cert, Some(&cluster.admin_token));
+        scene.create(&bare, "warm").await.ok();
+        scene.can_write(&leader).await;
+        let before = leader.metric("writegate_requests_total").await;
+
+        let port = leader.link.address().port();
+        nft(&format!(
+            "add table ip cut; add chain ip cut in {{ type filter hook input priority 0; }}; \
+             add rule ip cut in tcp dport {port} drop; add rule ip cut in tcp sport {port} drop"
+        ));
+        let mut writes = JoinSet::new();
+        for (api, prefix) in [(leader.api(), "stranded"), (bare, "bare")] {
+            for i in 0..40 {
+                let (api, path) = (api.clone(), scene.config_maps());
+                let body = json!({"metadata": {"name": format!("{prefix}-{i}")}});
+                writes.spawn(async move { api.try_call("POST", &path, &body).await });
+            }
+        }
+        until("they are sent", async || {
+            leader.metric("writegate_requests_total").await >= before + 40.0
+        })
+        .await;
+        match fate {
+            "closes" => leader.reaches("recovering").await,
+            "killed" => leader.process.kill(),
+            _ => {
+                leader.process.freeze();
+                let _successor = scene.leader(&[]).await;
+            }
+        }
+        nft("delete table ip cut");
+
+        until("the bare writes commit", async || scene.exists("bare-39").await).await;
+        holds_for(Duration::from_secs(4), &format!("none commits when it {fate}"), async || {
+            !scene.api.get(&scene.config_maps()).await.text().contains("stranded")
+        })
+        .await;
+    }
+}

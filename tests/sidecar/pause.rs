@@ -1,0 +1,84 @@
+//! `--pause-writes`.
+
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+
+use crate::lab::{Replica, Scene, http::Reply, until, within};
+
+/// Starts `count` writes, and returns when all of them are held.
+pub(crate) async fn hold(
+    replica: &Replica,
+    api: &crate::lab::http::Api,
+    path: &str,
+    count: usize,
+    body: impl Fn(usize) -> Value,
+) -> JoinSet<Reply> {
+    let mut writes = JoinSet::new();
+    for i in 0..count {
+        let (api, path, body) = (api.clone(), path.to_owned(), body(i));
+        writes.spawn(async move { api.post(&path, &body).await });
+    }
+    until("they are held", async || replica.metric("writegate_writes_held").await == count as f64)
+        .await;
+    writes
+}
+
+fn named(i: usize) -> Value {
+    json!({"metadata": {"name": format!("held-{i}")}})
+}
+
+async fn recovering(scene: &Scene<'_>) -> Replica {
+    let leader = scene.leader(&["--pause-writes", "--on-loss=standby"]).await;
+    leader.link.partition();
+    leader.reaches("recovering").await;
+    leader
+}
+
+#[tokio::test]
+async fn held_writes_go_through_when_the_term_goes_on() {
+    let scene = Scene::shared().await;
+    let leader = recovering(&scene).await;
+    let writes = hold(&leader, &leader.api(), &scene.config_maps(), 20, named).await;
+    leader.link.heal();
+    for reply in within("they are answered", writes.join_all()).await {
+        assert_eq!(reply.status, 201, "{reply:?}");
+    }
+    assert_eq!(leader.metric("leader_election_write_gate_rejections_total").await, 0.0);
+}
+
+#[tokio::test]
+async fn held_writes_never_cross_into_the_next_term() {
+    let scene = Scene::shared().await;
+    let leader = recovering(&scene).await;
+    let writes = hold(&leader, &leader.api(), &scene.config_maps(), 5, named).await;
+    scene.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 5})).await;
+    leader.link.heal();
+    for reply in within("they are answered", writes.join_all()).await {
+        assert!(reply.is_rejection() && reply.header("retry-after").is_none(), "{reply:?}");
+    }
+    scene.can_write(&leader).await;
+    assert!(!scene.exists("held-0").await);
+}
+
+#[tokio::test]
+async fn a_held_write_is_dropped_when_its_client_gives_up() {
+    let scene = Scene::shared().await;
+    let leader = recovering(&scene).await;
+    for api in [leader.api(), leader.api().http1()] {
+        hold(&leader, &api, &scene.config_maps(), 1, named).await.shutdown().await;
+        until("it is dropped", async || leader.metric("writegate_writes_held").await == 0.0).await;
+    }
+    leader.link.heal();
+    scene.can_write(&leader).await;
+    assert!(!scene.exists("held-0").await);
+}
+
+#[tokio::test]
+async fn past_the_memory_for_held_writes_they_are_rejected() {
+    let scene = Scene::shared().await;
+    let (leader, path) = (recovering(&scene).await, scene.config_maps());
+    let large = json!("x".repeat(3_000_000));
+    let _held = hold(&leader, &leader.api(), &path, 22, |_| large.clone()).await;
+    let reply = leader.api().post(&path, &large).await;
+    assert!(reply.is_rejection() && reply.header("retry-after") == Some("1"), "{reply:?}");
+}
