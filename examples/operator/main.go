@@ -58,6 +58,7 @@ func run() error {
 	lease := flag.Duration("leader-elect-lease-duration", 15*time.Second, "as in client-go")
 	renew := flag.Duration("leader-elect-renew-deadline", 10*time.Second, "as in client-go")
 	retry := flag.Duration("leader-elect-retry-period", 2*time.Second, "as in client-go")
+	only := flag.String("watch-namespace", "", "the namespace to work in, if not all")
 	resync := flag.Duration("resync", 0, "rewrite data.at this often")
 	flag.Parse()
 	ctrl.SetLogger(zap.New())
@@ -71,8 +72,12 @@ func run() error {
 		return err
 	}
 	selector := labels.SelectorFromSet(labels.Set{"example.writegate.io/echo": "true"})
+	var namespaces map[string]cache.Config
+	if *only != "" {
+		namespaces = map[string]cache.Config{*only: {}}
+	}
 	manager, err := ctrl.NewManager(config, ctrl.Options{
-		Cache:                         cache.Options{DefaultLabelSelector: selector},
+		Cache:                         cache.Options{DefaultLabelSelector: selector, DefaultNamespaces: namespaces},
 		Metrics:                       metrics.Options{BindAddress: "0"},
 		HealthProbeBindAddress:        *probes,
 		LeaderElection:                true,

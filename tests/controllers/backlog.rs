@@ -1,0 +1,94 @@
+//! Work that arrives while the gate is closed is done after it reopens.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::lab::{
+    Cluster, Scene,
+    controllers::{TIMINGS, Work},
+    holds_for, unique, until,
+};
+
+#[allow(dead_code, reason = "its `main` is not called")]
+#[path = "../../examples/pausing.rs"]
+mod pausing;
+
+const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
+
+/// A scene in which the right to renew can be withdrawn: that closes the gate while watches flow.
+async fn revocable(cluster: &Cluster) -> (Scene<'_>, Value) {
+    let mut scene = Scene::on(cluster).await;
+    scene.user = cluster.user(&unique("user"));
+    let all = json!(["*"]);
+    let rules = json!([
+        {"apiGroups": ["", "apps"], "resources": all, "verbs": all},
+        {"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["get", "create"]},
+    ]);
+    cluster.grant(&scene.user.name, rules).await;
+    (scene, json!([{"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["update"]}]))
+}
+
+#[tokio::test]
+async fn deployments_created_behind_a_closed_gate_are_all_reconciled() {
+    let cluster = Cluster::start().await;
+    for pause in [false, true] {
+        let (scene, renewing) = revocable(&cluster).await;
+        let binding = cluster.grant(&scene.user.name, renewing.clone()).await;
+        let host = scene.host(&[&format!("--pause-writes={pause}")]).await;
+        let args = [&TIMINGS[..], &["--controllers=deployment-controller"]].concat();
+        let manager = scene.controller_manager(&host.kubeconfig(), &args);
+        scene.reconciles(Work::Deployment).await;
+
+        scene.api.delete(&binding).await.ok();
+        host.reaches("recovering").await;
+        let mut backlog = Vec::new();
+        for _ in 0..10 {
+            backlog.push(scene.assign(Work::Deployment).await);
+        }
+        // Longer than client-go's ten retries, so that the failures reach the work queue.
+        holds_for(Duration::from_secs(13), "it waits", async || !scene.is_done(&backlog[0]).await)
+            .await;
+        let waiting = if pause { "writegate_writes_held" } else { REJECTIONS };
+        assert!(host.metric(waiting).await >= 5.0);
+
+        cluster.grant(&scene.user.name, renewing).await;
+        for path in &backlog {
+            scene.done(path).await;
+        }
+        assert!(manager.is_running());
+    }
+}
+
+#[tokio::test]
+async fn the_kube_rs_example_dequeues_nothing_until_the_gate_reopens() {
+    let (scene, renewing) = revocable(Cluster::shared().await).await;
+    let binding = scene.cluster.grant(&scene.user.name, renewing.clone()).await;
+    let sidecar = scene.leader(&[]).await;
+    let kubeconfig = kube::config::Kubeconfig::read_from(sidecar.kubeconfig()).unwrap();
+    let mut config = kube::Config::try_from(kubeconfig).unwrap();
+    config.proxy_url = None;
+    let api = kube::Api::namespaced(config.try_into().unwrap(), &scene.namespace);
+    let gate = writegate::pause::Gate::connect(&format!("http://{}", sidecar.admin())).unwrap();
+    tokio::spawn(pausing::run(api, gate.clone()));
+    scene.reconciles(Work::Echo).await;
+
+    scene.api.delete(&binding).await.ok();
+    until("the helper sees it close", async || !gate.is_open()).await;
+    let rejected = sidecar.metric(REJECTIONS).await;
+    let mut backlog = Vec::new();
+    for _ in 0..10 {
+        backlog.push(scene.assign(Work::Echo).await);
+    }
+    holds_for(Duration::from_secs(2), "it tries nothing", async || {
+        sidecar.metric(REJECTIONS).await == rejected
+    })
+    .await;
+    scene.cluster.grant(&scene.user.name, renewing).await;
+    for path in &backlog {
+        scene.done(path).await;
+    }
+
+    sidecar.process.kill();
+    crate::lab::within("a dead sidecar counts as closed", gate.closed()).await;
+}

@@ -1,0 +1,156 @@
+//! The Lease follows the controller's life, not the sidecar's.
+
+use serde_json::json;
+
+use crate::lab::{
+    LEASE_DURATION, Process, Replica, Scene,
+    controllers::{TIMINGS, Work, go_build},
+    holds_for, unique, until,
+};
+
+/// So long that a takeover within a test's patience can only follow a release.
+const ENDLESS: &str = "--leader-elect-lease-duration=1h";
+
+/// A controller manager that elects, and does nothing that other tests would notice.
+pub(crate) fn idle_manager(scene: &Scene<'_>, host: &Replica) -> Process {
+    let args = [&TIMINGS[..], &["--controllers=ttl-after-finished-controller"]].concat();
+    scene.controller_manager(&host.kubeconfig(), &args)
+}
+
+async fn leading(scene: &Scene<'_>, args: &[&str]) -> (Replica, Process) {
+    let host = scene.host(args).await;
+    let manager = idle_manager(scene, &host);
+    manager.logged("Started controller").await;
+    (host, manager)
+}
+
+#[tokio::test]
+async fn the_lease_moves_when_the_controller_is_killed_or_frozen() {
+    let scene = Scene::shared().await;
+    let (first, first_manager) = leading(&scene, &[ENDLESS]).await;
+    let second = scene.host(&[ENDLESS]).await;
+    let second_manager = idle_manager(&scene, &second);
+    second_manager.logged("attempting to acquire leader lease").await;
+    holds_for(2 * LEASE_DURATION, "the standby is idle", async || {
+        second_manager.is_running() && !second_manager.log().contains("successfully acquired")
+    })
+    .await;
+
+    first_manager.kill();
+    scene.can_write(&second).await;
+    assert_eq!(
+        first.leader().await["lastTermEnded"],
+        "the controller hung up and did not come back"
+    );
+
+    first_manager.restart();
+    second_manager.freeze();
+    scene.can_write(&first).await;
+    assert_eq!(second.leader().await["lastTermEnded"], "the controller stopped renewing its Lease");
+    second_manager.thaw();
+    assert!(!second_manager.exited().await.success());
+}
+
+#[tokio::test]
+async fn a_restarted_controller_leads_again_but_a_crash_loop_loses_to_a_standby() {
+    let scene = Scene::shared().await;
+    let (first, manager) = leading(&scene, &[ENDLESS]).await;
+    let old = scene.holder().await;
+    manager.restart();
+    until("the new process leads", async || ![&old, ""].contains(&&*scene.holder().await)).await;
+
+    let second = scene.host(&[]).await;
+    let standby = idle_manager(&scene, &second);
+    standby.logged("attempting to acquire leader lease").await;
+    until("the standby leads", async || {
+        manager.restart();
+        tokio::time::sleep(LEASE_DURATION / 2).await;
+        second.is("leading").await
+    })
+    .await;
+    scene.cannot_write(&first).await;
+}
+
+#[tokio::test]
+async fn the_controller_carries_on_when_only_the_sidecar_restarts() {
+    let scene = Scene::shared().await;
+    let (host, manager) = leading(&scene, &[]).await;
+    let term = scene.term().await;
+    for stop in [Process::kill, Process::terminate] {
+        stop(&host.process);
+        host.process.exited().await;
+        host.process.restart();
+        host.ready().await;
+        scene.can_write(&host).await;
+    }
+    holds_for(2 * LEASE_DURATION, "it runs", async || manager.is_running()).await;
+    assert_eq!(scene.term().await, term);
+}
+
+#[tokio::test]
+async fn a_deposed_controller_exits_although_the_lease_is_free() {
+    let scene = Scene::shared().await;
+    let (host, manager) = leading(&scene, &[]).await;
+    scene.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 9})).await;
+    assert_eq!(manager.exited().await.code(), Some(1));
+    assert!(manager.log().contains("leaderelection lost"));
+    assert_eq!(scene.holder().await, "");
+    assert!(host.process.is_running());
+}
+
+#[tokio::test]
+async fn a_controller_that_elects_on_another_lease_is_found_out() {
+    let scene = Scene::shared().await;
+    let host = scene.host(&[]).await;
+    let _manager = scene.cluster.controller_manager(&host.kubeconfig(), &[]);
+    let advice = "--controller-lease kube-system/kube-controller-manager";
+    host.process.logged(advice).await;
+    assert!(host.leader().await["warnings"].to_string().contains(advice));
+}
+
+#[tokio::test]
+#[ignore = "needs Go"]
+async fn a_rollout_to_sidecars_and_back_never_has_two_writers() {
+    let program = go_build("examples/operator");
+    let mut scene = Scene::shared().await;
+    let (cluster, prefix) = (scene.cluster, unique("rollout"));
+    scene.assign(Work::Echo).await;
+    // Who has written, in the apiserver's order, with repeats left out.
+    let writers = || {
+        let writes = cluster
+            .audit(&prefix)
+            .into_iter()
+            .filter(|e| e.verb == "update" && e.uri.contains("configmaps"));
+        let mut writers: Vec<_> = writes.map(|event| event.user).collect();
+        writers.dedup();
+        writers
+    };
+
+    let (mut old, mut expected) = (None::<(Process, Option<Replica>)>, Vec::new());
+    // Each kind hands over to the other both by a release and by a crash.
+    for (i, (injected, crash)) in
+        [(false, false), (true, false), (false, false), (true, true), (false, true)]
+            .into_iter()
+            .enumerate()
+    {
+        scene.user = cluster.superuser_named(&format!("{prefix}-{i}")).await;
+        let host = if injected { Some(scene.host(&[]).await) } else { None };
+        let direct = || cluster.kubeconfig(&scene.user, cluster.address());
+        let kubeconfig = host.as_ref().map_or_else(direct, |host| host.kubeconfig());
+        let new = scene.operator(&program, &kubeconfig, &["--resync=50ms"]);
+        new.logged("ttempting to acquire leader lease").await;
+        if let Some((old, old_host)) = &old {
+            holds_for(LEASE_DURATION, "the new one waits", async || writers() == expected).await;
+            if crash {
+                old_host.iter().for_each(|host| host.process.kill());
+                old.kill();
+            } else {
+                old.terminate();
+            }
+        }
+        expected.push(scene.user.name.clone());
+        until("the new one writes", async || writers().contains(&scene.user.name)).await;
+        old = Some((new, host));
+    }
+    assert_eq!(writers(), expected);
+}
