@@ -8,6 +8,7 @@ pub mod controllers;
 pub mod http;
 mod link;
 pub mod mock;
+pub mod netns;
 mod pki;
 mod process;
 mod scene;
