@@ -24,6 +24,8 @@ enum Command {
     Proxy(Box<sidecar::Options>),
     /// Show a running sidecar's state
     Status(status::Options),
+    /// Stand between a kubelet and the apiserver, to switch its Lease heartbeats off
+    KubeletProxy(sidecar::kubelet::Options),
     #[command(flatten)]
     Inject(inject::Command),
 }
@@ -33,6 +35,7 @@ pub fn writegate() -> ExitCode {
     finish(match Cli::parse().command {
         Command::Proxy(options) => block_on(sidecar::run(*options)),
         Command::Status(options) => block_on(status::run(options)),
+        Command::KubeletProxy(options) => block_on(sidecar::kubelet::run(options)),
         Command::Inject(command) => command.run(),
     })
 }

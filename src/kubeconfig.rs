@@ -156,7 +156,7 @@ fn current_context(config: Kubeconfig) -> Result<Profile, Error> {
     let context = (config.contexts.into_iter().find(|entry| entry.name == name))
         .and_then(|entry| entry.context)
         .ok_or_else(|| dangling("context", &name))?;
-    let cluster = (config.clusters.into_iter().find(|entry| entry.name == context.cluster))
+    let mut cluster = (config.clusters.into_iter().find(|entry| entry.name == context.cluster))
         .and_then(|entry| entry.cluster)
         .ok_or_else(|| dangling("cluster", &context.cluster))?;
     let user = match context.user.filter(|name| !name.is_empty()) {
@@ -167,5 +167,11 @@ fn current_context(config: Kubeconfig) -> Result<Profile, Error> {
         }
         None => None,
     };
-    Ok(Profile { cluster, user: user.unwrap_or_default(), namespace: context.namespace })
+    let mut user = user.unwrap_or_default();
+    // kubectl takes an empty path for none; kube has made the kubeconfig's folder of it.
+    let AuthInfo { client_certificate, client_key, token_file, .. } = &mut user;
+    for path in [&mut cluster.certificate_authority, client_certificate, client_key, token_file] {
+        path.take_if(|path| path.is_empty() || path.ends_with('/'));
+    }
+    Ok(Profile { cluster, user, namespace: context.namespace })
 }

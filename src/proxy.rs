@@ -17,9 +17,9 @@ use std::{
     },
 };
 
-use http::{HeaderValue, Method, Request, Response, header::AUTHORIZATION};
+use http::{HeaderValue, Method, Request, Response, header::AUTHORIZATION, request::Parts};
 use hyper::body::Incoming;
-use tokio::sync::Semaphore;
+use tokio::sync::{OnceCell, Semaphore};
 
 pub(crate) use self::{
     allow::Rules,
@@ -33,7 +33,7 @@ use self::{
     relay::Lane,
 };
 use crate::{
-    server::Server,
+    server::{ClientCertificate, Server},
     tls,
     upstream::{Identity, Payload, Upstream},
     wire::{
@@ -80,6 +80,8 @@ struct Client {
     id: u64,
     /// It has shown credentials that are good for the local Lease.
     trusted: AtomicBool,
+    /// Its certificate was found to be the sidecar's own, if it has one.
+    is_twin: OnceCell<bool>,
 }
 
 /// One request on its way through.
@@ -113,7 +115,12 @@ impl Proxy {
         let (proxy, ids) = (Arc::new(self), AtomicU64::new(0));
         let on_connection = || {
             let (proxy, id) = (proxy.clone(), ids.fetch_add(1, Relaxed));
-            let client = Arc::new(Client { proxy, id, trusted: AtomicBool::new(false) });
+            let client = Arc::new(Client {
+                proxy,
+                id,
+                trusted: AtomicBool::new(false),
+                is_twin: OnceCell::new(),
+            });
             move |request| {
                 let client = client.clone();
                 async move { client.handle(request).await.unwrap_or_else(Body::refusal) }
@@ -132,14 +139,34 @@ impl Proxy {
 }
 
 impl Client {
+    /// The sidecar's credentials are lent to the local token, and to a client that has the key of
+    /// the sidecar's own certificate and so gains nothing by it.
+    async fn identity(&self, head: &Parts) -> Result<Identity, Failure> {
+        let authorization = head.headers.get(AUTHORIZATION);
+        if authorization.is_some_and(|value| self.proxy.is_local_token(value)) {
+            return Ok(Identity::Sidecar);
+        }
+        let Some(ClientCertificate(certificate)) =
+            head.extensions.get().filter(|_| authorization.is_none())
+        else {
+            return Ok(Identity::Caller);
+        };
+        if *self.is_twin.get_or_init(|| self.proxy.upstream.presents(certificate)).await {
+            return Ok(Identity::Sidecar);
+        }
+        Err(Failure::unauthorized(
+            "a client certificate cannot be passed on; use the generated kubeconfig, and give the \
+             certificate to the proxy with --kubeconfig",
+        ))
+    }
+
     async fn handle(&self, request: Request<Incoming>) -> Result<Response<Body>, Failure> {
         let proxy = &*self.proxy;
         let (head, body) = request.into_parts();
         let uri = head.uri.clone();
         let path = request::decode_path(&uri);
         let info = RequestInfo::new(&head, &path);
-        let lent = head.headers.get(AUTHORIZATION).is_some_and(|value| proxy.is_local_token(value));
-        let identity = if lent { Identity::Sidecar } else { Identity::Caller };
+        let identity = self.identity(&head).await?;
         proxy.observer.saw(&head, &info);
 
         let mut request = Request::from_parts(head, Payload::Streaming(body));

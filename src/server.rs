@@ -3,6 +3,7 @@
 use std::{convert::Infallible, fmt::Display, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures::FutureExt;
 use http::{HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE};
 use http_body_util::Full;
 use hyper::{
@@ -13,12 +14,14 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
 };
+use rustls::pki_types::CertificateDer;
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     signal::unix::{SignalKind, signal},
     sync::Semaphore,
 };
 use tokio_rustls::TlsAcceptor;
+use tokio_util::either::Either;
 use tracing::{debug, warn};
 
 use crate::{BoxError, telemetry::Throttle};
@@ -43,6 +46,10 @@ pub(crate) struct BindError {
     address: SocketAddr,
     source: io::Error,
 }
+
+/// In a request's extensions if its client has proved that it has this certificate's key.
+#[derive(Clone)]
+pub(crate) struct ClientCertificate(pub(crate) Arc<CertificateDer<'static>>);
 
 /// A bound port that is not being served yet.
 pub(crate) struct Server {
@@ -128,9 +135,6 @@ where
     F: Future<Output = Response<B>> + Send + 'static,
     B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
-    use futures::FutureExt;
-    use tokio_util::either::Either;
-
     stream.set_nodelay(true)?;
     // A client that connects and says nothing must not keep its slot.
     let handshake = async {
@@ -140,6 +144,12 @@ where
         }
     };
     let stream = Box::pin(tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake)).await??;
+
+    let certificate = match &stream {
+        Either::Left(tls) => tls.get_ref().1.peer_certificates().and_then(<[_]>::first),
+        Either::Right(_) => None,
+    };
+    let certificate = certificate.map(|leaf| ClientCertificate(Arc::new(leaf.clone())));
 
     let mut http = auto::Builder::new(TokioExecutor::new());
     http.http1()
@@ -154,7 +164,12 @@ where
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_send_buf_size(128 << 10);
-    let service = service_fn(move |request| handler(request).map(Ok::<_, Infallible>));
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        if let Some(certificate) = &certificate {
+            request.extensions_mut().insert(certificate.clone());
+        }
+        handler(request).map(Ok::<_, Infallible>)
+    });
     http.serve_connection_with_upgrades(TokioIo::new(stream), service).await
 }
 

@@ -2,6 +2,7 @@
 
 mod admin;
 mod frontend;
+pub(crate) mod kubelet;
 mod leader;
 mod options;
 

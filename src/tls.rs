@@ -1,5 +1,7 @@
 //! The crypto provider, and small private certificate authorities.
 
+mod any_peer;
+
 use std::{sync::Arc, time::Duration};
 
 use rcgen::{
@@ -14,6 +16,8 @@ use rustls::{
     sign::CertifiedKey,
 };
 use time::OffsetDateTime;
+
+pub(crate) use self::any_peer::AnyPeer;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -35,11 +39,12 @@ pub(crate) fn same_secret(a: &[u8], b: &[u8]) -> bool {
     subtle::ConstantTimeEq::ct_eq(a, b).into()
 }
 
-/// A server's settings for HTTP/2 and HTTP/1.1.
+/// A server's settings for HTTP/2 and HTTP/1.1. A client may present any certificate, or none: what
+/// that is worth is for the handler to say.
 pub(crate) fn server_config(certs: Arc<dyn ResolvesServerCert>) -> Result<ServerConfig, Error> {
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
+        .with_client_cert_verifier(AnyPeer::new())
         .with_cert_resolver(certs);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(config)

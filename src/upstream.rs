@@ -19,6 +19,7 @@ use std::{
 };
 
 use http::{HeaderMap, header::AUTHORIZATION};
+use rustls::pki_types::CertificateDer;
 use tracing::{info, warn};
 
 use self::credentials::{Credentials, Loader};
@@ -115,6 +116,13 @@ impl Upstream {
         self.credentials().is_own(authorization)
     }
 
+    /// Whether `certificate` is the one that the sidecar itself presents. A kubelet starts to use
+    /// a new one as soon as it has stored it, so the files are read again before saying no.
+    pub(crate) async fn presents(&self, certificate: &CertificateDer<'_>) -> bool {
+        let presents = || self.credentials().tls.presents(certificate);
+        presents() || (Box::pin(self.reload()).await.is_ok() && presents())
+    }
+
     /// Has a credential plugin run again, although its last answer has not expired.
     pub(crate) fn note_rejected(&self) {
         self.rejected.store(true, Ordering::Relaxed);
@@ -135,7 +143,8 @@ impl Upstream {
 
     async fn reload(&self) -> Result<(), Error> {
         let rejected = self.rejected.swap(false, Ordering::Relaxed);
-        let fresh = self.loader.lock().await.load(rejected).await?;
+        let mut loader = self.loader.lock().await;
+        let fresh = loader.load(rejected).await?;
         let old = std::mem::replace(&mut *lock(&self.credentials), fresh.clone());
         if !Arc::ptr_eq(&old, &fresh) {
             info!("reloaded the upstream credentials");

@@ -23,11 +23,12 @@ use crate::{
 const SUSPICIOUS_CALLS: u32 = 3;
 const MAX_RULES: usize = 256;
 
+#[derive(Default)]
 pub(crate) struct Observer {
     /// With `--controller-lease`, the Lease that the controller is expected to call.
     expected: Option<LeaseName>,
-    quiet_limit: Duration,
-    started: Instant,
+    /// When to warn if there has been no traffic.
+    traffic_due: Instant,
     saw_traffic: AtomicBool,
     saw_local_lease: AtomicBool,
     other_lease: Mutex<OtherLease>,
@@ -45,15 +46,7 @@ struct OtherLease {
 impl Observer {
     /// No traffic within `quiet_limit` earns a warning.
     pub(crate) fn new(expected: Option<LeaseName>, quiet_limit: Duration) -> Self {
-        Self {
-            expected,
-            quiet_limit,
-            started: Instant::now(),
-            saw_traffic: AtomicBool::new(false),
-            saw_local_lease: AtomicBool::new(false),
-            other_lease: Mutex::default(),
-            needed_rules: Mutex::default(),
-        }
+        Self { expected, traffic_due: Instant::now() + quiet_limit, ..Self::default() }
     }
 
     /// What is worth a warning at present.
@@ -69,7 +62,7 @@ impl Observer {
     }
 
     pub(crate) async fn log_silence(&self) {
-        crate::clock::sleep_until(self.started + self.quiet_limit).await;
+        crate::clock::sleep_until(self.traffic_due).await;
         if let Some(warning) = self.silence() {
             warn!("{warning}");
         }
@@ -113,7 +106,7 @@ impl Observer {
     }
 
     fn silence(&self) -> Option<String> {
-        let silent = !self.saw_traffic.load(Relaxed) && self.started.elapsed() >= self.quiet_limit;
+        let silent = !self.saw_traffic.load(Relaxed) && Instant::now() >= self.traffic_due;
         silent.then(|| {
             "no traffic has arrived from the controller; if it is running, it bypasses the gate: \
              point it at the generated kubeconfig"

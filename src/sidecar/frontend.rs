@@ -54,7 +54,6 @@ pub(super) struct Frontend {
 impl Frontend {
     /// `folder` names the default state folder.
     pub(super) async fn prepare(options: &Common, folder: &str) -> Result<Self, BoxError> {
-        options.log.init();
         let upstream = Upstream::load(Source::find(options.kubeconfig.as_deref())?).await?;
         let path = options.state_dir.clone().or_else(|| Some(state_home()?.join(folder)));
         let state_dir = StateDir::open(path.ok_or("there is no home folder; pass --state-dir")?)?;
@@ -62,6 +61,8 @@ impl Frontend {
             Some(secrets) => secrets,
             None => Secrets::generate()?,
         };
+        let damaged = |_| state::Error::Damaged(state_dir.path(STATE_FILE));
+        let tls = secrets.server_config(options.listen).map_err(damaged)?;
         if upstream.endpoint().is(options.listen) || upstream.trusts(&secrets.ca_cert) {
             return Err(format!(
                 "the upstream {} is this proxy itself; point --kubeconfig at the real apiserver, \
@@ -70,8 +71,6 @@ impl Frontend {
             )
             .into());
         }
-        let damaged = |_| state::Error::Damaged(state_dir.path(STATE_FILE));
-        let tls = secrets.server_config(options.listen).map_err(damaged)?;
         state_dir.save(STATE_FILE, &secrets)?;
 
         let mut bundle = secrets.ca_cert.clone().into_bytes();
@@ -98,6 +97,7 @@ impl Frontend {
         let admin_port = Server::bind("--admin-listen", options.admin_listen)?;
         let mode = if options.shared_state { state::PUBLIC } else { state::PRIVATE };
         self.state_dir.write("kubeconfig", self.kubeconfig(api.address())?.as_bytes(), mode)?;
+        options.log.init();
         info!(
             listen = %api.address(),
             admin = %admin_port.address(),

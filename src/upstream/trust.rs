@@ -3,14 +3,9 @@
 use std::sync::Arc;
 
 use rustls::{
-    ClientConfig, ConfigBuilder, DigitallySignedStruct, InconsistentKeys, RootCertStore,
-    SignatureScheme,
-    client::{
-        WantsClientCert,
-        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    },
-    crypto::{self, WebPkiSupportedAlgorithms},
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    ClientConfig, ConfigBuilder, InconsistentKeys, RootCertStore,
+    client::WantsClientCert,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::{CertifiedKey, SingleCertAndKey},
 };
 
@@ -48,6 +43,12 @@ impl Tls {
         Ok(Self { material, sidecar, caller: builder.with_no_client_auth() })
     }
 
+    /// Whether `certificate` is the client certificate that the sidecar presents.
+    pub(super) fn presents(&self, certificate: &CertificateDer<'_>) -> bool {
+        let own = self.material.cert.as_deref().map(CertificateDer::from_pem_slice);
+        own.is_some_and(|own| own.is_ok_and(|own| own == *certificate))
+    }
+
     pub(super) fn config(&self, identity: Identity, protocols: &[&[u8]]) -> ClientConfig {
         let mut config = match identity {
             Identity::Sidecar => self.sidecar.clone(),
@@ -66,13 +67,11 @@ pub(crate) fn insecure_client() -> Result<ClientConfig, rustls::Error> {
 fn builder(
     roots: Option<RootCertStore>,
 ) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, rustls::Error> {
-    let provider = tls::provider();
-    let any = Arc::new(AnyServer(provider.signature_verification_algorithms));
-    let builder =
-        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let builder = ClientConfig::builder_with_provider(tls::provider())
+        .with_safe_default_protocol_versions()?;
     Ok(match roots {
         Some(roots) => builder.with_root_certificates(roots),
-        None => builder.dangerous().with_custom_certificate_verifier(any),
+        None => builder.dangerous().with_custom_certificate_verifier(tls::AnyPeer::new()),
     })
 }
 
@@ -107,43 +106,5 @@ fn client_certificate(cert: &[u8], key: &[u8]) -> Result<CertifiedKey, Error> {
             Err(Error::invalid("client key", "it does not belong to the client certificate"))
         }
         _ => Ok(pair),
-    }
-}
-
-#[derive(Debug)]
-struct AnyServer(WebPkiSupportedAlgorithms);
-
-impl ServerCertVerifier for AnyServer {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, cert, signed, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        cert: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, cert, signed, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
     }
 }

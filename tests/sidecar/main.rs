@@ -9,6 +9,7 @@ mod election;
 mod gate;
 mod hosting;
 mod install;
+mod kubelet;
 mod outages;
 mod partition;
 mod pause;

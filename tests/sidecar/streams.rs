@@ -110,8 +110,24 @@ async fn a_watch_ends_cleanly_and_the_next_one_waits_for_the_apiserver() {
 async fn a_real_410_passes_through() {
     let scene = Scene::shared().await;
     let leader = scene.leader(&[]).await;
-    let expired =
-        leader.api().stream("/api/v1/namespaces?watch=true&resourceVersion=1").await.event().await;
+    // A kind that is new has a history that begins now.
+    let group = format!("{}.example.com", scene.namespace);
+    let schema = json!({"openAPIV3Schema": {"type": "object"}});
+    let definition = json!({
+        "metadata": {"name": format!("things.{group}")},
+        "spec": {
+            "group": group, "scope": "Cluster", "names": {"plural": "things", "kind": "Thing"},
+            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+        },
+    });
+    scene
+        .api
+        .post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition)
+        .await
+        .ok();
+    let ancient = format!("/apis/{group}/v1/things?watch=true&resourceVersion=1");
+    until("it is served", async || scene.api.get(&ancient).await.status == 200).await;
+    let expired = leader.api().stream(&ancient).await.event().await;
     assert_eq!((&expired["type"], &expired["object"]["code"]), (&json!("ERROR"), &json!(410)));
 }
 

@@ -23,7 +23,8 @@ public final class Elect {
             .withRequestRetryBackoffLimit(0)
             .endConfig()
             .build();
-    client.configMaps().inNamespace(namespace).watch(new Printer());
+    var maps = client.configMaps().inNamespace(namespace);
+    maps.withResourceVersion(maps.list().getMetadata().getResourceVersion()).watch(new Printer());
     System.out.println("campaigning");
     LeaderCallbacks callbacks =
         new LeaderCallbacks(
