@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::{
     images,
     lab::{Process, binaries, until},
-    node::{self, Node},
+    node::{self, Node, restarts},
 };
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -28,7 +28,11 @@ async fn kubectl_in_a_pod_is_gated_however_it_finds_the_cluster() {
     // The last sidecar, which is that of the container `strict`.
     node.await_gate(&pod, "leading").await;
 
+    let log = node.kubectl(&["logs", "clients", "-c=writegate"]).await;
+    assert!(log.contains(&format!("https://{}:6443", node::ADDRESS)), "another upstream: {log}");
+
     going_round_the_sidecar_fails(&node).await;
+    a_restarted_sidecar_is_still_trusted(&node, &pod).await;
     the_token_rotates_and_the_ca_stays(&node).await;
     tunnels_follow_the_gate(&node, &pod).await;
 
@@ -56,6 +60,18 @@ async fn going_round_the_sidecar_fails(node: &Node) {
     let error = shell(node, "strict", &direct).await.unwrap_err();
     assert!(error.contains("unknown authority"), "{error}");
     shell(node, "trusting", &direct).await.unwrap();
+}
+
+async fn a_restarted_sidecar_is_still_trusted(node: &Node, pod: &Value) {
+    let ca = async || shell(node, "trusting", &format!("cat {SERVICE_ACCOUNT}/ca.crt")).await;
+    let before = ca().await.unwrap();
+    let id = pod["status"]["initContainerStatuses"][1]["containerID"].as_str().unwrap();
+    let id = id.trim_start_matches("containerd://");
+    node.machine.run("ctr", &["tasks", "kill", "--signal=KILL", id]).await;
+    until("the sidecar restarts", async || restarts(&node.get(&["pod/clients"]).await) == 1).await;
+    let write = "env -u KUBECONFIG kubectl create configmap after-restart";
+    until("it leads again", async || shell(node, "trusting", write).await.is_ok()).await;
+    assert_eq!(ca().await.unwrap(), before);
 }
 
 async fn the_token_rotates_and_the_ca_stays(node: &Node) {

@@ -25,19 +25,25 @@ async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
     let restricted = "pod-security.kubernetes.io/enforce=restricted";
     node.kubectl(&["label", "namespace", "default", "writegate", restricted]).await;
 
-    helm(&node, "install", &[]).await;
+    // With no webhook yet, these are stock pods. The injected ones must inherit their Lease.
     node.apply(include_str!("fixtures/operator.yaml")).await;
-    rolled_out(&node).await;
-    let leader = reconciler(&node).await;
+    let question = ping(&node).await;
+    until_some("a stock pod reconciles", async || answer(&node, &question).await).await;
+    let lease = async || node.get(&["leases"]).await["items"].take();
+    let stock = lease().await;
+
+    helm(&node, "install", &[]).await;
+    let leader = roll(&node).await;
+    let injected = lease().await;
+    assert_eq!(injected[0]["metadata"]["uid"], stock[0]["metadata"]["uid"]);
+    assert!(injected[0]["spec"]["holderIdentity"].as_str().unwrap().starts_with(&leader));
 
     node.kubectl(&["exec", &leader, "-c=writegate", "--", "writegate-node-lifecycle", "--help"])
         .await;
 
     outage(&node, &leader).await;
 
-    node.kubectl(&["rollout", "restart", "deployment/operator"]).await;
-    rolled_out(&node).await;
-    let successor = reconciler(&node).await;
+    let successor = roll(&node).await;
     assert_ne!(successor, leader);
 
     node.kubectl(&["delete", "pod", &successor]).await;
@@ -66,7 +72,9 @@ async fn outage(node: &Node, leader: &str) {
     node.machine.cut_pods_off().await;
     let question = ping(node).await;
     holds_for(OUTAGE, "nobody reconciles", async || answer(node, &question).await.is_none()).await;
-    assert_eq!(node.gate(&pod).await, "recovering");
+    // As the chart's alerts spell it.
+    let recovering = r#"writegate_state{name="example-operator",state="recovering"}"#;
+    assert_eq!(lab::metric(&node.sidecar_page(&pod, "/metrics").await, recovering), 1.0);
     until("a write is rejected", async || rejections().await > rejected).await;
     let status = node.kubectl(&["exec", leader, "-c=writegate", "--", "writegate", "status"]).await;
     assert!(status.contains("recovering"), "{status}");
@@ -134,6 +142,13 @@ async fn helm(node: &Node, verb: &str, more: &[&str]) {
 
 async fn pods(node: &Node) -> Vec<Value> {
     serde_json::from_value(node.get(&["pods", "-l=app=operator"]).await["items"].take()).unwrap()
+}
+
+/// Replaces the operator's pods by a rolling update, and returns the new leader.
+async fn roll(node: &Node) -> String {
+    node.kubectl(&["rollout", "restart", "deployment/operator"]).await;
+    rolled_out(node).await;
+    reconciler(node).await
 }
 
 /// Waits for exactly two pods, both ready, whichever of them leads.
