@@ -2,38 +2,21 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
-
 use crate::lab::{
-    Cluster, Scene,
+    Cluster, REJECTIONS, Scene,
     controllers::{TIMINGS, Work},
-    holds_for, unique, until,
+    holds_for, until,
 };
 
 #[allow(dead_code, reason = "its `main` is not called")]
 #[path = "../../examples/pausing.rs"]
 mod pausing;
 
-const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
-
-/// A scene in which the right to renew can be withdrawn: that closes the gate while watches flow.
-async fn revocable(cluster: &Cluster) -> (Scene<'_>, Value) {
-    let mut scene = Scene::on(cluster).await;
-    scene.user = cluster.user(&unique("user"));
-    let all = json!(["*"]);
-    let rules = json!([
-        {"apiGroups": ["", "apps"], "resources": all, "verbs": all},
-        {"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["get", "create"]},
-    ]);
-    cluster.grant(&scene.user.name, rules).await;
-    (scene, json!([{"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["update"]}]))
-}
-
 #[tokio::test]
 async fn deployments_created_behind_a_closed_gate_are_all_reconciled() {
     let cluster = Cluster::start().await;
     for pause in [false, true] {
-        let (scene, renewing) = revocable(&cluster).await;
+        let (scene, renewing) = Scene::revocable(&cluster).await;
         let binding = cluster.grant(&scene.user.name, renewing.clone()).await;
         let host = scene.host(&[&format!("--pause-writes={pause}")]).await;
         let args = [&TIMINGS[..], &["--controllers=deployment-controller"]].concat();
@@ -62,7 +45,7 @@ async fn deployments_created_behind_a_closed_gate_are_all_reconciled() {
 
 #[tokio::test]
 async fn the_kube_rs_example_dequeues_nothing_until_the_gate_reopens() {
-    let (scene, renewing) = revocable(Cluster::shared().await).await;
+    let (scene, renewing) = Scene::revocable(Cluster::shared().await).await;
     let binding = scene.cluster.grant(&scene.user.name, renewing.clone()).await;
     let sidecar = scene.leader(&[]).await;
     let kubeconfig = kube::config::Kubeconfig::read_from(sidecar.kubeconfig()).unwrap();

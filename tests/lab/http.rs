@@ -7,7 +7,10 @@ use bytes::Bytes;
 use http::{HeaderMap, Request, Response, header};
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, client::conn};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::{TokioExecutor, TokioIo},
+};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::Value;
 use tokio::{net::TcpStream, sync::Mutex};
@@ -75,6 +78,8 @@ pub struct Api {
     address: SocketAddr,
     tls: Arc<rustls::ClientConfig>,
     token: Option<String>,
+    /// Set for a server without TLS: a pool of HTTP/1.1 connections.
+    plain: Option<Client<HttpConnector, Full<Bytes>>>,
     http2: Option<Arc<Mutex<Option<conn::http2::SendRequest<Full<Bytes>>>>>>,
 }
 
@@ -90,13 +95,19 @@ impl Api {
             .with_no_client_auth();
         tls.alpn_protocols = vec![b"h2".to_vec()];
         let token = token.map(str::to_owned);
-        Self { address, tls: Arc::new(tls), token, http2: Some(Arc::default()) }
+        Self { address, tls: Arc::new(tls), token, plain: None, http2: Some(Arc::default()) }
     }
 
     pub fn http1(&self) -> Self {
         let mut tls = (*self.tls).clone();
         tls.alpn_protocols = vec![b"http/1.1".to_vec()];
         Self { tls: Arc::new(tls), http2: None, ..self.clone() }
+    }
+
+    pub fn plain(&self) -> Self {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        Self { plain: Some(Client::builder(TokioExecutor::new()).build(connector)), ..self.clone() }
     }
 
     pub fn with_token(&self, token: Option<&str>) -> Self {
@@ -174,6 +185,10 @@ impl Api {
         let mut request = request.map(Full::new);
         if let Some(token) = &self.token {
             request.headers_mut().insert(header::AUTHORIZATION, format!("Bearer {token}").parse()?);
+        }
+        if let Some(client) = &self.plain {
+            *request.uri_mut() = format!("http://{}{}", self.address, request.uri()).parse()?;
+            return Ok(client.request(request).await?);
         }
         let Some(shared) = &self.http2 else {
             request.headers_mut().insert(header::HOST, self.address.to_string().parse()?);

@@ -4,6 +4,7 @@
 
 pub mod binaries;
 mod cluster;
+pub mod contest;
 pub mod controllers;
 pub mod http;
 mod link;
@@ -21,9 +22,16 @@ pub use self::{
     pki::{Ca, Pem},
     process::{Port, Process, Sandbox},
     scene::{Replica, Scene},
-    sidecar::{LEASE_DURATION, RENEW_DEADLINE, RETRY_PERIOD, Sidecar, metric, writegate},
+    sidecar::{
+        LEASE_DURATION, REJECTIONS, RENEW_DEADLINE, RETRY_PERIOD, Sidecar, metric, writegate,
+    },
     wait::{PATIENCE, holds_for, until, until_some, within},
 };
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
 
 /// A name that no other test uses, for sharing a cluster.
 pub fn unique(prefix: &str) -> String {

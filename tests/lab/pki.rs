@@ -33,7 +33,17 @@ impl Ca {
 
     /// A certificate that is good for a client called `name` in `group`, and a server at `hosts`.
     pub fn issue(&self, name: &str, group: Option<&str>, hosts: &[&str]) -> Pem {
-        let mut params = named(name, hosts);
+        self.sign(named(name, hosts), group)
+    }
+
+    /// A client certificate that is so near its end that a kubelet replaces it at once.
+    pub fn issue_expiring(&self, name: &str, group: &str) -> Pem {
+        let mut params = named(name, &[]);
+        params.not_after = time::OffsetDateTime::now_utc() + time::Duration::HOUR;
+        self.sign(params, Some(group))
+    }
+
+    fn sign(&self, mut params: CertificateParams, group: Option<&str>) -> Pem {
         if let Some(group) = group {
             params.distinguished_name.push(DnType::OrganizationName, group);
         }

@@ -10,6 +10,7 @@ use super::{
     unique, until,
 };
 
+#[derive(Clone)]
 pub struct Scene<'a> {
     pub cluster: &'a Cluster,
     /// A direct connection as `admin`.
@@ -44,6 +45,23 @@ impl<'a> Scene<'a> {
     pub async fn on(cluster: &'a Cluster) -> Self {
         let (namespace, user) = (cluster.namespace().await, cluster.superuser().await);
         Self { cluster, api: cluster.api(), namespace, user, name: "example-operator" }
+    }
+
+    /// A scene in which the right to renew can be withdrawn: that closes the gate while watches flow.
+    /// Also returns the rules that grant that right.
+    pub async fn revocable(cluster: &'a Cluster) -> (Self, Value) {
+        let mut scene = Self::on(cluster).await;
+        scene.user = cluster.user(&unique("user"));
+        let all = json!(["*"]);
+        let rules = json!([
+            {"apiGroups": ["", "apps"], "resources": all, "verbs": all},
+            {"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["get", "create"]},
+        ]);
+        cluster.grant(&scene.user.name, rules).await;
+        (
+            scene,
+            json!([{"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["update"]}]),
+        )
     }
 
     /// `NAMESPACE/NAME`.

@@ -17,6 +17,8 @@ pub const LEASE_DURATION: Duration = Duration::from_secs(5);
 pub const RENEW_DEADLINE: Duration = Duration::from_secs(3);
 pub const RETRY_PERIOD: Duration = Duration::from_millis(500);
 
+pub const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
+
 /// The `writegate` binary. Cargo builds none for an example, which then plays the part itself.
 pub fn writegate() -> PathBuf {
     let built = option_env!("CARGO_BIN_EXE_writegate");

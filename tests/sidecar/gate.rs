@@ -2,9 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::lab::{self, Fault, RENEW_DEADLINE, Scene, holds_for, http, until, within};
-
-const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
+use crate::lab::{self, Fault, REJECTIONS, RENEW_DEADLINE, Scene, holds_for, http, until, within};
 
 #[tokio::test]
 async fn a_standby_reads_but_does_not_write() {

@@ -13,13 +13,13 @@ pub(crate) async fn hold(
     count: usize,
     body: impl Fn(usize) -> Value,
 ) -> JoinSet<Reply> {
-    let mut writes = JoinSet::new();
+    let held = || replica.metric("writegate_writes_held");
+    let (mut writes, before) = (JoinSet::new(), held().await);
     for i in 0..count {
         let (api, path, body) = (api.clone(), path.to_owned(), body(i));
         writes.spawn(async move { api.post(&path, &body).await });
     }
-    until("they are held", async || replica.metric("writegate_writes_held").await == count as f64)
-        .await;
+    until("they are held", async || held().await == before + count as f64).await;
     writes
 }
 
@@ -78,7 +78,10 @@ async fn past_the_memory_for_held_writes_they_are_rejected() {
     let scene = Scene::shared().await;
     let (leader, path) = (recovering(&scene).await, scene.config_maps());
     let large = json!("x".repeat(3_000_000));
-    let _held = hold(&leader, &leader.api(), &path, 22, |_| large.clone()).await;
+    let mut held = Vec::new();
+    for _ in 0..22 {
+        held.push(hold(&leader, &leader.api(), &path, 1, |_| large.clone()).await);
+    }
     let reply = leader.api().post(&path, &large).await;
     assert!(reply.is_rejection() && reply.header("retry-after") == Some("1"), "{reply:?}");
 }

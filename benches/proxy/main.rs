@@ -1,0 +1,211 @@
+//! What the proxy costs, beside haproxy, nginx and `kubectl proxy`, in front of a real apiserver.
+//!
+//! `cargo bench --bench proxy [-- cpu | memory]`. Needs Linux, haproxy and nginx.
+
+#[path = "../../tests/lab/mod.rs"]
+mod lab;
+mod peers;
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::{StreamExt, future::join_all, stream};
+use http_body_util::BodyExt;
+use lab::{Cluster, Scene, controllers::Work, http::Api, median};
+use peers::{Kind, Peer};
+use serde_json::json;
+
+const KINDS: [Kind; 4] = [Kind::Writegate, Kind::Haproxy, Kind::Nginx, Kind::Kubectl];
+const ROUNDS: usize = 5;
+const READS: usize = 1000;
+const WRITES: usize = 300;
+const WATCHES: usize = 20;
+const EVENTS: usize = 100;
+
+/// Objects to read: one of 2 KB, and namespaces that hold 10 MB and 100 MB.
+struct Data<'a> {
+    scene: Scene<'a>,
+    small: String,
+    lists: Vec<String>,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let wanted =
+        |part| !std::env::args().any(|arg| ["cpu", "memory"].contains(&&*arg) && arg != part);
+    let cluster = Cluster::start().await;
+    let data = Data::create(&cluster).await;
+    println!("| | writegate | haproxy | nginx | kubectl proxy | writegate / best peer |");
+    println!("|---|---|---|---|---|---|");
+    if wanted("cpu") {
+        cpu(&cluster, &data).await;
+    }
+    if wanted("memory") {
+        memory(&cluster, &data).await;
+        open_watches(&cluster, &data).await;
+    }
+}
+
+fn row(title: &str, values: &[f64]) {
+    let best = values[1..].iter().copied().fold(f64::INFINITY, f64::min);
+    let cells: Vec<_> = values.iter().map(|value| format!("{value:.1}")).collect();
+    println!("| {title} | {} | {:.2} |", cells.join(" | "), values[0] / best);
+}
+
+async fn cpu(cluster: &Cluster, data: &Data<'_>) {
+    const TITLES: [&str; 5] = [
+        "CPU per 2 KB read, one at a time (µs)",
+        "CPU per 2 KB read, 16 at a time (µs)",
+        "CPU per 2 KB write (µs)",
+        "CPU per watch event (µs)",
+        "CPU per MB of a 100 MB list (µs)",
+    ];
+    let peers = join_all(KINDS.map(|kind| Peer::start(cluster, kind))).await;
+    let mut samples = TITLES.map(|_| KINDS.map(|_| Vec::new()));
+    for round in 1..=ROUNDS {
+        eprintln!("round {round} of {ROUNDS}");
+        for (i, peer) in peers.iter().enumerate() {
+            let api = &peer.api;
+            let costs = [
+                cost(peer, data.read(api, 1)).await,
+                cost(peer, data.read(api, 16)).await,
+                cost(peer, data.write(api)).await,
+                data.watch(peer).await,
+                cost(peer, list(api, &data.lists[1])).await,
+            ];
+            samples.iter_mut().zip(costs).for_each(|(samples, cost)| samples[i].push(cost));
+        }
+    }
+    for (title, samples) in TITLES.iter().zip(samples) {
+        row(title, &samples.map(median));
+    }
+
+    eprintln!("measuring latency");
+    let apis: Vec<_> = peers.iter().map(|peer| &peer.api).chain([&data.scene.api]).collect();
+    let mut times = vec![Vec::new(); apis.len()];
+    // In random order, so that all meet the same moods of the apiserver.
+    for _ in 0..ROUNDS * READS * apis.len() {
+        let (i, start) = (fastrand::usize(..apis.len()), Instant::now());
+        apis[i].get(&data.small).await;
+        times[i].push(start.elapsed().as_secs_f64() * 1e6);
+    }
+    times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
+    for (title, percent) in [("Added latency, median (µs)", 50), ("Added latency, p99 (µs)", 99)]
+    {
+        let mut at: Vec<_> = times.iter().map(|times| times[times.len() * percent / 100]).collect();
+        let direct = at.pop().unwrap();
+        row(title, &at.iter().map(|time| time - direct).collect::<Vec<_>>());
+        eprintln!("direct, at the {percent}th percentile: {direct:.0} µs");
+    }
+}
+
+/// The peer's CPU time for each of the units that `work` says it has done.
+async fn cost(peer: &Peer, work: impl Future<Output = f64>) -> f64 {
+    let before = peer.cpu();
+    let units = work.await;
+    (peer.cpu() - before) / units
+}
+
+async fn memory(cluster: &Cluster, data: &Data<'_>) {
+    let mut peaks = [const { Vec::new() }; 3];
+    for kind in KINDS {
+        eprintln!("running kube-controller-manager through {kind:?}");
+        let peer = Peer::start(cluster, kind).await;
+        let peak = || peer.process().kilobytes("VmHWM") as f64 / 1024.0;
+        let _manager = cluster.controller_manager(&peer.kubeconfig, &["--leader-elect=false"]);
+        join_all((0..50).map(|_| data.scene.reconciles(Work::Deployment))).await;
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        peaks[0].push(peak());
+        for (path, peaks) in data.lists.iter().zip(&mut peaks[1..]) {
+            list(&peer.api, path).await;
+            peaks.push(peak());
+        }
+    }
+    let titles = [
+        "Peak memory in front of kube-controller-manager",
+        "… and after a 10 MB list",
+        "… and after a 100 MB list",
+    ];
+    titles.iter().zip(peaks).for_each(|(title, peaks)| row(&format!("{title} (MiB)"), &peaks));
+}
+
+async fn open_watches(cluster: &Cluster, data: &Data<'_>) {
+    let path = data.scene.api.watch_path(&data.scene.leases()).await;
+    println!();
+    for count in [100, 1_000, 10_000] {
+        let peer = Peer::start(cluster, Kind::Writegate).await;
+        let _first = peer.api.stream(&path).await;
+        let resident = || peer.process().kilobytes("RssAnon") * 1024;
+        let before = resident();
+        let watches: Vec<_> =
+            stream::iter(0..count).map(|_| peer.api.stream(&path)).buffered(16).collect().await;
+        println!("{} open watches: {} bytes each", watches.len(), (resident() - before) / count);
+    }
+}
+
+/// Streams a list to nowhere, and returns its size in MB.
+async fn list(api: &Api, path: &str) -> f64 {
+    let request = http::Request::get(path).header("accept", "application/vnd.kubernetes.protobuf");
+    let mut response = api.send(request.body(Bytes::new()).unwrap()).await.unwrap();
+    assert_eq!(response.status(), 200);
+    let mut size = 0;
+    while let Some(frame) = response.frame().await {
+        size += frame.unwrap().data_ref().map_or(0, Bytes::len);
+    }
+    size as f64 / 1e6
+}
+
+impl<'a> Data<'a> {
+    async fn create(cluster: &'a Cluster) -> Self {
+        eprintln!("filling the cluster");
+        let scene = Scene::on(cluster).await;
+        let fill = async |path: &str, name: &str, size| {
+            let object = json!({"metadata": {"name": name}, "data": {"a": "x".repeat(size)}});
+            scene.api.post(path, &object).await.ok();
+        };
+        fill(&scene.config_maps(), "small", 1600).await;
+        let mut lists = Vec::new();
+        for megabytes in [10, 100] {
+            let path = format!("/api/v1/namespaces/{}/configmaps", cluster.namespace().await);
+            for i in 0..megabytes {
+                fill(&path, &format!("large-{i}"), 1_000_000).await;
+            }
+            lists.push(format!("{path}?resourceVersion=0"));
+        }
+        Self { small: format!("{}/small?resourceVersion=0", scene.config_maps()), scene, lists }
+    }
+
+    async fn read(&self, api: &Api, at_once: usize) -> f64 {
+        let read = async |_| assert_eq!(api.get(&self.small).await.status, 200);
+        stream::iter(0..READS).for_each_concurrent(at_once, read).await;
+        READS as f64
+    }
+
+    async fn change(&self, api: &Api) {
+        let data = json!({"a": "x".repeat(1600), "n": fastrand::u64(..).to_string()});
+        let object = json!({"metadata": {"name": "small"}, "data": data});
+        assert_eq!(api.put(&self.small, &object).await.status, 200);
+    }
+
+    async fn write(&self, api: &Api) -> f64 {
+        for _ in 0..WRITES {
+            self.change(api).await;
+        }
+        WRITES as f64
+    }
+
+    async fn watch(&self, peer: &Peer) -> f64 {
+        let path = self.scene.api.watch_path(&self.scene.config_maps()).await;
+        let mut watches = join_all((0..WATCHES).map(|_| peer.api.stream(&path))).await;
+        let events = async {
+            for _ in 0..EVENTS {
+                self.change(&self.scene.api).await;
+                for watch in &mut watches {
+                    watch.next().await.unwrap().expect("the watch ended");
+                }
+            }
+            (WATCHES * EVENTS) as f64
+        };
+        cost(peer, events).await
+    }
+}

@@ -1,0 +1,222 @@
+//! How soon a real kube-controller-manager works again: stock, with long timings, and behind the
+//! sidecar, all on one cluster through the same fault.
+//!
+//! `cargo bench --bench recovery [-- outages | failover | backlog]`. Each part mostly waits, so
+//! they run at once, on clusters of their own. `outages` also redraws `docs/outage.svg`.
+
+#[path = "../../tests/lab/mod.rs"]
+mod lab;
+mod plot;
+
+use std::{
+    cell::RefCell,
+    fmt::Write,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, future::join_all, stream};
+use lab::{
+    Cluster, Scene,
+    contest::{Contestant, Setup},
+    controllers::{Work, source},
+    median,
+};
+use serde_json::json;
+use tokio::time::sleep;
+
+const FAILOVERS: usize = 9;
+const BACKLOG: usize = 10;
+const CLOSED: Duration = Duration::from_secs(240);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Outage {
+    Partition,
+    FrozenEtcd,
+    KilledApiserver,
+}
+
+/// What one outage did to one contestant. Times are in seconds.
+struct Outcome {
+    /// From the outage's end.
+    first_reconcile: f64,
+    /// From the outage's start.
+    restarts: Vec<f64>,
+    relists: usize,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let parts: Vec<String> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    let wanted = |part: &str| parts.is_empty() || parts.iter().any(|wanted| wanted == part);
+    let (outages, failovers, backlogs) = tokio::join!(
+        join_all([100, 10_000].into_iter().filter(|_| wanted("outages")).map(outages)),
+        join_all([false, true].into_iter().filter(|_| wanted("failover")).map(failover)),
+        join_all([false, true].into_iter().filter(|_| wanted("backlog")).map(backlog)),
+    );
+    if !outages.is_empty() {
+        println!("\nSeconds from the outage's end to the first reconcile (restarts, relists):\n");
+        println!("| Pods | Outage | Stock | 137s/107s/26s | writegate | writegate / stock |");
+        let (rows, ratios): (Vec<_>, Vec<_>) = outages.into_iter().unzip();
+        println!("|---|---|---|---|---|---|\n{}", rows.concat());
+        println!("Median ratio: {:.3} (target 0.1)", median(ratios.concat()));
+    }
+    println!("\n{}", [failovers, backlogs].concat().join("\n"));
+}
+
+/// Gives `contestant` new work, and returns the seconds from `since` until it is done.
+async fn first_reconcile(contestant: &Contestant<'_>, since: Instant) -> f64 {
+    until_done(&contestant.scene, &contestant.scene.assign(contestant.work).await, since).await
+}
+
+/// More patient than a test, since long timings take minutes.
+async fn until_done(scene: &Scene<'_>, path: &str, since: Instant) -> f64 {
+    while !scene.is_done(path).await {
+        assert!(since.elapsed() < Duration::from_secs(600), "{path} was never reconciled");
+        sleep((since.elapsed() / 100).max(Duration::from_millis(10))).await;
+    }
+    since.elapsed().as_secs_f64()
+}
+
+/// Returns the table's rows, and the ratios in them.
+async fn outages(pods: usize) -> (String, Vec<f64>) {
+    let cluster = Cluster::start().await;
+    let (api, namespace) = (cluster.api(), cluster.namespace().await);
+    let path = format!("/api/v1/namespaces/{namespace}/pods");
+    let pod = json!({"metadata": {"generateName": "cached-pod-"}, "spec": {"containers": [{"name": "c", "image": "i"}]}});
+    eprintln!("creating {pods} pods, which all three controllers cache");
+    stream::iter(0..pods)
+        .for_each_concurrent(8, async |_| drop(api.post(&path, &pod).await.ok()))
+        .await;
+
+    let mut contestants = Vec::new();
+    for (setup, work) in [
+        (Setup::Stock, Work::ReplicationController),
+        (Setup::Patient, Work::Deployment),
+        (Setup::Hosted, Work::ReplicaSet),
+    ] {
+        contestants.push(Contestant::start(Scene::on(&cluster).await, setup, work, &[]).await);
+    }
+    let (mut rows, mut ratios) = (String::new(), Vec::new());
+    for seconds in [30, 180] {
+        for outage in [Outage::Partition, Outage::FrozenEtcd, Outage::KilledApiserver] {
+            let outcomes = suffer(&cluster, &contestants, outage, seconds).await;
+            let ratio = outcomes[2].first_reconcile / outcomes[0].first_reconcile;
+            let mut row = format!("| {pods} | {outage:?}, {seconds} s |");
+            for Outcome { first_reconcile, restarts, relists } in &outcomes {
+                write!(row, " {first_reconcile:.2} ({}, {relists}) |", restarts.len()).unwrap();
+            }
+            eprintln!("{row} {ratio:.3} |");
+            writeln!(rows, "{row} {ratio:.3} |").unwrap();
+            ratios.push(ratio);
+            if (pods, outage, seconds) == (10_000, Outage::Partition, 30) {
+                let lanes = [("stock", &outcomes[0]), ("writegate", &outcomes[2])];
+                std::fs::write(source("docs/outage.svg"), plot::timeline(30.0, &lanes)).unwrap();
+            }
+        }
+    }
+    (rows, ratios)
+}
+
+async fn suffer(
+    cluster: &Cluster,
+    contestants: &[Contestant<'_>],
+    outage: Outage,
+    seconds: u64,
+) -> Vec<Outcome> {
+    let restarts = RefCell::new(Vec::new());
+    let supervisor = Contestant::supervise(contestants, |c| {
+        restarts.borrow_mut().push((c.setup, Instant::now()))
+    });
+    let story = async {
+        join_all(contestants.iter().map(|c| first_reconcile(c, Instant::now()))).await;
+        // At any point of the renewal cycle, and with the last outage's relists out of the way.
+        sleep(Duration::from_millis(fastrand::u64(8_000..10_000))).await;
+        let (lists, began): (Vec<_>, _) =
+            (contestants.iter().map(Contestant::lists).collect(), Instant::now());
+        match outage {
+            Outage::Partition => contestants.iter().for_each(|c| c.link.partition()),
+            Outage::FrozenEtcd => cluster.etcd.freeze(),
+            Outage::KilledApiserver => cluster.apiserver.kill(),
+        }
+        sleep(Duration::from_secs(seconds)).await;
+        match outage {
+            Outage::Partition => contestants.iter().for_each(|c| c.link.heal()),
+            Outage::FrozenEtcd => cluster.etcd.thaw(),
+            Outage::KilledApiserver => cluster.apiserver.restart(),
+        }
+        // The outage has ended when the apiserver is fit to take the work.
+        cluster.ready().await;
+        let ended = Instant::now();
+        let times = join_all(contestants.iter().map(|c| first_reconcile(c, ended))).await;
+        let outcome = |((contestant, lists), first_reconcile): ((&Contestant<'_>, usize), f64)| {
+            let restarts = restarts.borrow();
+            let own =
+                restarts.iter().filter(|(setup, at)| *setup == contestant.setup && *at > began);
+            let restarts = own.map(|(_, at)| (*at - began).as_secs_f64()).collect();
+            Outcome { first_reconcile, restarts, relists: contestant.lists() - lists }
+        };
+        contestants.iter().zip(lists).zip(times).map(outcome).collect()
+    };
+    tokio::select! {
+        never = supervisor => match never {},
+        outcomes = story => outcomes,
+    }
+}
+
+/// From the leader's death to its successor's first reconcile.
+async fn failover(whole_pod: bool) -> String {
+    let cluster = Cluster::start().await;
+    let series = async |setup: Setup, work| {
+        let scene = Scene::on(&cluster).await;
+        let mut leader = Contestant::start(scene.clone(), setup, work, &[]).await;
+        first_reconcile(&leader, Instant::now()).await;
+        let mut times = Vec::new();
+        for _ in 0..FAILOVERS {
+            let standby = Contestant::start(scene.clone(), setup, work, &[]).await;
+            sleep(Duration::from_millis(fastrand::u64(6_000..10_000))).await;
+            leader.sidecar.iter().filter(|_| whole_pod).for_each(|sidecar| sidecar.process.kill());
+            leader.manager.kill();
+            times.push(first_reconcile(&standby, Instant::now()).await);
+            leader = standby;
+        }
+        eprintln!("failovers, {}, whole pod {whole_pod}: {times:.1?}", setup.title());
+        median(times)
+    };
+    let (stock, ours) = tokio::join!(
+        series(Setup::Stock, Work::ReplicationController),
+        series(Setup::Hosted, Work::ReplicaSet),
+    );
+    let (what, target) =
+        if whole_pod { ("the pod vanishes", 1.0) } else { ("the process is killed", 0.5) };
+    format!(
+        "Failover when {what}, median of {FAILOVERS}: stock {stock:.1} s, writegate {ours:.1} s, \
+         ratio {:.2} (target {target:.1})",
+        ours / stock,
+    )
+}
+
+/// The gate is closed by withdrawing the right to renew, so that the work is seen and attempted.
+async fn backlog(pause: bool) -> String {
+    let cluster = Cluster::start().await;
+    let (scene, renewing) = Scene::revocable(&cluster).await;
+    let binding = cluster.grant(&scene.user.name, renewing.clone()).await;
+    let flag = format!("--pause-writes={pause}");
+    let contestant =
+        Contestant::start(scene.clone(), Setup::Hosted, Work::Deployment, &[&flag]).await;
+    let sidecar = contestant.sidecar.as_ref().unwrap();
+    first_reconcile(&contestant, Instant::now()).await;
+
+    scene.api.delete(&binding).await.ok();
+    sidecar.reaches("recovering").await;
+    let waiting = join_all((0..BACKLOG).map(|_| scene.assign(Work::Deployment))).await;
+    sleep(CLOSED).await;
+    cluster.grant(&scene.user.name, renewing).await;
+    lab::http::get(sidecar.admin(), "/leader?wait=open").await.unwrap().ok();
+    let reopened = Instant::now();
+    let times = join_all(waiting.iter().map(|path| until_done(&scene, path, reopened))).await;
+    let last = times.into_iter().fold(0.0, f64::max);
+    let line =
+        format!("{BACKLOG} Deployments after {CLOSED:?} closed, {flag}: all done in {last:.1} s");
+    eprintln!("{line}");
+    line
+}

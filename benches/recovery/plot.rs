@@ -1,0 +1,50 @@
+//! Draws one outage's timeline.
+
+use std::fmt::Write;
+
+use crate::Outcome;
+
+/// Seconds shown before the outage.
+const LEAD_IN: f64 = 5.0;
+const WORKING: &str = "#2f9e6e";
+const OUTAGE: &str = "#c9ced6";
+const IDLE: &str = "#d9483b";
+
+/// An SVG with a lane for each contestant, through an outage of `length` seconds.
+pub(crate) fn timeline(length: f64, lanes: &[(&str, &Outcome)]) -> String {
+    let slowest = lanes.iter().map(|(_, outcome)| outcome.first_reconcile).fold(0.0, f64::max);
+    let end = length + slowest + 2.0 * LEAD_IN;
+    let x = |seconds: f64| 90.0 + (seconds + LEAD_IN) * 610.0 / (end + LEAD_IN);
+    let text = |x: f64, y: usize, anchor, text: &str| {
+        format!("<text x='{x:.1}' y='{y}' text-anchor='{anchor}'>{text}</text>\n")
+    };
+    let height = 60 * lanes.len() + 60;
+    let mut svg = format!(
+        "<svg xmlns='http://www.w3.org/2000/svg' width='720' height='{height}' \
+         font-family='sans-serif' font-size='13' fill='#222'>\n\
+         <rect width='720' height='{height}' fill='white'/>\n"
+    );
+    for (i, (name, outcome)) in lanes.iter().enumerate() {
+        let (y, back) = (30 + 60 * i, length + outcome.first_reconcile);
+        let spans = [(-LEAD_IN, end, WORKING), (0.0, length, OUTAGE), (length, back, IDLE)];
+        for (from, to, fill) in spans {
+            let (x, width) = (x(from), x(to) - x(from));
+            writeln!(
+                svg,
+                "<rect x='{x:.1}' y='{y}' width='{width:.1}' height='26' fill='{fill}'/>"
+            )
+            .unwrap();
+        }
+        svg += &text(82.0, y + 18, "end", name);
+        svg += &text(x(length / 2.0), y + 18, "middle", "apiserver cut off");
+        let label = format!("reconciles again after {:.1} s", outcome.first_reconcile);
+        svg += &text(x(length), y - 7, "start", &label);
+        for &at in &outcome.restarts {
+            svg += &text(x(at) - 6.0, y - 7, "start", "▼ exits and restarts");
+        }
+    }
+    for seconds in (0..=end as u32).step_by(10) {
+        svg += &text(x(seconds.into()), height - 20, "middle", &format!("{seconds} s"));
+    }
+    svg + "</svg>\n"
+}
