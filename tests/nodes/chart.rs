@@ -13,7 +13,7 @@ use crate::{
 const PAUSED: &str = "writegate_node_lifecycle_paused";
 /// So slow that a test has many seconds to interrupt a batch of pods.
 const SLOW: [&str; 2] = ["--kube-api-qps=4", "--kube-api-burst=4"];
-const BATCH: u32 = 40;
+const BATCH: u32 = 50;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn through_the_sidecar() {
@@ -69,9 +69,10 @@ async fn an_outage_loses_no_work_and_harms_no_node(
     let batch = Batch::begin(fleet, "interrupted").await;
     let lists = fleet.cluster.lists(&release.user.name);
 
+    // A last renewal that arrived after the outage would pass for a sign of life.
+    tokio::join!(healthy.beat(Beat::Silent), dead.beat(Beat::Silent));
+    controller.passes(1).await;
     link.partition();
-    healthy.beat(Beat::Silent).await;
-    dead.beat(Beat::Silent).await;
     controller.shows(PAUSED, 1.0).await;
     batch.assert_unfinished();
     meanwhile.detect().await;

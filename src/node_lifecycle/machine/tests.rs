@@ -135,6 +135,29 @@ fn a_heartbeat_just_before_the_verdict_defeats_it() {
 }
 
 #[test]
+fn a_pod_that_its_kubelet_reports_just_before_our_write_stays_ready() {
+    let mut world = world(External);
+    world.detect("a1");
+    world.run_until("patch_pod_status");
+    world.post("a1", "True");
+    world.run(GRACE);
+    assert_eq!(world.marked("a1"), 0);
+}
+
+#[test]
+fn silence_proves_nothing_while_the_gate_is_closed() {
+    let mut world = world(Kubelet);
+    silence(&mut world, 'a');
+    world.pause();
+    world.run(600);
+    world.resume();
+    world.run(GRACE);
+    assert_eq!((world.readiness("a1"), world.requests), ("True", 0));
+    world.run(PERIOD);
+    assert_eq!(world.readiness("a1"), "Unknown");
+}
+
+#[test]
 fn silence_proves_nothing_while_the_apiserver_does_not_answer() {
     let mut world = world(Kubelet);
     world.renewing.clear();
