@@ -47,7 +47,7 @@ impl Load {
             let owner = json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid});
             let lease = json!({
                 "metadata": {"name": name, "ownerReferences": [owner]},
-                "spec": {"holderIdentity": name, "leaseDurationSeconds": 40},
+                "spec": {"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": micro_now()},
             });
             RefCell::new(api.post(LEASES, &lease).await.ok())
         };
@@ -64,7 +64,7 @@ impl Load {
             let due = began + RENEWAL_PERIOD.mul_f64(turn as f64 / nodes as f64);
             tokio::time::sleep_until(due.into()).await;
             let mut lease = self.leases[number].take();
-            lease["spec"]["renewTime"] = json!(format!("{:.6}", Timestamp::now()));
+            lease["spec"]["renewTime"] = json!(micro_now());
             let renewed = self.api.put(&format!("{LEASES}/node-{number}"), &lease).await.ok();
             self.leases[number].replace(renewed);
             if (number + round) % RENEWALS_PER_REPORT == 0 {
@@ -87,6 +87,10 @@ impl Load {
 
 fn now() -> String {
     format!("{:.0}", Timestamp::now())
+}
+
+fn micro_now() -> String {
+    format!("{:.6}", Timestamp::now())
 }
 
 fn node(number: usize) -> Value {

@@ -20,7 +20,7 @@ const MEMORY_TARGET: f64 = 0.25;
 const CPU_TARGET: f64 = 0.5;
 const PASSES: &str = "node_collector_update_all_nodes_health_duration_seconds_count";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Usage {
     peak_mib: f64,
     cpu_seconds: f64,
@@ -101,6 +101,7 @@ async fn measure(cluster: &Cluster, load: &mut Load, nodes: usize) -> Run {
         std::array::from_fn(|i| usage(processes[i], started[i]))
     };
     let ([stock, ours, sidecar], renewals_per_second) = load.during(observe).await;
+    eprintln!("{renewals_per_second:.0} renewals/s; stock {stock:.2?}; ours {ours:.2?}");
 
     // Figures from a controller that sat paused, or saw nodes die, would compare unlike work.
     for page in pages().await {
@@ -112,12 +113,9 @@ async fn measure(cluster: &Cluster, load: &mut Load, nodes: usize) -> Run {
 }
 
 fn usage(process: &Process, cpu_at_first_pass: f64) -> Usage {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    let peak_kib: f64 = peak.trim_end_matches("kB").trim().parse().unwrap();
     let cpu_seconds = cpu_seconds(process);
     Usage {
-        peak_mib: peak_kib / 1024.0,
+        peak_mib: process.kilobytes("VmHWM") as f64 / 1024.0,
         cpu_seconds,
         steady_cpu_seconds: cpu_seconds - cpu_at_first_pass,
     }

@@ -4,29 +4,38 @@
 #[path = "../../examples/detector/main.rs"]
 mod example;
 
-use std::time::{Duration, Instant};
+use std::{
+    future::ready,
+    time::{Duration, Instant},
+};
 
 use clap::Parser;
 use futures::future::join_all;
 use serde_json::json;
+use tokio::sync::watch;
 
 use crate::{
     chart::{deploy, portable_args},
     controller::{Controller, FEATURE_GATE},
     fleet::{Beat, Fleet, Node},
-    lab::{self, Fault, Link, Sidecar},
+    lab::{
+        self, Fault, Link, Sidecar,
+        mock::{self, Mock},
+    },
     tap::{Effect, Tap},
 };
 
-const INTERVAL: Duration = Duration::from_secs(3);
+const INTERVAL: Duration = Duration::from_secs(5);
 /// Long enough for a verdict that should not come.
-const WATCHFUL: Duration = Duration::from_secs(8);
+const WATCHFUL: Duration = Duration::from_secs(10);
 
-/// A node whose kubelet port is a link that we can break. It leads to the apiserver, which answers
-/// a stranger's HTTPS request much as a kubelet does.
+/// A node whose kubelet port is a link that we can break.
 struct Machine<'a> {
     node: Node<'a>,
     port: Link,
+    /// Changes at each probe that gets through.
+    answered: watch::Receiver<()>,
+    _kubelet: Mock,
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -72,20 +81,30 @@ async fn the_example_detector_keeps_the_contract() {
 }
 
 async fn machine<'a>(fleet: &'a Fleet, name: &str) -> Machine<'a> {
-    let port = fleet.cluster.link();
+    let (answer, answered) = watch::channel(());
+    let certificate = lab::Ca::new().issue(name, None, &[name]);
+    let kubelet = Mock::serve(Some((&certificate, "http/1.1")), move |_| {
+        answer.send_replace(());
+        ready(mock::reply(401, "Unauthorized"))
+    })
+    .await;
+    let port = Link::to(kubelet.address);
     let status = json!({
         "addresses": [{"type": "InternalIP", "address": port.address().ip()}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": port.address().port()}},
     });
     let node = fleet.node_with(name, Beat::Silent, json!({"status": status})).await;
     node.carries(&[]).await;
-    Machine { node, port }
+    Machine { node, port, answered, _kubelet: kubelet }
 }
 
-/// Waits for the probe after next, by when the round of the next one has been judged.
+/// Waits for two answered probes, by when the round of the first has been judged.
 async fn is_probed(machine: &Machine<'_>) {
-    let target = machine.port.connections() + 2;
-    lab::until("the node is probed", async || machine.port.connections() >= target).await;
+    let mut answered = machine.answered.clone();
+    answered.mark_unchanged();
+    for _ in 0..2 {
+        lab::within("the node is probed", answered.changed()).await.unwrap();
+    }
 }
 
 async fn stay_ready(machines: &[Machine<'_>], what: &str) {
@@ -105,7 +124,7 @@ async fn it_stands_down_when_most_nodes_fail(most: &[Machine<'_>]) {
 }
 
 async fn a_dead_kubelet_is_marked_each_time(fleet: &Fleet, machine: &Machine<'_>) {
-    let Machine { node, port } = machine;
+    let Machine { node, port, .. } = machine;
     // It accepts connections and never answers; later it refuses them.
     for (round, fault) in [(1, Fault::Partition), (2, Fault::Refuse)] {
         let (before, failed) = (node.condition("Ready"), Instant::now());

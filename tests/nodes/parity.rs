@@ -67,7 +67,7 @@ impl Stage {
         self.fleet.clear().await;
         cluster::a_restart_and_a_total_outage(self).await;
         self.fleet.clear().await;
-        cluster::a_stalled_lease_watch(self).await;
+        cluster::stalled_watches(self).await;
     }
 
     async fn node(&self, name: &str) -> Node<'_> {

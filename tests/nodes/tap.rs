@@ -1,18 +1,19 @@
 //! An HTTP relay that can disturb single requests, which a real apiserver cannot be made to do.
 
-use std::{convert::Infallible, net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
-use bytes::Bytes;
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use http::{Request, Response, header};
-use http_body_util::{BodyExt, BodyStream, StreamBody, combinators::UnsyncBoxBody};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use serde_json::json;
-use tokio::{net::TcpListener, sync::watch};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::sync::watch;
 
-use crate::lab::{self, Cluster, http::Api};
+use crate::lab::{
+    self, Cluster,
+    http::Api,
+    mock::{self, Mock},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Effect {
@@ -40,7 +41,7 @@ impl State {
 pub(crate) struct Tap {
     pub(crate) kubeconfig: PathBuf,
     state: Arc<watch::Sender<State>>,
-    _task: AbortOnDropHandle<()>,
+    _server: Mock,
 }
 
 /// Applies until it is dropped.
@@ -57,19 +58,14 @@ impl Tap {
 
     /// Sends everything on through `api`.
     pub(crate) async fn over(cluster: &Cluster, api: Api) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let kubeconfig = kubeconfig(cluster, listener.local_addr().unwrap());
         let state = Arc::new(watch::Sender::new(State::default()));
         let shared = state.clone();
-        let task = tokio::spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
-                stream.set_nodelay(true).unwrap();
-                let (api, state) = (api.clone(), shared.clone());
-                let service = service_fn(move |request| relay(api.clone(), state.clone(), request));
-                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
-            }
-        });
-        Self { kubeconfig, state, _task: AbortOnDropHandle::new(task) }
+        let handler = move |request| {
+            relay(api.clone(), shared.clone(), request)
+                .map(|outcome| outcome.unwrap_or_else(|error| mock::reply(502, error.to_string())))
+        };
+        let server = Mock::serve(None, handler).await;
+        Self { kubeconfig: kubeconfig(cluster, server.address), state, _server: server }
     }
 
     /// Disturbs the requests whose `METHOD URI` contains `pattern`.
@@ -106,7 +102,7 @@ async fn relay(
     api: Api,
     state: Arc<watch::Sender<State>>,
     request: Request<Incoming>,
-) -> anyhow::Result<Response<UnsyncBoxBody<Bytes, hyper::Error>>> {
+) -> anyhow::Result<Response<mock::Body>> {
     let line = format!("{} {}", request.method(), request.uri());
     let (mut head, body) = request.into_parts();
     head.headers.remove(header::HOST);
@@ -118,17 +114,16 @@ async fn relay(
         state.send_modify(|state| state.caught.push(line.clone()));
     }
     if rejected {
-        let body = String::new().map_err(|never: Infallible| match never {});
-        return Ok(Response::builder().status(500).body(body.boxed_unsync())?);
+        return Ok(mock::reply(500, ""));
     }
     state.subscribe().wait_for(|state| !state.applies(Effect::Hold, &line)).await?;
 
     let (head, body) = api.send(request).await?.into_parts();
-    let start = (BodyStream::new(body), state.subscribe(), line);
-    let frames = stream::unfold(start, async |(mut frames, mut state, line)| {
-        let frame = frames.next().await?;
+    let start = (body.into_data_stream(), state.subscribe(), line);
+    let chunks = stream::unfold(start, async |(mut chunks, mut state, line)| {
+        let chunk = chunks.next().await?.ok()?;
         state.wait_for(|state| !state.applies(Effect::Stall, &line)).await.ok()?;
-        Some((frame, (frames, state, line)))
+        Some((chunk, (chunks, state, line)))
     });
-    Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()))
+    Ok(Response::from_parts(head, mock::streamed(chunks).into_body()))
 }

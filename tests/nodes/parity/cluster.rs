@@ -57,16 +57,24 @@ pub(super) async fn a_restart_and_a_total_outage(stage: &Stage) {
     excluded.carries(&NOT_READY).await;
 }
 
-pub(super) async fn a_stalled_lease_watch(stage: &Stage) {
-    let node = stage.node("unheard").await;
-    let _stall = stage.tap.add(Effect::Stall, "/leases?");
+pub(super) async fn stalled_watches(stage: &Stage) {
+    let (node, reporting) =
+        tokio::join!(stage.node("unheard"), stage.node_with("reporting", Beat::Status, json!({})));
+    let _leases = stage.tap.add(Effect::Stall, "/leases?");
     if stage.controller.is_stock() {
         return node.becomes("Unknown").await;
     }
-    let ready = async || node.condition("Ready")["status"] == "True";
-    lab::holds_for(GRACE * 3 / 2, "a node that renews stays Ready", ready).await;
-    let checks = r#"writegate_node_lifecycle_requests_total{outcome="ok",request="get_lease"}"#;
-    lab::until("the Lease is read live", async || stage.controller.metric(checks).await.is_some())
-        .await;
+    let _nodes = stage.tap.add(Effect::Stall, "/nodes?");
+    let ready =
+        async || [&node, &reporting].iter().all(|n| n.condition("Ready")["status"] == "True");
+    lab::holds_for(GRACE * 3 / 2, "nodes that are alive stay Ready", ready).await;
+    // One was saved by the live read of its Lease, the other by the condition on the verdict.
+    for labels in
+        [r#"outcome="ok",request="get_lease""#, r#"outcome="conflict",request="patch_node_status""#]
+    {
+        let series = format!("writegate_node_lifecycle_requests_total{{{labels}}}");
+        lab::until(&series, async || stage.controller.metric(&series).await.is_some()).await;
+    }
     node.assert_unharmed();
+    reporting.assert_unharmed();
 }
