@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{Response, StatusCode, Uri};
+use http::{Request, Response, StatusCode, Uri};
 use hyper::body::Body as _;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tracing::warn;
@@ -231,11 +231,11 @@ impl Gating {
         let request = &mut exchange.request;
         let declared = request.body().size_hint().upper();
         let size = declared.map_or(MAX_BODY, |size| size.min(MAX_BODY as u64) as usize);
-        let headers: usize = request.headers().values().map(|value| value.len()).sum();
-        let cost = (size + headers).max(MIN_HELD_COST);
+        let head = head_size(request);
+        let cost = (size + head).max(MIN_HELD_COST);
         let Ok(mut room) = self.held_bytes.try_acquire_many(cost as u32) else { return Ok(false) };
         let actual = body::buffer(request.body_mut(), MAX_BODY).await?.len();
-        drop(room.split(cost.saturating_sub((actual + headers).max(MIN_HELD_COST))));
+        drop(room.split(cost.saturating_sub((actual + head).max(MIN_HELD_COST))));
         *hold = Some((room, Counted::new(&self.metrics.held)));
         Ok(true)
     }
@@ -272,9 +272,19 @@ async fn unsent(exchange: Exchange, error: Option<DialError>, info: &RequestInfo
     Failure::unavailable(error).invite_retry(!info.is_node_status())
 }
 
-/// The apiserver, or something in front of it, gave up waiting. etcd may not have.
+/// About how much memory a request takes without its body.
+fn head_size<B>(request: &Request<B>) -> usize {
+    /// A header's place in the map.
+    const ENTRY: usize = 128;
+    let headers = request.headers().iter();
+    let uri = request.uri().path_and_query().map_or(0, |uri| uri.as_str().len());
+    uri + headers.map(|(name, value)| ENTRY + name.as_str().len() + value.len()).sum::<usize>()
+}
+
+/// The apiserver, or something in front of it, gave up waiting. etcd may not have. Even a 503
+/// proves nothing: some load balancers answer so when their own connection breaks.
 fn is_inconclusive(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 500 | 502 | 504)
+    status.is_server_error()
 }
 
 /// Has the apiserver abandon the write within `limit`. Of two values it takes the first.
@@ -287,4 +297,47 @@ fn cap_timeout(uri: &mut Uri, limit: Duration) -> Result<(), Failure> {
     let capped = format!("{}?timeout={}ms{rest}", uri.path(), limit.as_millis().max(1));
     *uri = capped.try_into().map_err(Failure::bad_request)?;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_part_of_a_head_counts_towards_the_memory_for_held_writes() {
+        let long = "x".repeat(50_000);
+        let many = (0..1000).fold(Request::builder(), |request, _| request.header("a", ""));
+        for request in [
+            Request::builder().uri(format!("/?{long}")),
+            Request::builder().header(&long, ""),
+            Request::builder().header("a", &long),
+            many,
+        ] {
+            assert!(head_size(&request.body(()).unwrap()) >= long.len());
+        }
+    }
+
+    #[test]
+    fn any_server_error_leaves_a_write_in_doubt() {
+        for (status, doubt) in [(201, false), (409, false), (429, false), (500, true), (503, true)]
+        {
+            assert_eq!(is_inconclusive(status.try_into().unwrap()), doubt, "{status}");
+        }
+    }
+
+    #[test]
+    fn the_cap_only_ever_shortens_a_timeout() {
+        for (query, capped) in [
+            ("", "?timeout=2000ms"),
+            ("?timeout=1s", "?timeout=1s"),
+            ("?timeout=0s", "?timeout=2000ms&timeout=0s"),
+            ("?timeout=-1s", "?timeout=2000ms&timeout=-1s"),
+            ("?timeout=&timeout=1s", "?timeout=2000ms&timeout=&timeout=1s"),
+            ("?t%69meout=1m&timeout=1s", "?timeout=2000ms&t%69meout=1m&timeout=1s"),
+        ] {
+            let mut uri = format!("/api{query}").parse().unwrap();
+            assert!(cap_timeout(&mut uri, Duration::from_secs(2)).is_ok());
+            assert_eq!(uri.to_string(), format!("/api{capped}"));
+        }
+    }
 }
