@@ -15,6 +15,8 @@ mod sighting;
 #[cfg(test)]
 mod tests;
 mod timings;
+#[cfg(test)]
+mod world;
 
 use std::time::Duration;
 
