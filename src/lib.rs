@@ -7,6 +7,8 @@
 
 #[doc(hidden)]
 pub mod commands;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod pause;
 
 mod clock;

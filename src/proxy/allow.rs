@@ -33,7 +33,7 @@ struct Rule {
 struct Choice(Vec<String>);
 
 impl Rules {
-    pub(super) fn permit(&self, info: &RequestInfo<'_>) -> bool {
+    pub(crate) fn permit(&self, info: &RequestInfo<'_>) -> bool {
         let Some(target) = info.target.filter(|_| !info.verb.is_empty()) else { return false };
         self.0.iter().any(|rule| {
             // As in RBAC, a rule for a resource does not reach its subresources.
@@ -51,7 +51,7 @@ impl Rules {
     }
 
     /// The rule that would let this write, and its like in the same namespace, through.
-    pub(super) fn suggest(info: &RequestInfo<'_>) -> Option<String> {
+    pub(crate) fn suggest(info: &RequestInfo<'_>) -> Option<String> {
         let target = info.target?;
         let slash = if target.subresource.is_empty() { "" } else { "/" };
         let resource = format!("{}{slash}{}", target.resource, target.subresource);
