@@ -3,13 +3,10 @@
 use serde_json::json;
 
 use crate::lab::{
-    LEASE_DURATION, Process, Replica, Scene,
+    ENDLESS, LEASE_DURATION, Process, Replica, Scene,
     controllers::{TIMINGS, Work, go_build},
     holds_for, unique, until,
 };
-
-/// So long that a takeover within a test's patience can only follow a release.
-const ENDLESS: &str = "--leader-elect-lease-duration=1h";
 
 /// A controller manager that elects, and does nothing that other tests would notice.
 pub(crate) fn idle_manager(scene: &Scene<'_>, host: &Replica) -> Process {

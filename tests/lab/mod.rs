@@ -23,7 +23,8 @@ pub use self::{
     process::{Port, Process, Sandbox},
     scene::{Replica, Scene},
     sidecar::{
-        LEASE_DURATION, REJECTIONS, RENEW_DEADLINE, RETRY_PERIOD, Sidecar, metric, writegate,
+        ENDLESS, LEASE_DURATION, REJECTIONS, RENEW_DEADLINE, RETRY_PERIOD, Sidecar, metric,
+        writegate,
     },
     wait::{PATIENCE, holds_for, until, until_some, within},
 };

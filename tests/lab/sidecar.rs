@@ -17,6 +17,9 @@ pub const LEASE_DURATION: Duration = Duration::from_secs(5);
 pub const RENEW_DEADLINE: Duration = Duration::from_secs(3);
 pub const RETRY_PERIOD: Duration = Duration::from_millis(500);
 
+/// So long that a takeover within a test's patience can only follow a release.
+pub const ENDLESS: &str = "--leader-elect-lease-duration=1h";
+
 pub const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
 
 /// The `writegate` binary. Cargo builds none for an example, which then plays the part itself.

@@ -8,13 +8,10 @@ use std::sync::{
 use serde_json::json;
 
 use crate::lab::{
-    Fault, LEASE_DURATION, RETRY_PERIOD, Replica, Scene, holds_for, http,
+    ENDLESS, Fault, LEASE_DURATION, RETRY_PERIOD, Replica, Scene, holds_for, http,
     mock::{self, Mock},
     until,
 };
-
-/// So long that a takeover within a test's patience can only follow a release.
-const ENDLESS: &str = "--leader-elect-lease-duration=1h";
 
 async fn exits_because(replica: &Replica, why: &str) {
     assert_eq!(replica.process.exited().await.code(), Some(1));

@@ -1,0 +1,102 @@
+//! A write that the apiserver has accepted, and that is still in admission when the Lease moves.
+
+use std::{sync::Arc, time::Duration};
+
+use base64::prelude::*;
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use crate::lab::{
+    Scene, holds_for,
+    mock::{Mock, reply},
+    until, within,
+};
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Webhook {
+    Unused,
+    Probed,
+    Stalling,
+    Released,
+}
+
+#[tokio::test]
+async fn a_capped_write_is_abandoned_where_an_uncapped_one_commits_under_the_successor() {
+    let (uncapped, capped) = tokio::join!(strand(false), strand(true));
+    until("the uncapped write commits", async || uncapped.0.exists("slow").await).await;
+    holds_for(Duration::from_secs(2), "the capped one does not", async || {
+        !capped.0.exists("slow").await
+    })
+    .await;
+}
+
+/// Returns once a successor leads and the webhook has let the old leader's write go.
+async fn strand(cap: bool) -> (Scene<'static>, impl Sized) {
+    let scene = Scene::shared().await;
+    let webhook = watch::Sender::new(Webhook::Unused);
+    let mock = install(&scene, webhook.clone()).await;
+    let leader = scene.leader(&["--on-loss=standby", &format!("--cap-write-timeout={cap}")]).await;
+    let successor = scene.standby(&[]).await;
+
+    // The client's own timeout must not lift the cap.
+    let (api, path) = (leader.api(), format!("{}?timeout=50s", scene.config_maps()));
+    let write = async {
+        // On a busy machine the gate may be closed, or the cap may run out, before the webhook.
+        while *webhook.borrow() < Webhook::Stalling {
+            api.post(&path, &json!({"metadata": {"name": "slow"}})).await;
+        }
+    };
+    // The partition keeps the sidecar's reset from telling the apiserver to stop.
+    let partition = async {
+        webhook.subscribe().wait_for(|&state| state == Webhook::Stalling).await.unwrap();
+        leader.link.partition();
+    };
+    within("the write is stranded", futures::future::join(write, partition)).await;
+    successor.reaches("leading").await;
+    assert!(!scene.exists("slow").await);
+    webhook.send_replace(Webhook::Released);
+    (scene, (mock, leader))
+}
+
+/// Registers a webhook that stalls the ConfigMap `slow`, and waits until it is being called.
+async fn install(scene: &Scene<'_>, state: watch::Sender<Webhook>) -> Mock {
+    let (ca, shared) = (&scene.cluster.ca, Arc::new(state.clone()));
+    let pem = ca.issue("webhook", None, &["127.0.0.1"]);
+    let mock = Mock::serve(Some((&pem, "h2")), move |request| {
+        let state = shared.clone();
+        async move {
+            let body = request.into_body().collect().await.unwrap_or_default().to_bytes();
+            let mut review: Value = serde_json::from_slice(&body).unwrap_or_default();
+            if review["request"]["name"] == "slow" {
+                state.send_replace(Webhook::Stalling);
+                let _ = state.subscribe().wait_for(|&state| state == Webhook::Released).await;
+            } else {
+                state.send_replace(Webhook::Probed);
+            }
+            review["response"] = json!({"uid": review["request"]["uid"], "allowed": true});
+            reply(200, review.to_string())
+        }
+    })
+    .await;
+    let url = format!("https://{}/", mock.address);
+    let configuration = json!({"metadata": {"name": scene.namespace}, "webhooks": [{
+        "name": "slow.writegate.io", "admissionReviewVersions": ["v1"], "sideEffects": "None",
+        "timeoutSeconds": 30, "failurePolicy": "Ignore",
+        "clientConfig": {"url": url, "caBundle": BASE64_STANDARD.encode(&ca.pem.cert)},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": scene.namespace}},
+        "rules": [{
+            "operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"],
+            "resources": ["configmaps"],
+        }],
+    }]});
+    let path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+    scene.api.post(path, &configuration).await.ok();
+    let probe = format!("{}?dryRun=All", scene.config_maps());
+    until("the webhook is called", async || {
+        scene.api.post(&probe, &json!({"metadata": {"name": "probe"}})).await;
+        *state.borrow() == Webhook::Probed
+    })
+    .await;
+    mock
+}

@@ -1,0 +1,164 @@
+//! Three sidecars whose clients write without pause and ignore leadership, under random faults.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::{task::JoinSet, time::sleep};
+
+use crate::{
+    history::History,
+    knob,
+    lab::{Cluster, ClusterOptions, Fault, Replica, Scene, http::Api, until, until_some},
+};
+
+const NAMES: [&str; 3] = ["a", "b", "c"];
+const WRITERS: usize = 4;
+const FLAGS: [&str; 4] = [
+    "--on-loss=standby",
+    "--leader-elect-lease-duration=3s",
+    "--leader-elect-renew-deadline=1500ms",
+    "--leader-elect-retry-period=300ms",
+];
+
+#[derive(Clone, Copy, Debug)]
+enum Blow {
+    /// On the leader's link, until a successor has the Lease.
+    Cut(Fault),
+    /// On the leader's link, for about as long as it takes the gate to close.
+    Flicker(Fault),
+    Sever,
+    Freeze,
+    Kill,
+    Terminate,
+    RestartApiserver,
+    RestartEtcd,
+}
+
+/// One round of every blow. `FAULT_TAKEOVERS=200` goes on until there have been that many, and
+/// `FAULT_SEED` repeats an order of blows.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn no_write_commits_after_a_successor_took_the_lease() {
+    let wanted = knob("FAULT_TAKEOVERS").unwrap_or(1);
+    let seed = knob("FAULT_SEED").unwrap_or_else(|| fastrand::u64(..));
+    println!("FAULT_SEED={seed}");
+    let mut random = fastrand::Rng::with_seed(seed);
+
+    let apiserver_args = History::APISERVER_ARGS.map(str::to_owned).into();
+    let cluster = Cluster::start_with(ClusterOptions { etcd: None, apiserver_args }).await;
+    let scene = Scene::on(&cluster).await;
+    let history = History::begin(&scene).await;
+    let (mut replicas, mut writers) = (Vec::new(), JoinSet::new());
+    for name in NAMES {
+        scene.create(&scene.api, name).await.ok();
+        let own = [format!("--identity={name}"), format!("--pause-writes={}", name != "a")];
+        let replica = scene.replica(&[&FLAGS[..], &[&own[0], &own[1]]].concat()).await;
+        let (api, path) = (replica.api(), format!("{}/{name}", scene.config_maps()));
+        for writer in 0..WRITERS {
+            writers.spawn(write(if writer == 0 { api.http1() } else { api.clone() }, path.clone()));
+        }
+        replicas.push(replica);
+    }
+
+    let (mut last, mut takeovers) = (None, 0);
+    for round in 0.. {
+        for blow in deck(round, &mut random) {
+            let leader = until_some("somebody leads", async || leader(&replicas).await).await;
+            takeovers += u64::from(last.replace(leader).is_some_and(|last| last != leader));
+            let bystander = &replicas[(leader + random.usize(1..3)) % 3].link;
+            bystander.set(Fault::Delay(Duration::from_millis(random.u64(..100))));
+            sleep(Duration::from_millis(random.u64(100..400))).await;
+            println!("{blow:?} while {} leads", NAMES[leader]);
+            strike(blow, &scene, &replicas[leader], &mut random).await;
+            bystander.heal();
+        }
+        if takeovers >= wanted {
+            break;
+        }
+    }
+    // Whatever the last blow stranded needs time to land.
+    sleep(Duration::from_secs(1)).await;
+    assert!(writers.try_join_next().is_none(), "a writer stopped");
+    writers.shutdown().await;
+    for replica in replicas {
+        assert!(replica.process.is_running() && !replica.process.log().contains("panicked"));
+    }
+
+    let verdict = history.check().await;
+    println!("{} takeovers, {} committed writes", verdict.takeovers, verdict.writes);
+    assert!(verdict.strays.is_empty(), "a second writer: {:#?}", verdict.strays);
+    assert!(verdict.takeovers >= wanted && verdict.writers > 1, "too little happened: {verdict:?}");
+}
+
+fn deck(round: usize, random: &mut fastrand::Rng) -> Vec<Blow> {
+    let slow = Fault::Delay(Duration::from_millis(random.u64(800..2500)));
+    let cuts = [Fault::Partition, Fault::LoseReplies, Fault::Refuse, slow];
+    let mut deck = cuts.map(Blow::Cut).to_vec();
+    deck.push(Blow::Flicker(cuts[random.usize(..cuts.len())]));
+    deck.extend([Blow::Sever, Blow::Freeze, Blow::Kill, Blow::Terminate]);
+    // These take long and seldom move the Lease, so most rounds have more of the sharpest instead.
+    deck.extend(match round % 8 {
+        0 => [Blow::RestartApiserver, Blow::RestartEtcd],
+        _ => [Blow::Freeze, Blow::Cut(Fault::Partition)],
+    });
+    random.shuffle(&mut deck);
+    deck
+}
+
+async fn strike(blow: Blow, scene: &Scene<'_>, leader: &Replica, random: &mut fastrand::Rng) {
+    let before = transitions(scene).await;
+    let takeover = until("the Lease changes hands", async || transitions(scene).await > before);
+    match blow {
+        Blow::Cut(fault) => {
+            leader.link.set(fault);
+            takeover.await;
+        }
+        Blow::Flicker(fault) => {
+            leader.link.set(fault);
+            sleep(Duration::from_millis(random.u64(1000..3000))).await;
+        }
+        Blow::Sever => leader.link.sever(),
+        Blow::Freeze => {
+            leader.process.freeze();
+            takeover.await;
+            leader.process.thaw();
+        }
+        Blow::Kill => leader.process.restart(),
+        Blow::Terminate => {
+            leader.process.terminate();
+            leader.process.exited().await;
+            leader.process.restart();
+        }
+        Blow::RestartApiserver => scene.cluster.apiserver.restart(),
+        Blow::RestartEtcd => scene.cluster.etcd.restart(),
+    }
+    leader.link.heal();
+    leader.ready().await;
+    scene.cluster.ready().await;
+}
+
+async fn leader(replicas: &[Replica]) -> Option<usize> {
+    for (index, replica) in replicas.iter().enumerate() {
+        if replica.is("leading").await {
+            return Some(index);
+        }
+    }
+    None
+}
+
+async fn transitions(scene: &Scene<'_>) -> u64 {
+    until_some("the Lease can be read", async || {
+        let reply = scene.api.try_call("GET", &scene.lease_path(), &Value::Null).await.ok()?;
+        reply.json()["spec"]["leaseTransitions"].as_u64()
+    })
+    .await
+}
+
+/// Each write changes the object, so each one that commits gets a revision of its own.
+async fn write(api: Api, path: String) {
+    loop {
+        let change = json!({"data": {"nonce": fastrand::u64(..).to_string()}});
+        if !api.try_call("PATCH", &path, &change).await.is_ok_and(|reply| reply.status == 200) {
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+}

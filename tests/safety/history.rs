@@ -1,0 +1,89 @@
+//! Judges a run by etcd's own order of events, which no clock and no sidecar has a say in.
+//!
+//! An object's `resourceVersion` is the etcd revision that wrote it. Each candidate writes only
+//! the ConfigMap that has its identity for a name.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+
+use crate::lab::Scene;
+
+const END: &str = "end-of-history";
+
+pub(crate) struct History<'a> {
+    scene: &'a Scene<'a>,
+    /// Watches on the Leases and the ConfigMaps, from before there were any.
+    watches: [String; 2],
+}
+
+#[derive(Debug)]
+pub(crate) struct Verdict {
+    pub(crate) takeovers: u64,
+    pub(crate) writes: usize,
+    pub(crate) writers: usize,
+    /// The writes that committed while the Lease did not name their author.
+    pub(crate) strays: Vec<String>,
+}
+
+impl<'a> History<'a> {
+    /// Has etcd keep every revision, and watches read from there.
+    pub(crate) const APISERVER_ARGS: [&'static str; 2] =
+        ["--etcd-compaction-interval=0", "--watch-cache=false"];
+
+    pub(crate) async fn begin(scene: &'a Scene<'a>) -> Self {
+        let leases = scene.api.watch_path(&scene.leases()).await;
+        Self { scene, watches: [leases, scene.api.watch_path(&scene.config_maps()).await] }
+    }
+
+    pub(crate) async fn check(self) -> Verdict {
+        let [leases, config_maps] = &self.watches;
+        let holders = self.replay(leases, |event| &event["object"]["spec"]["holderIdentity"]).await;
+        let writes = self.replay(config_maps, |event| match event["type"].as_str() {
+            Some("MODIFIED") => &event["object"]["metadata"]["name"],
+            _ => &Value::Null,
+        });
+        judge(&holders, &writes.await)
+    }
+
+    /// One field of every event so far, by revision.
+    async fn replay(&self, watch: &str, field: fn(&Value) -> &Value) -> BTreeMap<u64, String> {
+        let (api, (collection, _)) = (&self.scene.api, watch.split_once('?').unwrap());
+        api.post(collection, &json!({"metadata": {"name": END}})).await.ok();
+        let (mut events, mut found) = (api.stream(watch).await, BTreeMap::new());
+        loop {
+            let event = events.event().await;
+            assert_ne!(event["type"], "ERROR", "{event}");
+            let metadata = &event["object"]["metadata"];
+            if metadata["name"] == END {
+                return found;
+            }
+            let revision = metadata["resourceVersion"].as_str().unwrap().parse().unwrap();
+            found.extend(field(&event).as_str().map(|value| (revision, value.to_owned())));
+        }
+    }
+}
+
+fn judge(holders: &BTreeMap<u64, String>, writes: &BTreeMap<u64, String>) -> Verdict {
+    let stray = |(revision, writer): (&u64, &String)| {
+        let holder = holders.range(..revision).next_back().map_or("", |(_, holder)| holder);
+        (holder != writer).then(|| format!("{writer} wrote revision {revision} under {holder:?}"))
+    };
+    let mut reigns: Vec<_> = holders.values().filter(|holder| !holder.is_empty()).collect();
+    reigns.dedup();
+    Verdict {
+        takeovers: reigns.len().saturating_sub(1) as u64,
+        writes: writes.len(),
+        writers: writes.values().collect::<BTreeSet<_>>().len(),
+        strays: writes.iter().filter_map(stray).collect(),
+    }
+}
+
+#[test]
+fn a_write_is_stray_before_the_claim_after_a_release_and_under_a_successor() {
+    let by_revision = |events: &[(u64, &str)]| events.iter().map(|&(r, s)| (r, s.into())).collect();
+    let holders = by_revision(&[(2, "a"), (4, "a"), (6, ""), (8, "b")]);
+    let writes = by_revision(&[(1, "a"), (3, "a"), (5, "a"), (7, "a"), (9, "b"), (10, "a")]);
+    let verdict = judge(&holders, &writes);
+    assert_eq!((verdict.takeovers, verdict.strays.len()), (1, 3), "{verdict:?}");
+}

@@ -1,0 +1,167 @@
+//! Surroundings that misbehave never open the gate, starve the election or cause a panic.
+
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+};
+
+use bytes::Bytes;
+use http::{Method, Request, Response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use rustix::process::{Resource, getrlimit};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    lab::{
+        self, Fault, Scene, Sidecar,
+        mock::{self, Mock, reply},
+        until, within,
+    },
+    limit,
+};
+
+async fn is_renewed(scene: &Scene<'_>) {
+    let version = async || scene.lease().await["metadata"]["resourceVersion"].take();
+    let before = version().await;
+    until("the Lease is renewed", async || version().await != before).await;
+}
+
+fn is_unharmed(sidecar: &Sidecar) {
+    assert!(sidecar.process.is_running() && !sidecar.process.log().contains("panicked"));
+}
+
+#[tokio::test]
+async fn stalled_handshakes_lose_their_slots_and_leave_descriptors_for_the_election() {
+    let scene = Scene::shared().await;
+    let (sandbox, link) = (&scene.cluster.sandbox, scene.cluster.link());
+    let mut command = sandbox.command("sh");
+    command.args(["-c", r#"ulimit -n 128 && ulimit -d 524288 && exec "$@""#, "sh"]);
+    command.arg(lab::writegate()).args(["proxy", "--lease", &scene.lease_name(), "--kubeconfig"]);
+    command.arg(scene.cluster.kubeconfig(&scene.user, link.address()));
+    let leader = Sidecar::launch(sandbox, command).await;
+    leader.reaches("leading").await;
+
+    let mut stalled = Vec::new();
+    for _ in 0..200 {
+        let mut client = TcpStream::connect(leader.address()).await.unwrap();
+        // The start of a TLS record.
+        let _ = client.write_all(&[0x16, 3, 1]).await;
+        stalled.push(client);
+    }
+    leader.process.logged("the limit of 32 is reached").await;
+    let dialled = link.connections();
+    link.set(Fault::Refuse);
+    until("the election dials", async || link.connections() > dialled).await;
+    link.heal();
+    is_renewed(&scene).await;
+    for mut client in stalled {
+        let _ = within("it is dropped", client.read_to_end(&mut Vec::new())).await;
+    }
+    scene.can_write(&leader).await;
+    assert!(!leader.process.log().contains("Too many open files"));
+}
+
+#[tokio::test]
+async fn without_descriptors_the_gate_closes_and_with_them_it_reopens() {
+    let scene = Scene::shared().await;
+    let leader = scene.leader(&[]).await;
+    let (api, term) = (leader.api(), scene.term().await);
+    api.get("/version").await;
+
+    limit(&leader.process, Resource::Nofile, Some(0));
+    let _unaccepted = TcpStream::connect(leader.address()).await.unwrap();
+    leader.process.logged("cannot accept a connection").await;
+    leader.link.sever();
+    until("writes are rejected", async || scene.create(&api, "starved").await.is_rejection()).await;
+
+    limit(&leader.process, Resource::Nofile, getrlimit(Resource::Nofile).current);
+    scene.can_write(&leader).await;
+    assert_eq!(scene.term().await, term);
+    is_unharmed(&leader);
+}
+
+#[tokio::test]
+async fn a_term_that_could_not_be_saved_is_not_resumed() {
+    let scene = Scene::shared().await;
+    let host = scene.host(&[]).await;
+    // Permissions do not stop root, but a folder in the place of the draft does.
+    fs::create_dir(host.state_dir.join(".term.json.new")).unwrap();
+    let set_mode = |mode| fs::set_permissions(&host.state_dir, PermissionsExt::from_mode(mode));
+    set_mode(0o555).unwrap();
+    let lease = json!({"spec": {"holderIdentity": "controller", "leaseDurationSeconds": 600}});
+    let wins = async || host.api().put(&scene.lease_path(), &lease).await.status == 200;
+    until("the controller leads", wins).await;
+    host.process.logged("will not survive a restart").await;
+    scene.can_write(&host).await;
+
+    host.process.kill();
+    scene.edit_lease(json!({"leaseDurationSeconds": 3600})).await;
+    host.process.restart();
+    host.ready().await;
+    until("it has read the Lease", async || host.leader().await["holder"] == "controller").await;
+    assert!(!wins().await);
+    scene.cannot_write(&host).await;
+    is_unharmed(&host);
+    set_mode(0o755).unwrap();
+}
+
+const KINDS_OF_GARBAGE: usize = 9;
+
+/// Shows a free Lease, so as to be sent claims, and answers those with anything but a success.
+async fn garbage(request: Request<Incoming>, claims: Arc<AtomicUsize>) -> Response<mock::Body> {
+    let lease = |spec| json!({"metadata": {"uid": "u", "resourceVersion": "1"}, "spec": spec});
+    if request.method() == Method::GET {
+        return reply(200, lease(json!({"leaseTransitions": i32::MAX})).to_string());
+    }
+    let body = request.into_body().collect().await.unwrap_or_default().to_bytes();
+    let claim = serde_json::from_slice::<Value>(&body).unwrap_or_default();
+    match claims.fetch_add(1, SeqCst) % KINDS_OF_GARBAGE {
+        0 => reply(200, ""),
+        1 => reply(200, "<html>Welcome</html>"),
+        2 => reply(200, "[".repeat(100_000)),
+        3 => reply(200, body.slice(..body.len() / 2)),
+        4 => reply(200, json!({"spec": claim["spec"]}).to_string()),
+        5 => reply(200, lease(json!({"holderIdentity": "rival"})).to_string()),
+        6 => reply(200, lease(json!({"leaseDurationSeconds": -1, "renewTime": 7})).to_string()),
+        7 => reply(500, body),
+        _ => mock::streamed(futures::stream::repeat(Bytes::from(vec![b' '; 1 << 16]))),
+    }
+}
+
+#[tokio::test]
+async fn a_garbage_upstream_never_opens_the_gate() {
+    let scene = Scene::shared().await;
+    let pem = scene.cluster.ca.issue("garbage", None, &["127.0.0.1"]);
+    let counts = [(); 2].map(|()| Arc::new(AtomicUsize::new(0)));
+    let [claims, dials] = counts.clone();
+    let http = Mock::serve(Some((&pem, "h2")), move |r| garbage(r, claims.clone())).await;
+    let noise = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let addresses = [http.address, noise.local_addr().unwrap()];
+    let _noise = AbortOnDropHandle::new(tokio::spawn(async move {
+        while let Ok((mut client, _)) = noise.accept().await {
+            dials.fetch_add(1, SeqCst);
+            let bytes: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(4096).collect();
+            let _ = client.write_all(&bytes).await;
+        }
+    }));
+
+    for (address, count) in addresses.into_iter().zip(counts) {
+        let kubeconfig = scene.cluster.kubeconfig(&scene.user, address);
+        let sidecar = scene.sidecar_with(&kubeconfig, &["--leader-elect-retry-period=100ms"]).await;
+        limit(&sidecar.process, Resource::Data, Some(512 << 20));
+        until("it has had all kinds", async || count.load(SeqCst) > 2 * KINDS_OF_GARBAGE).await;
+        scene.cannot_write(&sidecar).await;
+        assert_eq!(sidecar.metric("writegate_terms_total").await, 0.0);
+        is_unharmed(&sidecar);
+    }
+}

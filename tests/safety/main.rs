@@ -1,0 +1,28 @@
+//! The evidence behind docs/safety.md that needs the real binary. Runs are short unless an
+//! environment variable asks for more.
+
+#[path = "../lab/mod.rs"]
+mod lab;
+
+mod accepted;
+mod faults;
+mod history;
+mod hostile;
+mod ipv6;
+mod overload;
+mod paths;
+mod soak;
+
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+
+/// The number in the environment variable `name`, if it is set.
+fn knob(name: &str) -> Option<u64> {
+    let value = std::env::var(name).ok()?;
+    Some(value.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {value:?}")))
+}
+
+/// Sets a running process's soft limit.
+fn limit(process: &lab::Process, resource: Resource, current: Option<u64>) {
+    let limit = Rlimit { current, ..getrlimit(resource) };
+    prlimit(Pid::from_raw(process.pid() as i32), resource, limit).unwrap();
+}

@@ -1,0 +1,154 @@
+//! More than the limits allow, sent to a sidecar that cannot allocate more than 512 MiB.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::Request;
+use rustix::process::Resource;
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    task::JoinSet,
+};
+
+use crate::{
+    knob,
+    lab::{
+        Fault, Replica, Scene, Sidecar, holds_for,
+        http::{Api, Reply},
+        mock::Mock,
+        until, within,
+    },
+    limit,
+};
+
+fn cap_memory(sidecar: &Sidecar) {
+    limit(&sidecar.process, Resource::Data, Some(512 << 20));
+}
+
+/// A sidecar that holds writes.
+async fn recovering(scene: &Scene<'_>) -> Replica {
+    let leader = scene.leader(&["--pause-writes"]).await;
+    cap_memory(&leader);
+    leader.link.set(Fault::Refuse);
+    leader.reaches("recovering").await;
+    leader
+}
+
+/// Sends `count` requests at once, over one connection.
+fn flood(
+    api: &Api,
+    count: usize,
+    method: &'static str,
+    path: &str,
+    body: &Value,
+) -> JoinSet<Reply> {
+    let request = |_| {
+        let (api, path, body) = (api.clone(), path.to_owned(), body.clone());
+        async move { api.try_call(method, &path, &body).await.unwrap() }
+    };
+    (0..count).map(request).collect()
+}
+
+async fn next(replies: &mut JoinSet<Reply>) -> Reply {
+    within("one is refused", replies.join_next()).await.unwrap().unwrap()
+}
+
+#[tokio::test]
+async fn held_writes_are_bounded_in_size_and_in_number() {
+    let scene = Scene::shared().await;
+    let leader = recovering(&scene).await;
+    let held = async || leader.metric("writegate_writes_held").await as usize;
+    // With its head, each large one takes a little more than 2 MiB of the 64.
+    let mut cases = vec![(json!("x".repeat(2 << 20)), 31)];
+    cases.extend(knob("FULL_LOAD").map(|_| (json!({}), 8192)));
+    for (body, room) in cases {
+        let mut writes = flood(&leader.api(), room + 3, "POST", &scene.config_maps(), &body);
+        for _ in 0..3 {
+            assert!(next(&mut writes).await.is_rejection());
+        }
+        until("the others are held", async || held().await == room).await;
+        println!("{room} held writes: {} kB", leader.process.kilobytes("VmHWM"));
+        writes.shutdown().await;
+        until("clients that leave make room", async || held().await == 0).await;
+    }
+    leader.link.heal();
+    scene.can_write(&leader).await;
+}
+
+#[tokio::test]
+async fn a_body_or_a_head_that_is_too_large_is_refused() {
+    let scene = Scene::shared().await;
+    let leader = recovering(&scene).await;
+    let path = scene.config_maps();
+    for (method, size) in [("POST", 3 << 20), ("GET", 16 << 10)] {
+        let request = Request::builder().method(method).uri(&path);
+        let request = request.body(Bytes::from(vec![b' '; size + 1])).unwrap();
+        let response = within("it is refused", leader.api().send(request)).await.unwrap();
+        assert_eq!(response.status(), 413, "{method}");
+    }
+
+    let mut client = leader.api().http1().connect().await.unwrap();
+    let mut head = b"GET /version HTTP/1.1\r\nx-padding: ".to_vec();
+    head.resize(1 << 20, b'x');
+    client.write_all(&head).await.unwrap();
+    client.flush().await.unwrap();
+    let mut answer = [0; 12];
+    within("it is refused", client.read_exact(&mut answer)).await.unwrap();
+    assert_eq!(&answer, b"HTTP/1.1 431");
+}
+
+/// `FULL_LOAD=1` adds the two large limits.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn each_class_of_request_has_a_limit_of_its_own() {
+    let scene = Scene::shared().await;
+    let pem = scene.cluster.ca.issue("silent", None, &["127.0.0.1"]);
+    let silent = Mock::serve(Some((&pem, "h2")), |_| std::future::pending()).await;
+    let kubeconfig = scene.cluster.kubeconfig(&scene.user, silent.address);
+    let sidecar = scene.sidecar_with(&kubeconfig, &["--allow=events"]).await;
+    cap_memory(&sidecar);
+
+    let mut classes = vec![("GET", "", 2_000)];
+    if knob("FULL_LOAD").is_some() {
+        classes.extend([("POST", "", 12_000), ("GET", "?watch=true", 16_000)]);
+    }
+    let (api, mut open) = (sidecar.api(), Vec::new());
+    for (method, query, room) in classes {
+        let path = format!("/api/v1/namespaces/default/events{query}");
+        let mut requests = flood(&api, room + 1, method, &path, &Value::Null);
+        let refusal = next(&mut requests).await;
+        assert_eq!(refusal.status, 429, "{refusal:?}");
+        assert!(refusal.text().contains("too many requests of this kind"), "{refusal:?}");
+        assert!(requests.try_join_next().is_none());
+        println!("and {room} of {method} {path}: {} kB", sidecar.process.kilobytes("VmHWM"));
+        open.push(requests);
+    }
+}
+
+#[tokio::test]
+async fn readers_that_do_not_read_hold_up_nobody_else() {
+    const STUCK: u64 = 40;
+    let scene = Scene::shared().await;
+    let leader = scene.leader(&[]).await;
+    cap_memory(&leader);
+    let (term, before) = (scene.term().await, leader.process.kilobytes("VmHWM"));
+    let watch = scene.api.watch_path(&scene.config_maps()).await;
+    let (api, mut stuck) = (leader.api(), Vec::new());
+    for _ in 0..STUCK {
+        stuck.push(api.stream(&watch).await);
+    }
+    // Each of them is offered 4 MB.
+    let data = json!({"padding": "x".repeat(500_000)});
+    for index in 0..8 {
+        let object = json!({"metadata": {"name": format!("large-{index}")}, "data": data});
+        scene.api.post(&scene.config_maps(), &object).await.ok();
+    }
+    assert!(leader.api().get(&scene.config_maps()).await.body.len() > 4_000_000);
+    scene.can_write(&leader).await;
+    holds_for(Duration::from_secs(2), "each costs under 1.5 MB", async || {
+        leader.process.kilobytes("VmHWM") < before + STUCK * 1500
+    })
+    .await;
+    println!("{} kB for each", (leader.process.kilobytes("VmHWM") - before) / STUCK);
+    assert_eq!(scene.term().await, term);
+}

@@ -1,0 +1,131 @@
+//! The classifier against the real apiserver: nothing that passes a closed gate has an effect.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
+use bytes::Bytes;
+use http::Request;
+use serde_json::json;
+
+use crate::lab::{
+    Replica, Scene,
+    http::Api,
+    mock::{Mock, reply},
+    within,
+};
+
+#[tokio::test]
+async fn no_odd_path_reaches_a_container_through_a_closed_gate() {
+    let scene = Scene::shared().await;
+    let sessions = Arc::new(AtomicUsize::new(0));
+    let _kubelet = pod_on_a_node(&scene, sessions.clone()).await;
+    let standby = closed(&scene).await;
+
+    let (mut tried, mut effective) = (0, 0);
+    for word in ["exec", "attach", "portforward"] {
+        for path in disguises(&scene.namespace, word) {
+            for upgrade in [false, true] {
+                let before = sessions.load(SeqCst);
+                get(&standby.api(), &path, upgrade).await;
+                assert_eq!(sessions.load(SeqCst), before, "{path} passed the gate");
+                get(&scene.api, &path, upgrade).await;
+                effective += usize::from(sessions.load(SeqCst) > before);
+                tried += 1;
+            }
+        }
+    }
+    println!("{effective} of {tried} requests open a session when sent directly");
+    assert!(effective >= 12, "only {effective} would have had an effect anyway");
+}
+
+#[tokio::test]
+async fn no_safe_method_is_talked_into_a_write() {
+    let scene = Scene::shared().await;
+    let before = scene.create(&scene.api, "subject").await.ok();
+    let standby = closed(&scene).await;
+    let (api, subject) = (standby.api(), format!("{}/subject", scene.config_maps()));
+    let mut passed = 0;
+    for method in ["GET", "HEAD", "OPTIONS", "TRACE", "get", "delete"] {
+        for tail in ["", "/", "?_method=DELETE", "?verb=delete&watch=false", "/../subject"] {
+            let request = (Request::builder().method(method).uri(format!("{subject}{tail}")))
+                .header("x-http-method-override", "DELETE")
+                .header("x-method-override", "DELETE")
+                .header("content-type", "application/merge-patch+json")
+                .body(Bytes::from(r#"{"data":{"changed":"yes"}}"#));
+            let response = within("it is answered", api.send(request.unwrap())).await;
+            passed += usize::from(response.is_ok_and(|response| response.status() == 200));
+        }
+    }
+    assert!(passed > 0);
+    assert_eq!(scene.api.get(&subject).await.ok(), before);
+}
+
+/// A standby behind a Lease that will not expire.
+async fn closed(scene: &Scene<'_>) -> Replica {
+    let spec = json!({"holderIdentity": "rival", "leaseDurationSeconds": 3600});
+    scene.api.post(&scene.leases(), &json!({"metadata": {"name": scene.name}, "spec": spec})).await;
+    scene.standby(&[]).await
+}
+
+fn disguises(namespace: &str, word: &str) -> Vec<String> {
+    let escaped = format!("%{:02x}{}", word.as_bytes()[0], &word[1..]);
+    let (pods, upper) = (format!("namespaces/{namespace}/pods"), word.to_uppercase());
+    let paths = [
+        format!("/api/v1/{pods}/p/{word}"),
+        format!("/api/v1/{pods}/p/{word}/"),
+        format!("/api/v1/{pods}/p/{word}//"),
+        format!("/api/v1/{pods}/p/{word}/."),
+        format!("/api/v1/{pods}/p/{word}/log"),
+        format!("/api/v1/{pods}/p/{word}/../log"),
+        format!("/api/v1/{pods}/p/{word};log"),
+        format!("/api/v1/{pods}/p/{word}%00"),
+        format!("/api/v1/{pods}/p/{word}%20"),
+        format!("/api/v1/{pods}/p/{word}%3Flog"),
+        format!("/api/v1/{pods}/p/{word}:log"),
+        format!("/api/v1/{pods}/p/{upper}"),
+        format!("/api/v1/{pods}/p/{escaped}"),
+        format!("/api/v1/{pods}/p/%25{}", &escaped[1..]),
+        format!("/api/v1/{pods}/p%2F{word}"),
+        format!("/api/v1/{pods}/p%5C{word}"),
+        format!("/api/v1/{pods}/p//{word}"),
+        format!("/api/v1/{pods}/p/log/../{word}"),
+        format!("/api/v1/{pods}/p/log/%2e%2e/{word}"),
+        format!("/api/v1/watch/{pods}/p/{word}"),
+        format!("/api/v1/proxy/{pods}/p/{word}"),
+        format!("//api/v1/{pods}/p/{word}"),
+        format!("/%61pi/v1/{pods}/p/{word}"),
+        format!("/apis/../api/v1/{pods}/p/{word}"),
+        format!("/apis//v1/{pods}/p/{word}"),
+    ];
+    paths.map(|path| path + "?watch=true&command=true&stdout=true&ports=80").into()
+}
+
+async fn get(api: &Api, path: &str, upgrade: bool) {
+    if upgrade {
+        api.upgrade("GET", path, "SPDY/3.1").await;
+    } else {
+        api.get(path).await;
+    }
+}
+
+/// Creates the pod `p`, on a node whose kubelet counts every call but those for logs.
+async fn pod_on_a_node(scene: &Scene<'_>, sessions: Arc<AtomicUsize>) -> Mock {
+    let pem = scene.cluster.ca.issue("kubelet", None, &["127.0.0.1"]);
+    let kubelet = Mock::serve(Some((&pem, "http/1.1")), move |request| {
+        sessions
+            .fetch_add(usize::from(!request.uri().path().starts_with("/containerLogs/")), SeqCst);
+        async { reply(400, "no such container") }
+    })
+    .await;
+    let node = json!({"metadata": {"name": scene.namespace}, "status": {
+        "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.address.port()}},
+    }});
+    scene.api.post("/api/v1/nodes", &node).await.ok();
+    let spec = json!({"nodeName": scene.namespace, "containers": [{"name": "c", "image": "none"}]});
+    let pods = format!("/api/v1/namespaces/{}/pods", scene.namespace);
+    scene.api.post(&pods, &json!({"metadata": {"name": "p"}, "spec": spec})).await.ok();
+    kubelet
+}

@@ -1,0 +1,105 @@
+//! One sidecar process, one term, steady traffic of every kind, and outage after outage.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::Request;
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    knob,
+    lab::{Fault, Process, Scene, http::Api, until},
+};
+
+/// One pooled connection each for reads, writes and the election, the controller's, and spares.
+const RESTING_CONNECTIONS: usize = 6;
+/// What the allocator may keep or return between two rounds without anything having leaked.
+const SLACK_KILOBYTES: u64 = 2048;
+
+/// `SOAK_MINUTES=30` makes it thirty outages, one a minute.
+#[tokio::test]
+async fn outages_leak_neither_memory_nor_sockets() {
+    let (rounds, period) = knob("SOAK_MINUTES").map_or((3, 0), |minutes| (minutes, 60));
+    let scene = Scene::shared().await;
+    let replica = scene.host(&["--pause-writes"]).await;
+    let (process, link) = (&replica.process, &replica.link);
+    let (idle, threads) = (descriptors(process), || process.kilobytes("Threads"));
+    let _controller =
+        AbortOnDropHandle::new(tokio::spawn(renew(replica.api(), scene.lease_path())));
+    replica.reaches("leading").await;
+    scene.can_write(&replica).await;
+    scene.create(&scene.api, "subject").await.ok();
+    let (term, first_threads) = (scene.term().await, threads());
+
+    let (start, mut memory) = (Instant::now(), Vec::new());
+    for round in 0..rounds {
+        let mut traffic = JoinSet::new();
+        let watch = scene.api.watch_path(&scene.config_maps()).await;
+        for api in [replica.api(), replica.api().http1()] {
+            let subject = format!("{}/subject", scene.config_maps());
+            traffic.spawn(repeat(api.clone(), "PATCH", subject));
+            traffic.spawn(repeat(api.clone(), "GET", scene.config_maps()));
+            traffic.spawn(repeat(api, "GET", watch.clone()));
+        }
+        link.set([Fault::Partition, Fault::Refuse, Fault::LoseReplies][round as usize % 3]);
+        replica.reaches("recovering").await;
+        sleep(Duration::from_secs(1 + period / 4)).await;
+        link.heal();
+        replica.reaches("leading").await;
+        scene.can_write(&replica).await;
+        sleep_until(start + Duration::from_secs(period * (round + 1))).await;
+
+        traffic.shutdown().await;
+        until("the traffic leaves nothing behind", async || {
+            descriptors(process) <= idle + RESTING_CONNECTIONS
+                && threads() <= first_threads
+                && replica.metric("writegate_writes_held").await == 0.0
+        })
+        .await;
+        let (resident, requests) =
+            (process.kilobytes("RssAnon"), replica.metric("writegate_requests_total").await);
+        let open = descriptors(process);
+        println!("outage {round}: {requests} requests, {resident} kB, {open} descriptors");
+        memory.push(resident);
+    }
+
+    assert_eq!(scene.term().await, term);
+    let (warm, last) = (memory[memory.len() / 3], memory[memory.len() - 1]);
+    assert!(last <= warm + SLACK_KILOBYTES, "memory grows: {memory:?}");
+}
+
+fn descriptors(process: &Process) -> usize {
+    std::fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap().count()
+}
+
+/// The controller's election.
+async fn renew(api: Api, path: String) {
+    let lease = json!({"spec": {"holderIdentity": "controller", "leaseDurationSeconds": 60}});
+    loop {
+        api.put(&path, &lease).await;
+        sleep(Duration::from_millis(500)).await;
+    }
+}
+
+/// An impatient client: it walks away from watches, held writes and reads that hang.
+async fn repeat(api: Api, method: &'static str, path: String) {
+    for count in 0_u64.. {
+        let body: Value = json!({"data": {"count": count.to_string()}});
+        let body = if method == "GET" { Bytes::new() } else { body.to_string().into() };
+        let request = Request::builder().method(method).uri(&path);
+        let request = request.header("content-type", "application/merge-patch+json");
+        let exchange = async {
+            let mut body = api.send(request.body(body).unwrap()).await.ok()?.into_body();
+            while body.frame().await?.is_ok() {}
+            Some(())
+        };
+        let _ = timeout(Duration::from_secs(2), exchange).await;
+        sleep(Duration::from_millis(150)).await;
+    }
+}
