@@ -15,26 +15,26 @@ pub(crate) fn writegate(sandbox: &Sandbox) -> PathBuf {
     let profile = env::var("IMAGE_PROFILE").unwrap_or_else(|_| "dev".to_owned());
     let mut build = Command::new(format!("{SOURCE}/build-image.sh"));
     build.args(["--tag", WRITEGATE, "--profile", &profile, "--output"]).arg(&archive);
-    // Build scripts that see these change would run again, here and in the next `cargo test`.
-    for (name, _) in env::vars_os() {
-        if name
-            .to_str()
-            .is_some_and(|n| n.starts_with("CARGO_PKG_") || n.starts_with("CARGO_MANIFEST_"))
-        {
-            build.env_remove(name);
-        }
-    }
-    binaries::run(&mut build).unwrap();
+    run_cargo(&mut build);
     archive
 }
 
-/// Builds the controller-runtime example, and returns the program.
-pub(crate) fn operator(sandbox: &Sandbox) -> PathBuf {
-    let program = sandbox.path("operator");
-    let mut go = Command::new("go");
-    go.current_dir(format!("{SOURCE}/examples/operator")).env("CGO_ENABLED", "0");
-    binaries::run(go.args(["build", "-buildvcs=false", "-o"]).arg(&program)).unwrap();
-    program
+/// Builds the example detector, and returns the program.
+pub(crate) fn detector() -> PathBuf {
+    run_cargo(
+        Command::new(env!("CARGO")).current_dir(SOURCE).args(["build", "--example=detector"]),
+    );
+    crate::lab::writegate().with_file_name("examples/detector")
+}
+
+/// Build scripts that saw these variables change would run again, here and in the next `cargo test`.
+fn run_cargo(command: &mut Command) {
+    let is_ours =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_ours)) {
+        command.env_remove(name);
+    }
+    binaries::run(command).unwrap();
 }
 
 /// An image of busybox and some statically linked `programs`, all in /bin. It sleeps by default.

@@ -1,12 +1,13 @@
 //! The image, the chart and injected pods, on a real kubelet and containerd.
 //!
 //! These need root and what `.ci/install-pods` installs:
-//! `cargo test --test pods -- --ignored --test-threads=1`.
+//! `cargo test --test pods -- --ignored --test-threads=2`.
 
 #[path = "../lab/mod.rs"]
 mod lab;
 
 mod clients;
+mod heartbeats;
 mod images;
 mod node;
 mod operator;

@@ -19,7 +19,7 @@ const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
 async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
     let node = Node::start().await;
     let sandbox = &node.machine.sandbox;
-    let programs = [images::operator(sandbox)];
+    let programs = [crate::lab::controllers::go_build("examples/operator")];
     node.machine.import(&images::toolbox(sandbox, "localhost/operator:1", &programs)).await;
     node.kubectl(&["create", "namespace", "writegate"]).await;
     let restricted = "pod-security.kubernetes.io/enforce=restricted";
