@@ -83,6 +83,7 @@ spec:
             - proxy
             - --lease=writegate/liveness-detector
             - --on-loss=standby
+            - --app-health-url=http://127.0.0.1:16445/
             - --admin-listen=0.0.0.0:16444
             - --state-dir=/var/run/writegate
           ports:

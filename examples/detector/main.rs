@@ -6,6 +6,7 @@
 
 use std::{
     collections::HashMap,
+    convert::Infallible,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     sync::Arc,
@@ -15,6 +16,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use futures::{StreamExt, stream};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
 use k8s_openapi::{
     api::core::v1::{Node, NodeCondition},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -31,7 +34,10 @@ use kube::{
     },
 };
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
 use tracing::{info, warn};
 use writegate::pause::Gate;
 
@@ -51,6 +57,10 @@ pub(crate) struct Options {
     /// The sidecar's admin address
     #[arg(long, value_name = "URL")]
     gate_url: String,
+
+    /// Where to answer the sidecar's --app-health-url, so that a dead detector does not lead
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:16445")]
+    health_listen: SocketAddr,
 
     /// A label selector for the nodes to probe [default: all]
     #[arg(long)]
@@ -86,6 +96,7 @@ pub(crate) async fn run(options: Options) -> Result<()> {
     (config.proxy_url, config.default_retry) = (None, false);
     let api = Api::<Node>::all(config.try_into()?);
     let gate = Gate::connect(&options.gate_url)?;
+    let health = TcpListener::bind(options.health_listen).await.context("check --health-listen")?;
 
     let (nodes, writer) = reflector::store();
     let selection = watcher::Config { label_selector: options.selector, ..Default::default() };
@@ -119,7 +130,16 @@ pub(crate) async fn run(options: Options) -> Result<()> {
             }
         }
     };
-    tokio::join!(watch, detect).1
+    tokio::join!(watch, answer_health_checks(health), detect).2
+}
+
+async fn answer_health_checks(listener: TcpListener) {
+    let healthy = service_fn(async |_| Ok::<_, Infallible>(http::Response::new(String::new())));
+    loop {
+        if let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), healthy));
+        }
+    }
 }
 
 struct Detector {
@@ -184,11 +204,14 @@ impl Detector {
             if began.saturating_duration_since(since) < self.interval || target.is_unknown() {
                 continue;
             }
-            failure.sent = true;
+            let sent_before = std::mem::replace(&mut failure.sent, true);
             let node = target.node.name_any();
             match condemn(&self.api, &target.node).await {
                 Ok(()) => info!(node, "marked Unknown"),
-                Err(error) => warn!(node, "not marked: {error:#}"),
+                Err(error) => {
+                    failure.sent = sent_before || !is_refusal(&error);
+                    warn!(node, "not marked: {error:#}");
+                }
             }
         }
     }
@@ -234,6 +257,13 @@ async fn probe(kubelet: SocketAddr, timeout: Duration) -> Result<()> {
     let request = http::Request::get("/healthz").body(kube::client::Body::empty())?;
     tokio::time::timeout(timeout, Client::try_from(config)?.send(request)).await??;
     Ok(())
+}
+
+/// Whether a failed write is known to have had no effect.
+fn is_refusal(error: &anyhow::Error) -> bool {
+    let Some(kube::Error::Api(status)) = error.downcast_ref() else { return false };
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
+    status.code < 500 || causes.any(|cause| cause.reason == "WriteGateClosed")
 }
 
 /// Leaves `lastHeartbeatTime` alone, and fails if the node has changed since it was probed.

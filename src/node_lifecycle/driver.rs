@@ -116,7 +116,7 @@ impl Driver {
             let wake = self.work();
             tokio::select! {
                 () = gate_moves(self.gate.as_ref(), open) => {}
-                () = sleep_until(wake) => {}
+                () = clock::sleep_until_some(wake) => {}
                 Some((call, outcome)) = self.calls.next() => self.finish(call, outcome),
                 Some(change) = nodes.next() => {
                     listed[0] |= matches!(change, Change::InitDone);
@@ -205,13 +205,6 @@ async fn gate_moves(gate: Option<&Gate>, open: bool) {
     match gate {
         Some(gate) if open => gate.closed().await,
         Some(gate) => gate.opened().await,
-        None => pending().await,
-    }
-}
-
-async fn sleep_until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => clock::sleep_until(deadline).await,
         None => pending().await,
     }
 }

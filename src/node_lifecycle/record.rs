@@ -32,7 +32,7 @@ pub(super) struct Record {
     last_seen: Instant,
     /// The age at `last_seen` of a node that has never shown life.
     silent_before: Option<Duration>,
-    /// The `renewTime` that the next renewal must exceed.
+    /// The `renewTime` last seen. Any other is a renewal, since a node's clock may step back.
     lease: Option<Time>,
     ready_written: Instant,
     /// None until a pass has seen the node.
@@ -97,6 +97,11 @@ impl Record {
         }
 
         let (before, ready) = (old.ready(), self.node.ready());
+        // The startup grace period then applies, and the last report may be minutes old.
+        if self.source == Source::External && before.is_some() && ready.is_none() {
+            self.show_life(now);
+            return None;
+        }
         let ready = ready.filter(|&ready| Some(ready) != before)?;
         self.ready_written = now;
         let ours = std::mem::take(&mut self.claimed)
@@ -108,7 +113,9 @@ impl Record {
             self.show_life(now);
         }
 
-        let recovered = !is_down(Some(ready.status), config);
+        let was_unknown = before.is_some_and(|before| before.status == Status::Unknown);
+        let overturned = heartbeat && was_unknown && ready.status != Status::Unknown;
+        let recovered = overturned || !is_down(Some(ready.status), config);
         let memory = self.memory.as_mut()?;
         if heartbeat || ours {
             memory.reported = Some(ready.status);
@@ -126,7 +133,7 @@ impl Record {
     }
 
     pub(super) fn observe_lease(&mut self, renewed: Time, now: Instant) {
-        if Some(renewed) > self.lease {
+        if Some(renewed) != self.lease {
             self.lease = Some(renewed);
             if self.source == Source::Kubelet {
                 self.show_life(now);

@@ -48,6 +48,9 @@ async fn the_example_detector_keeps_the_contract() {
     let mut args = portable_args(&pod["initContainers"][0]);
     // Nothing here waits for a takeover, and a gate that closed would hold the verdicts up.
     args.extend(["--leader-elect-lease-duration=60s", "--leader-elect-renew-deadline=40s"]);
+    let health = lab::Port::reserve();
+    let health_url = format!("--app-health-url=http://{}/", health.address());
+    args.push(&health_url);
     let sidecar = Sidecar::start(&cluster.sandbox, &kubeconfig, &args).await;
     let tap = Tap::over(cluster, sidecar.api()).await;
 
@@ -61,6 +64,7 @@ async fn the_example_detector_keeps_the_contract() {
         format!("--kubeconfig={}", tap.kubeconfig.display()),
         format!("--gate-url=http://{}", sidecar.admin()),
         format!("--failure-interval={}", INTERVAL.as_secs()),
+        format!("--health-listen={}", health.address()),
         "--probe-period=1".to_owned(),
     ];
     let args = ["detector"].into_iter().chain(portable_args(&pod["containers"][0]));
@@ -71,8 +75,8 @@ async fn the_example_detector_keeps_the_contract() {
             a_dead_kubelet_is_marked_each_time(&fleet, &machines[0]),
             a_kubelet_that_contradicts_the_verdict_is_believed(&machines[1]),
         );
-        a_kubelet_that_reports_just_before_the_verdict_wins(&tap, &machines[2]).await;
         machines[2..].iter().for_each(|machine| machine.node.assert_unharmed());
+        a_report_just_before_the_verdict_restarts_the_interval(&tap, &machines[2]).await;
     };
     tokio::select! {
         result = example::run(options) => panic!("the detector ended: {result:?}"),
@@ -153,11 +157,13 @@ async fn a_kubelet_that_contradicts_the_verdict_is_believed(machine: &Machine<'_
     machine.port.heal();
 }
 
-async fn a_kubelet_that_reports_just_before_the_verdict_wins(tap: &Tap, machine: &Machine<'_>) {
+async fn a_report_just_before_the_verdict_restarts_the_interval(tap: &Tap, machine: &Machine<'_>) {
     let hold = tap.add(Effect::Hold, "/nodes/racing/status");
     machine.port.set(Fault::Refuse);
     hold.catches(1).await;
+    let reported = Instant::now();
     machine.node.post("Ready", "True").await;
     drop(hold);
-    stay_ready(std::slice::from_ref(machine), "the late verdict fails").await;
+    machine.node.becomes("Unknown").await;
+    assert!(reported.elapsed() >= INTERVAL, "the late verdict was written");
 }

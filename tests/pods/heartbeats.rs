@@ -138,7 +138,7 @@ fn sign_for(node: &mut Node, duration: &str) {
     node.controller_manager.kill();
     node.machine.sandbox.write("ca.key", &node.machine.ca.pem.key);
     node.controller_manager = node.machine.controller_manager(&[
-        "--controllers=certificatesigningrequest-approving-controller,certificatesigningrequest-signing-controller,taint-eviction-controller",
+        "--controllers=certificatesigningrequest-approving-controller,certificatesigningrequest-signing-controller",
         "--cluster-signing-cert-file=ca.crt",
         "--cluster-signing-key-file=ca.key",
         &format!("--cluster-signing-duration={duration}"),

@@ -145,6 +145,43 @@ fn a_pod_that_its_kubelet_reports_just_before_our_write_stays_ready() {
 }
 
 #[test]
+fn a_kubelet_that_reports_false_overturns_the_verdict_too() {
+    for source in [Kubelet, External] {
+        let mut world = world(source);
+        silence(&mut world, 'a');
+        if source == External {
+            world.detect("a1");
+        }
+        world.run_until("get_node");
+        world.post("a1", "False");
+        world.run(GRACE);
+        assert_eq!((world.readiness("a1"), world.marked("a1")), ("False", 0));
+    }
+}
+
+#[test]
+fn a_node_whose_clock_steps_back_is_still_alive() {
+    let mut world = world(Kubelet);
+    silence(&mut world, 'a');
+    let tomorrow = json!("1970-01-02T00:00:00.000000Z");
+    world.change(Store::Leases, "a1", |lease| lease["spec"]["renewTime"] = tomorrow);
+    world.renewing.push("a1".to_owned());
+    world.run(3 * GRACE);
+    assert_eq!(world.readiness("a1"), "True");
+}
+
+#[test]
+fn a_ready_condition_that_is_removed_starts_the_startup_grace_period() {
+    let mut world = world(External);
+    world.run(3 * STARTUP_GRACE);
+    world.change(Store::Nodes, "a1", |node| node["status"]["conditions"] = json!([]));
+    world.run(STARTUP_GRACE);
+    assert_eq!(world.readiness("a1"), "");
+    world.run(PERIOD);
+    assert_eq!(world.readiness("a1"), "Unknown");
+}
+
+#[test]
 fn silence_proves_nothing_while_the_gate_is_closed() {
     let mut world = world(Kubelet);
     silence(&mut world, 'a');
@@ -240,6 +277,15 @@ fn evictions_resume_one_interval_after_a_stop_even_at_a_rate_of_one() {
         assert_eq!(evicted(&world), expected);
         world.run(1);
     }
+}
+
+#[test]
+fn a_dead_zone_is_evicted_at_the_full_rate() {
+    let names = ["a1", "a2", "a3", "a4", "a5", "a6", "z"];
+    let mut world = world_of(config(External), &names);
+    names[..6].iter().for_each(|name| world.detect(name));
+    world.run(PERIOD + 5 * 8);
+    assert_eq!(evicted(&world), 6);
 }
 
 #[test]
