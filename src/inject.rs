@@ -81,7 +81,7 @@ pub(crate) enum Error {
 
 /// Gates a pod, or a pod template, if its label asks for that.
 pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Result<Value, Error> {
-    if !is_labelled(original)? {
+    if !opts_in(original)? {
         return uninject(original);
     }
     json::check_shape(original)?;
@@ -91,7 +91,7 @@ pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Res
     let mut pod = original.clone();
     let earlier = undo(&mut pod)?;
     annotations::quote_scalars(&mut pod);
-    let gates = annotations::gates(&pod)?;
+    let gates = annotations::gates(&pod, earlier.as_ref())?;
     let ports = ports::assign(&pod, &gates)?;
 
     // The apiserver mounts no token into a container that we have injected before.
@@ -123,8 +123,9 @@ pub(crate) fn uninject(original: &Value) -> Result<Value, Error> {
     Ok(pod)
 }
 
-fn is_labelled(pod: &Value) -> Result<bool, Error> {
-    let Some(value) = pod["metadata"]["labels"].get(LABEL) else { return Ok(false) };
+/// An injected pod may drop its label, so as not to depend on the webhook.
+fn opts_in(pod: &Value) -> Result<bool, Error> {
+    let Some(value) = pod["metadata"]["labels"].get(LABEL) else { return Ok(Record::is_on(pod)) };
     json::scalar(value).and_then(|text| text.parse().ok()).ok_or(Error::Label(value.clone()))
 }
 
@@ -166,12 +167,13 @@ fn undo(pod: &mut Value) -> Result<Option<Record>, Error> {
         for key in ["initContainers", "volumes"] {
             edit_list(spec, key, |items| items.retain(|item| name(item) != changes.sidecar));
         }
-        // Found by its mount, since the container may have been renamed.
-        let is_gated = |container: &&mut Value| {
+        // The container may have been renamed, and its neighbours may share its mount.
+        let has_mount = |container: &&mut Value| {
             list(container, "volumeMounts").iter().any(|mount| name(mount) == changes.sidecar)
         };
         edit_list(spec, "containers", |containers| {
-            for container in containers.iter_mut().filter(is_gated) {
+            let suspects = containers.iter_mut().filter(has_mount);
+            if let Some(container) = suspects.min_by_key(|found| name(found) != changes.container) {
                 controller::restore(container, changes);
             }
         });

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{
     Error, LABEL,
     json::{list, name, scalar},
-    record,
+    record::{self, Record},
 };
 
 const DOMAIN: &str = "writegate.io";
@@ -118,7 +118,7 @@ pub(super) fn quote_scalars(pod: &mut Value) {
 }
 
 /// The gates that a pod asks for, in the order of its containers.
-pub(super) fn gates(pod: &Value) -> Result<Vec<Gate>, Error> {
+pub(super) fn gates(pod: &Value, earlier: Option<&Record>) -> Result<Vec<Gate>, Error> {
     let containers: Vec<_> = list(&pod["spec"], "containers").iter().map(name).collect();
     let (mut shared, mut scopes) = read(pod, &containers)?;
 
@@ -126,7 +126,7 @@ pub(super) fn gates(pod: &Value) -> Result<Vec<Gate>, Error> {
     let choice = shared.remove(CONTAINER);
     for flag in [CONTROLLER_LEASE, LEASE] {
         let Some(lease) = shared.remove(flag) else { continue };
-        let container = choose(pod, &containers, choice.as_ref(), &lease)?;
+        let container = choose(pod, &containers, choice.as_ref(), earlier, &lease)?;
         if let Some(own) = scopes.entry(container).or_default().insert(flag, lease.clone()) {
             return Err(own.refuse(format!("contradicts {}; remove one of them", lease.key)));
         }
@@ -192,6 +192,7 @@ fn choose<'a>(
     pod: &Value,
     containers: &[&'a str],
     choice: Option<&Setting<String>>,
+    earlier: Option<&Record>,
     lease: &Setting<String>,
 ) -> Result<&'a str, Error> {
     if let Some(choice) = choice {
@@ -199,7 +200,12 @@ fn choose<'a>(
     }
     let default = &pod["metadata"]["annotations"][DEFAULT_CONTAINER];
     let found = containers.iter().find(|&&name| containers.len() == 1 || default == name);
-    found.copied().ok_or_else(|| {
+    // A later webhook may have added a container to a pod that had only one.
+    let gated_alone = |name: &&&str| {
+        earlier
+            .is_some_and(|record| matches!(&record.gates[..], [only] if only.container == **name))
+    };
+    found.or_else(|| containers.iter().find(gated_alone)).copied().ok_or_else(|| {
         lease.refuse(format!(
             "could be meant for any of the containers {containers:?}; name the controller in \
              {DOMAIN}/{CONTAINER}"
@@ -244,6 +250,10 @@ fn gate(container: &str, own: &Scope, shared: &Scope) -> Result<Gate, Error> {
             );
         }
         check(&args, setting)?;
+    }
+    // Exiting would restart only the sidecar, and cost the program its reads meanwhile.
+    if flag == LEASE && !args.iter().any(|arg| arg.starts_with("--on-loss")) {
+        args.push("--on-loss=standby".to_owned());
     }
     Ok(Gate {
         container: container.to_owned(),

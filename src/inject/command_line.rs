@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::json::list;
+use super::json::{list, text};
 
 const KEYS: [&str; 2] = ["command", "args"];
 
@@ -34,14 +34,17 @@ pub(super) fn flag<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
     find(container, name).pop().map(|(_, value)| value)
 }
 
-/// Whether a shell script names a kubeconfig, where it cannot be rewritten safely.
+/// Whether a script, a variable or `env` names a kubeconfig, where it cannot be rewritten safely.
 pub(super) fn is_in_script(container: &Value) -> bool {
-    words(container).filter(|word| word.contains(char::is_whitespace)).any(|script| {
+    let is_assignment = |word: &str| word.starts_with("KUBECONFIG=");
+    let names_one = |script: &str| {
         script.split(|c: char| c.is_whitespace() || "\"';(".contains(c)).any(|word| {
-            word.starts_with("KUBECONFIG=")
-                || is_flag(word.split('=').next().unwrap_or_default(), "kubeconfig")
+            is_assignment(word) || is_flag(word.split('=').next().unwrap_or_default(), "kubeconfig")
         })
-    })
+    };
+    let scripts = words(container).filter(|word| word.contains(char::is_whitespace));
+    let variables = list(container, "env").iter().map(|variable| text(variable, "value"));
+    words(container).any(is_assignment) || scripts.chain(variables).any(names_one)
 }
 
 /// Offers each `--kubeconfig` to `replace`.

@@ -35,8 +35,8 @@ pub(super) enum Upstream<'a> {
     Kubeconfig {
         /// The value of `--kubeconfig`; without one, `KUBECONFIG` applies.
         flag: Option<&'a str>,
-        /// Whether the file is the node's.
-        on_host: bool,
+        /// Whether the file may be one that only root can read.
+        root_only: bool,
     },
 }
 
@@ -46,25 +46,31 @@ impl<'a> Controller<'a> {
         gate: &Gate,
         may_add_token: bool,
     ) -> Result<Self, Error> {
+        let refuse = |problem| Error::Container { name: gate.container.clone(), problem };
         let container = (list(spec, "containers").iter())
             .find(|container| name(container) == gate.container)
-            .ok_or(Error::NoLease)?;
+            .ok_or_else(|| refuse("is not in the pod".to_owned()))?;
         let inspect = || {
             check_mounts(container)?;
             check_root_ca(container)?;
+            check_other_kubeconfigs(container)?;
             match kubeconfig(spec, container)? {
                 Some(upstream) => Ok(upstream),
                 None => service_account(spec, container, may_add_token),
             }
         };
-        let refuse = |problem| Error::Container { name: gate.container.clone(), problem };
         Ok(Self { spec, container, upstream: inspect().map_err(refuse)? })
     }
 
     /// The container as it is behind the sidecar, and the way back.
     pub(super) fn redirect(self, sidecar: &str, port: u16) -> (Value, Changes) {
         let mut container = self.container.clone();
-        let mut changes = Changes { sidecar: sidecar.to_owned(), port, ..Changes::default() };
+        let mut changes = Changes {
+            container: name(&container).to_owned(),
+            sidecar: sidecar.to_owned(),
+            port,
+            ..Changes::default()
+        };
         edit_list(&mut container, "env", |env| {
             for ours in variables(port) {
                 // Of two entries with one name, the last counts.
@@ -152,13 +158,33 @@ fn check_mounts(container: &Value) -> Result<(), String> {
     }
 }
 
+fn runs(container: &Value, program: &str) -> bool {
+    let mut words = command_line::words(container).flat_map(str::split_whitespace);
+    let image = text(container, "image").rsplit('/').next().unwrap_or_default();
+    words.any(|word| word.rsplit('/').next() == Some(program)) || image.starts_with(program)
+}
+
+/// Refuses the well-known ways to name a kubeconfig that are not redirected.
+fn check_other_kubeconfigs(container: &Value) -> Result<(), String> {
+    const FLAGS: [&str; 5] =
+        ["kube-config", "kube-config-path", "kubeconfig-path", "kubeconfig-file", "kubeConfig"];
+    let (generated, value) = (generated_kubeconfig(), |flag| command_line::flag(container, flag));
+    // With --config, kube-scheduler ignores --kubeconfig and takes the path from that file.
+    let in_file = runs(container, "kube-scheduler") && value("kubeconfig").is_some();
+    let mut flags = FLAGS.into_iter().chain(in_file.then_some("config"));
+    match flags.find(|flag| value(flag).is_some_and(|path| path != generated)) {
+        Some(flag) => Err(format!(
+            "finds its kubeconfig through --{flag}, and would go round the sidecar; name \
+             {generated} there, and the real file in KUBECONFIG rather than --kubeconfig"
+        )),
+        None => Ok(()),
+    }
+}
+
 /// kube-controller-manager publishes a CA to every namespace: by default, the one that it trusts.
 fn check_root_ca(container: &Value) -> Result<(), String> {
     const PROGRAM: &str = "kube-controller-manager";
-    let runs = |word: &str| word.rsplit('/').next() == Some(PROGRAM);
-    let tokens = || command_line::words(container).flat_map(str::split_whitespace);
-    let image = text(container, "image").rsplit('/').next().unwrap_or_default();
-    if !tokens().any(runs) && !image.starts_with(PROGRAM) {
+    if !runs(container, PROGRAM) {
         return Ok(());
     }
     match command_line::flag(container, "root-ca-file") {
@@ -173,8 +199,8 @@ fn check_root_ca(container: &Value) -> Result<(), String> {
 fn kubeconfig<'a>(spec: &Value, container: &'a Value) -> Result<Option<Upstream<'a>>, String> {
     if command_line::is_in_script(container) {
         return Err(
-            "names a kubeconfig inside a script, where it would go round the sidecar; set \
-                    KUBECONFIG in its env and take the path out of the script"
+            "names a kubeconfig inside a script or a variable, where it would go round the \
+             sidecar; take the path out of there, and set KUBECONFIG in its env"
                 .to_owned(),
         );
     }
@@ -190,7 +216,7 @@ fn kubeconfig<'a>(spec: &Value, container: &'a Value) -> Result<Option<Upstream<
         }
         (None, None) => Vec::new(),
     };
-    let mut on_host = false;
+    let mut root_only = false;
     for path in &paths {
         let mount = mount_paths(container)
             .filter(|(_, folder)| Path::new(path).starts_with(folder))
@@ -202,10 +228,17 @@ fn kubeconfig<'a>(spec: &Value, container: &'a Value) -> Result<Option<Upstream<
                  path of a file on a volume, mounted without subPathExpr"
             ));
         };
-        on_host |= (list(spec, "volumes").iter())
-            .any(|volume| name(volume) == name(mount) && volume["hostPath"].is_object());
+        root_only |= (list(spec, "volumes").iter())
+            .any(|volume| name(volume) == name(mount) && is_root_only(spec, volume));
     }
-    Ok((!paths.is_empty()).then_some(Upstream::Kubeconfig { flag, on_host }))
+    Ok((!paths.is_empty()).then_some(Upstream::Kubeconfig { flag, root_only }))
+}
+
+fn is_root_only(spec: &Value, volume: &Value) -> bool {
+    let is_private = |source| volume[source]["defaultMode"].as_u64().is_some_and(|m| m & 0o4 == 0);
+    let has_group = spec["securityContext"]["fsGroup"].is_number();
+    volume["hostPath"].is_object()
+        || (!has_group && ["secret", "configMap", "projected"].into_iter().any(is_private))
 }
 
 fn service_account(

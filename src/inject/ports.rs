@@ -26,7 +26,7 @@ pub(super) struct Ports {
 
 pub(super) fn assign(pod: &Value, gates: &[Gate]) -> Result<Vec<Ports>, Error> {
     let on_host = pod["spec"]["hostNetwork"] == true;
-    let mut taken = in_use(&pod["spec"]);
+    let mut taken = in_use(&pod["spec"], gates);
     let mut claim = |port: u16| {
         let free = USABLE.contains(&port) && !taken.contains(&port) && !taken.contains(&(port + 1));
         free.then(|| {
@@ -61,11 +61,12 @@ pub(super) fn assign(pod: &Value, gates: &[Gate]) -> Result<Vec<Ports>, Error> {
 }
 
 /// Declared ports, and the apiserver's: on loopback, a sidecar there would be its own upstream.
-fn in_use(spec: &Value) -> HashSet<u16> {
+fn in_use(spec: &Value, gates: &[Gate]) -> HashSet<u16> {
     let containers = || list(spec, "containers").iter().chain(list(spec, "initContainers"));
     let declared = (containers().flat_map(|container| list(container, "ports")))
         .filter_map(|port| u16::try_from(port["containerPort"].as_u64()?).ok());
-    let upstream = (containers().flat_map(|container| list(container, "env")))
+    let gated = containers().filter(|found| gates.iter().any(|gate| gate.container == name(found)));
+    let upstream = (gated.flat_map(|container| list(container, "env")))
         .filter(|variable| name(variable) == super::controller::PORT_VARIABLE)
         .filter_map(|variable| text(variable, "value").parse::<u16>().ok());
     declared.chain(upstream).collect()

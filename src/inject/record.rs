@@ -18,6 +18,7 @@ pub(super) struct Record {
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Changes {
+    pub(super) container: String,
     /// The name of both the sidecar and its volume.
     pub(super) sidecar: String,
     pub(super) port: u16,
@@ -52,6 +53,10 @@ impl Record {
 
     pub(super) fn added_token(&self) -> bool {
         self.gates.iter().any(Changes::added_token)
+    }
+
+    pub(super) fn is_on(pod: &Value) -> bool {
+        pod["metadata"]["annotations"].get(KEY).is_some()
     }
 
     /// Removes the record from a pod.

@@ -49,7 +49,7 @@ pub(super) fn container(
         // This is what makes an init container a sidecar: started first, and stopped last.
         "restartPolicy": "Always",
         "args": args(gate, controller, ports)?,
-        "env": env(controller.container),
+        "env": env(controller, ports),
         "ports": if ports.on_host {
             // Declared so that the scheduler keeps two pods with the same ports apart.
             json!([{"containerPort": ports.proxy}, {"containerPort": ports.admin}])
@@ -88,13 +88,10 @@ pub(super) fn keep_outside_changes(fresh: &mut Value, existing: &[Value]) {
 }
 
 fn args(gate: &Gate, controller: &Controller, ports: Ports) -> Result<Vec<String>, Error> {
-    // On the host's network, any other address would be open to all who can reach the node.
-    let admin = if ports.on_host { "127.0.0.1" } else { "0.0.0.0" };
     let mut args = vec![
         "proxy".to_owned(),
         gate.lease.argument(&format!("$({NAMESPACE_VARIABLE})")),
         format!("--listen=127.0.0.1:{}", ports.proxy),
-        format!("--admin-listen={admin}:{}", ports.admin),
         format!("--state-dir={STATE_DIR}"),
         "--shared-state".to_owned(),
     ];
@@ -116,22 +113,32 @@ fn args(gate: &Gate, controller: &Controller, ports: Ports) -> Result<Vec<String
 }
 
 /// The controller's variables that say how to reach the cluster, and those that they refer to.
-fn env(controller: &Value) -> Vec<Value> {
+fn env(controller: &Controller, ports: Ports) -> Vec<Value> {
     let mut wanted = HashSet::from([HOST_VARIABLE, PORT_VARIABLE, KUBECONFIG_VARIABLE]);
     wanted.extend(["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"]);
     let namespace = json!({"fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.namespace"}});
-    let mut env = Vec::new();
+    if let Upstream::Kubeconfig { flag: Some(path), .. } = controller.upstream {
+        wanted.extend(references(path));
+    }
+    // On the host's network, any other address would be open to all who can reach the node.
+    let admin = format!("{}:{}", if ports.on_host { "127.0.0.1" } else { "0.0.0.0" }, ports.admin);
+    // Not a flag, so that `writegate status` in this container finds it too.
+    let mut env = vec![json!({"name": "WRITEGATE_ADMIN_LISTEN", "value": admin})];
     // A variable can refer only to earlier ones.
-    for variable in list(controller, "env").iter().rev() {
+    for variable in list(controller.container, "env").iter().rev() {
         if wanted.contains(json::name(variable)) {
-            let references = text(variable, "value").split("$(").skip(1);
-            wanted.extend(references.filter_map(|rest| Some(rest.split_once(')')?.0)));
+            wanted.extend(references(text(variable, "value")));
             env.push(variable.clone());
         }
     }
     env.push(json!({"name": NAMESPACE_VARIABLE, "valueFrom": namespace}));
     env.reverse();
     env
+}
+
+/// The variables that the kubelet would expand in `text`.
+fn references(text: &str) -> impl Iterator<Item = &str> {
+    text.split("$(").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0))
 }
 
 fn mounts(name: &str, controller: &Controller) -> Vec<Value> {
@@ -158,14 +165,14 @@ fn mounts(name: &str, controller: &Controller) -> Vec<Value> {
 }
 
 /// The sidecar runs as the controller's user, to read the same credentials. If that is root, it
-/// follows only for a kubeconfig on the node, which nobody else may read.
+/// follows only for a kubeconfig that nobody else may read.
 fn security_context(controller: &Controller) -> Value {
     let theirs = |key| {
         [controller.container, controller.spec]
             .into_iter()
             .find_map(|at| at["securityContext"].get(key))
     };
-    let needs_root = matches!(controller.upstream, Upstream::Kubeconfig { on_host: true, .. })
+    let needs_root = matches!(controller.upstream, Upstream::Kubeconfig { root_only: true, .. })
         && theirs("runAsNonRoot").is_none_or(|required| required != true);
     let user = match theirs("runAsUser").and_then(Value::as_u64) {
         None | Some(0) if needs_root => Some(0),

@@ -130,6 +130,7 @@ fn options_reach_the_proxy_as_text() {
     assert_eq!(flag(sidecar, "lease"), Some("kube-system/lock"));
     assert_eq!(flag(sidecar, "app-health-url"), Some("http://127.0.0.1/$$(TOKEN)"));
     assert_eq!(flag(sidecar, "listen"), Some("127.0.0.1:17000"));
+    assert_eq!(flag(sidecar, "on-loss"), Some("standby"));
     assert!(flag(sidecar, "extra-ca-file").unwrap().starts_with(service_account::PATH));
     assert_eq!(variable(app(&pod), "KUBERNETES_SERVICE_PORT"), Some("17000"));
 }
@@ -191,7 +192,7 @@ fn on_the_hosts_network_ports_follow_the_lease_and_stay_on_loopback() {
     };
     let (one, other) = (on_host("kube-scheduler"), on_host("kube-controller-manager"));
     assert_ne!(flag(&one, "listen"), flag(&other, "listen"));
-    assert!(flag(&one, "admin-listen").unwrap().starts_with("127.0.0.1:"));
+    assert!(variable(&one, "WRITEGATE_ADMIN_LISTEN").unwrap().starts_with("127.0.0.1:"));
     assert_eq!(one["livenessProbe"]["httpGet"]["host"], "127.0.0.1");
     assert_eq!(list(&one, "ports").len(), 2);
 }
@@ -208,7 +209,10 @@ fn an_address_that_is_already_set_becomes_the_upstream() {
         "envFrom": [{"configMapRef": {"name": "endpoint"}}],
     })));
     let copied: Vec<_> = list(sidecar(&pod), "env").iter().map(name).collect();
-    assert_eq!(copied[1..], ["NODE", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"]);
+    assert_eq!(
+        copied[1..copied.len() - 1],
+        ["NODE", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"]
+    );
     assert_eq!(variable(sidecar(&pod), "KUBERNETES_SERVICE_HOST"), Some("$(NODE)"));
     assert_eq!(sidecar(&pod)["envFrom"], app(&pod)["envFrom"]);
     assert_eq!(variable(app(&pod), "KUBERNETES_SERVICE_PORT"), Some("16445"), "its own upstream");
@@ -269,6 +273,39 @@ fn a_kubeconfig_moves_to_the_sidecar() {
 }
 
 #[test]
+fn the_sidecar_can_find_and_read_a_kubeconfig_in_a_private_secret() {
+    let mut pod = running(json!({
+        "args": ["--kubeconfig=/etc/k8s/$(CLUSTER)"], "env": [{"name": "CLUSTER", "value": "a"}],
+    }));
+    pod["spec"]["volumes"] = json!([{"name": "k8s", "secret": {"defaultMode": 0o400}}]);
+    assert_eq!(variable(sidecar(&injected(&pod)), "CLUSTER"), Some("a"));
+    assert_eq!(sidecar(&injected(&pod))["securityContext"]["runAsUser"], 0);
+    pod["spec"]["securityContext"] = json!({"fsGroup": 7});
+    assert_eq!(sidecar(&injected(&pod))["securityContext"]["runAsNonRoot"], true);
+}
+
+#[test]
+fn injecting_again_spares_a_newcomer_that_shares_the_sidecar_and_needs_no_label() {
+    let mut pod = injected(&pod(json!({})));
+    let mut neighbour = app(&pod).clone();
+    neighbour["name"] = "neighbour".into();
+    pod["spec"]["containers"].as_array_mut().unwrap().insert(0, neighbour);
+    assert_eq!(injected(&pod), pod);
+    pod["metadata"]["labels"] = json!({});
+    assert_eq!(injected(&pod), pod);
+}
+
+#[test]
+fn an_annotation_on_the_workload_alone_is_refused() {
+    let key = "other.writegate.io/lease";
+    let mut workload = json!({
+        "kind": "Job", "metadata": {"annotations": {key: "b"}}, "spec": {"template": pod(json!({}))},
+    });
+    let mut editor = super::workload::Editor::new(|pod: &Value| Ok(injected(pod))).strict();
+    assert!(editor.edit(&mut workload).unwrap_err().to_string().contains(key));
+}
+
+#[test]
 fn the_sidecar_does_not_follow_its_controller_to_root() {
     for (theirs, ours) in [(0, 65532), (1000, 1000)] {
         let pod = injected(&pod(json!({"spec": {"securityContext": {"runAsUser": theirs}}})));
@@ -283,6 +320,13 @@ fn what_cannot_be_gated_is_refused() {
     for (container, reason) in [
         (json!({"args": ["--kubeconfig=/in/the/image"]}), "cannot read"),
         (json!({"args": ["-c", "exec app --kubeconfig /etc/k8s/conf"]}), "inside a script"),
+        (json!({"command": ["env", "KUBECONFIG=/etc/k8s/conf", "app"]}), "inside a script"),
+        (json!({"env": [{"name": "FLAGS", "value": "--kubeconfig=/etc/k8s/conf"}]}), "a variable"),
+        (json!({"args": ["--kube-config", "/etc/k8s/conf"]}), "through --kube-config"),
+        (
+            json!({"command": ["kube-scheduler", "--config=a", "--kubeconfig=/etc/k8s/b"]}),
+            "through --config",
+        ),
         (json!({"env": [{"name": "KUBECONFIG", "valueFrom": {}}]}), "valueFrom"),
         (json!({"volumeMounts": [{"name": "k8s", "mountPath": ca}]}), "single files"),
         (json!({"command": ["/bin/kube-controller-manager"]}), "--root-ca-file"),

@@ -6,6 +6,7 @@ use super::{
     LABEL,
     annotations::is_ours,
     json::{name, text},
+    record::Record,
 };
 
 /// Where kinds keep their pod template.
@@ -24,8 +25,8 @@ pub(crate) enum Error {
     #[error("{object}: {source}")]
     Pod { object: String, source: super::Error },
     #[error(
-        "{object} has {key:?}, but its pods have no label {LABEL} and would start ungated; \
-         put the label and the annotations in the pod's own metadata"
+        "{object} has {key:?}, to no effect, so its pods would start ungated; put the label \
+         {LABEL} and the annotations in the pod's own metadata"
     )]
     Misplaced { object: String, key: String },
 }
@@ -78,10 +79,11 @@ impl<F: Fn(&Value) -> Result<Value, super::Error>> Editor<F> {
         };
 
         let pod = object.pointer(path).unwrap_or(&Value::Null);
-        if has_label(pod) {
-            self.labelled += 1;
-        } else if self.strict
-            && let Some(key) = our_key(pod).or_else(|| our_key(object))
+        let opts_in = has_label(pod) || Record::is_on(pod);
+        self.labelled += usize::from(opts_in);
+        let has_effect = |key: &String| opts_in && our_keys(pod).any(|own| own == key);
+        if self.strict
+            && let Some(key) = our_keys(pod).chain(our_keys(object)).find(|key| !has_effect(key))
         {
             return Err(Error::Misplaced { object: title, key: key.clone() });
         }
@@ -92,7 +94,7 @@ impl<F: Fn(&Value) -> Result<Value, super::Error>> Editor<F> {
     }
 }
 
-fn our_key(object: &Value) -> Option<&String> {
+fn our_keys(object: &Value) -> impl Iterator<Item = &String> {
     let maps = ["labels", "annotations"].map(|key| object["metadata"][key].as_object());
-    maps.into_iter().flatten().flat_map(|map| map.keys()).find(|key| is_ours(key))
+    maps.into_iter().flatten().flat_map(|map| map.keys()).filter(|key| is_ours(key))
 }

@@ -44,6 +44,10 @@ async fn kubectl_in_a_pod_is_gated_however_it_finds_the_cluster() {
         // Its neighbour has a gate of its own.
         shell(&node, "trusting", &write).await.unwrap();
     }
+
+    // The sidecar stops last.
+    node.kubectl(&["delete", "pod/clients", "--grace-period=15"]).await;
+    node.get(&["configmap/farewell"]).await;
 }
 
 async fn shell(node: &Node, container: &str, script: &str) -> Result<String, String> {

@@ -6,13 +6,12 @@ use serde_json::{Value, json};
 
 use crate::{
     images,
-    lab::{self, holds_for, until, until_some},
+    lab::{self, REJECTIONS, holds_for, until, until_some},
     node::{Node, is_ready, restarts},
 };
 
 /// Longer than the stock lease duration of 15 s.
 const OUTAGE: Duration = Duration::from_secs(20);
-const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
 
 #[tokio::test]
 #[ignore = "needs root, containerd and Go"]
@@ -58,6 +57,20 @@ async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
     assert_eq!(left["items"], json!([]));
     // Sidecars that exist do not need the chart.
     reconciler(&node).await;
+
+    // Back to a stock pod, by a rollout of a single replica.
+    node.kubectl(&["scale", "deployment/operator", "--replicas=1"]).await;
+    node.kubectl(&["rollout", "restart", "deployment/operator"]).await;
+    node.kubectl(&["rollout", "status", "deployment/operator"]).await;
+    until("a stock pod leads on the same Lease", async || {
+        let (pods, lease) = (pods(&node).await, lease().await);
+        let holder = lease[0]["spec"]["holderIdentity"].as_str().unwrap_or_default();
+        assert_eq!(lease[0]["metadata"]["uid"], stock[0]["metadata"]["uid"]);
+        pods.len() == 1
+            && pods[0]["spec"]["initContainers"].is_null()
+            && holder.starts_with(pods[0]["metadata"]["name"].as_str().unwrap())
+    })
+    .await;
 }
 
 async fn outage(node: &Node, leader: &str) {

@@ -14,7 +14,7 @@ spec:
       relabelings:
         - action: keep
           sourceLabels: [__meta_kubernetes_pod_container_port_name]
-          regex: writegate(-[0-9]+|-admin)?
+          regex: writegate(-[0-9]+)?
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---

@@ -107,7 +107,8 @@ proptest! {
 
         let mut ports: HashSet<_> = containers.iter().map(|c| c["ports"][0]["containerPort"].to_string()).collect();
         for (container, sidecar) in gated.zip(sidecars) {
-            let [port, admin] = ["listen", "admin-listen"].map(|name| flag(sidecar, name).unwrap().split_once(':').unwrap().1);
+            let [port, admin] = [flag(sidecar, "listen"), variable(sidecar, "WRITEGATE_ADMIN_LISTEN")]
+                .map(|address| address.unwrap().split_once(':').unwrap().1);
             prop_assert!(ports.insert(port.into()) && ports.insert(admin.into()), "a port clashes");
             prop_assert_eq!(variable(container, "KUBERNETES_SERVICE_HOST"), Some("127.0.0.1"));
             prop_assert_eq!(variable(container, "KUBERNETES_SERVICE_PORT"), Some(port));
