@@ -56,6 +56,9 @@ impl Elector {
         gate: Control,
         registry: &prometheus::Registry,
     ) -> prometheus::Result<Self> {
+        if candidate.host().is_some_and(Host::recalls_a_term) {
+            gate.inherit_doubt();
+        }
         let publisher = Publisher::new(gate, &lease, registry)?;
         let client = Arc::new(LeaseClient::new(lease, timings, upstream));
         let election = Election::new(timings);
@@ -76,6 +79,8 @@ impl Elector {
             if self.has_parted()
                 && let Some(verdict) = self.verdict.take()
             {
+                // A term that outlives us has writes in flight still.
+                self.publisher.drain(self.timings.parting_timeout()).await;
                 return verdict;
             }
             if let Some(request) =

@@ -86,7 +86,8 @@ pub fn injection(input: &[u8]) {
 
 #[test]
 fn every_seed_passes() {
-    let targets: [(_, fn(&[u8])); _] =
+    type Target = fn(&[u8]);
+    let targets: [(_, Target); _] =
         [("classifier", classifier), ("lease", lease), ("allow", allow), ("injection", injection)];
     for (name, target) in targets {
         let folder = format!("{}/fuzz/seeds/{name}", env!("CARGO_MANIFEST_DIR"));

@@ -150,6 +150,11 @@ impl Control {
         in_flight == 0 && doubt_until <= Instant::now()
     }
 
+    /// An earlier process let writes through, and we cannot know what became of them.
+    pub(crate) fn inherit_doubt(&self) {
+        lock(&self.ledger.entries).1 = Instant::now() + DOUBT;
+    }
+
     fn cut(&mut self) {
         if let Some(opening) = self.opening.take() {
             opening.close();

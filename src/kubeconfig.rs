@@ -82,11 +82,11 @@ impl Source {
 
     /// Settings for a kube-rs client.
     pub(crate) fn client_config(&self) -> Result<kube::Config, Error> {
-        let Profile { cluster, user, namespace } = self.profile()?;
-        let ca_file = (cluster.certificate_authority.as_ref())
-            .filter(|_| cluster.certificate_authority_data.is_none())
+        let profile = self.profile()?;
+        let ca_file = (profile.cluster.certificate_authority.as_ref())
+            .filter(|_| profile.cluster.certificate_authority_data.is_none())
             .map(PathBuf::from);
-        let single = Profile { cluster, user, namespace }.into_kubeconfig();
+        let single = profile.into_kubeconfig();
         let mut config =
             kube::Config::try_from(single).map_err(|e| Error::Unusable(Box::new(e)))?;
         config.root_cert_file = ca_file;

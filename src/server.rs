@@ -1,6 +1,9 @@
 //! The accept loop behind every port that we serve.
 
-use std::{convert::Infallible, fmt::Display, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque, convert::Infallible, fmt::Display, io, net::SocketAddr, sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -14,11 +17,13 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
 };
+use prometheus::{Registry, TextEncoder};
 use rustls::pki_types::CertificateDer;
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     signal::unix::{SignalKind, signal},
     sync::Semaphore,
+    task::JoinHandle,
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
@@ -80,7 +85,7 @@ impl Server {
         Self { tls: Some(TlsAcceptor::from(Arc::new(config))), ..self }
     }
 
-    /// Connections past this number are closed at once.
+    /// Past this number a new connection is closed at once or, without TLS, the oldest.
     pub(crate) fn max_connections(self, max_connections: usize) -> Self {
         Self { max_connections, ..self }
     }
@@ -94,6 +99,8 @@ impl Server {
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
         let slots = Arc::new(Semaphore::new(self.max_connections));
+        // A port without TLS serves the kubelet's probes, which idle clients must not crowd out.
+        let mut probed = VecDeque::<JoinHandle<()>>::new();
         let throttle = Throttle::default();
         let refused = |reason: &dyn Display| {
             if let Some(count) = throttle.pass() {
@@ -110,17 +117,26 @@ impl Server {
                     continue;
                 }
             };
-            let Ok(slot) = slots.clone().try_acquire_owned() else {
+            let mut slot = slots.clone().try_acquire_owned().ok();
+            probed.retain(|connection| !connection.is_finished());
+            if slot.is_none()
+                && let Some(oldest) = probed.pop_front()
+            {
+                oldest.abort();
+                slot = slots.clone().acquire_owned().await.ok();
+            }
+            let Some(slot) = slot else {
                 refused(&format_args!("the limit of {} is reached", self.max_connections));
                 continue;
             };
             let (tls, handler) = (self.tls.clone(), on_connection());
-            tokio::spawn(async move {
+            let connection = tokio::spawn(async move {
                 if let Err(error) = serve_connection(stream, tls, handler).await {
                     debug!(%error, "a client's connection failed");
                 }
                 drop(slot);
             });
+            probed.extend(self.tls.is_none().then_some(connection));
         }
     }
 }
@@ -183,6 +199,14 @@ pub(crate) fn respond(
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
+}
+
+/// The answer to `GET /metrics`.
+pub(crate) fn metrics(registry: &Registry) -> Response<Full<Bytes>> {
+    match TextEncoder::new().encode_to_string(&registry.gather()) {
+        Ok(page) => respond(StatusCode::OK, prometheus::TEXT_FORMAT, page),
+        Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, error),
+    }
 }
 
 /// A response of one line of text.

@@ -71,7 +71,7 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
         &registry,
     )?;
 
-    let serving = frontend.bind(&options.common, proxy, Admin { registry, leader: Some(page) })?;
+    let serving = frontend.bind(&options.common, proxy, Admin::new(registry, Some(page))?)?;
     if options.audit {
         warn!("{}", leader::AUDIT_WARNING);
     }

@@ -11,12 +11,13 @@
 
 use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
-    io::{self, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    io::{self, Read, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
+use rustix::process::geteuid;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 const VERSION: u32 = 1;
@@ -33,6 +34,8 @@ pub(crate) enum Error {
         "{0:?} is damaged; delete it and restart the controller too, or choose another --state-dir"
     )]
     Damaged(PathBuf),
+    #[error("{0:?} belongs to another user; delete it, or choose another --state-dir")]
+    Foreign(PathBuf),
     #[error("{0:?} was written by a newer writegate; upgrade, or choose another --state-dir")]
     TooNew(PathBuf),
 }
@@ -74,11 +77,18 @@ impl StateDir {
         }
 
         let path = self.path(name);
-        let bytes = match fs::read(&path) {
-            Ok(bytes) => bytes,
+        let mut bytes = Vec::new();
+        let read = File::open(&path).and_then(|mut file| {
+            file.read_to_end(&mut bytes)?;
+            file.metadata()
+        });
+        match read {
+            // Whoever wrote it would know the local token.
+            Ok(file) if file.uid() != geteuid().as_raw() => return Err(Error::Foreign(path)),
+            Ok(_) => {}
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             Err(source) => return Err(Error::Io { path, source }),
-        };
+        }
         match serde_json::from_slice::<Header>(&bytes) {
             Ok(header) if header.version > VERSION => Err(Error::TooNew(path)),
             _ => (serde_json::from_slice::<Versioned<T>>(&bytes))

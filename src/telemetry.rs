@@ -1,4 +1,4 @@
-//! Logging and the metrics page, shared by every daemon.
+//! Logging and metrics, shared by every daemon.
 
 use std::{
     error::Error,
@@ -8,14 +8,11 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
-use http_body_util::Full;
-use prometheus::{Registry, TextEncoder, core::Collector};
+use prometheus::{Registry, core::Collector};
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-use crate::{clock::Instant, server};
+use crate::clock::Instant;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Logging")]
@@ -101,12 +98,4 @@ pub(crate) fn register<M: Collector + Clone + 'static>(
     let metric = metric?;
     registry.register(Box::new(metric.clone()))?;
     Ok(metric)
-}
-
-/// The answer to `GET /metrics`.
-pub(crate) fn metrics_page(registry: &Registry) -> Response<Full<Bytes>> {
-    match TextEncoder::new().encode_to_string(&registry.gather()) {
-        Ok(page) => server::respond(StatusCode::OK, prometheus::TEXT_FORMAT, page),
-        Err(error) => server::text(StatusCode::INTERNAL_SERVER_ERROR, error),
-    }
 }

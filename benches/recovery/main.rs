@@ -97,21 +97,22 @@ async fn outages(pods: usize) -> (String, Vec<f64>) {
         contestants.push(Contestant::start(Scene::on(&cluster).await, setup, work, &[]).await);
     }
     let (mut rows, mut ratios) = (String::new(), Vec::new());
-    for seconds in [30, 180] {
-        for outage in [Outage::Partition, Outage::FrozenEtcd, Outage::KilledApiserver] {
-            let outcomes = suffer(&cluster, &contestants, outage, seconds).await;
-            let ratio = outcomes[2].first_reconcile / outcomes[0].first_reconcile;
-            let mut row = format!("| {pods} | {outage:?}, {seconds} s |");
-            for Outcome { first_reconcile, restarts, relists } in &outcomes {
-                write!(row, " {first_reconcile:.2} ({}, {relists}) |", restarts.len()).unwrap();
-            }
-            eprintln!("{row} {ratio:.3} |");
-            writeln!(rows, "{row} {ratio:.3} |").unwrap();
-            ratios.push(ratio);
-            if (pods, outage, seconds) == (10_000, Outage::Partition, 30) {
-                let lanes = [("stock", &outcomes[0]), ("writegate", &outcomes[2])];
-                std::fs::write(source("docs/outage.svg"), plot::timeline(30.0, &lanes)).unwrap();
-            }
+    let kinds = [Outage::Partition, Outage::FrozenEtcd, Outage::KilledApiserver];
+    let plan = [30, 180].into_iter().flat_map(|seconds| kinds.map(|outage| (outage, seconds)));
+    // As long as the default recovery deadline.
+    for (outage, seconds) in plan.chain((pods == 100).then_some((Outage::KilledApiserver, 300))) {
+        let outcomes = suffer(&cluster, &contestants, outage, seconds).await;
+        let ratio = outcomes[2].first_reconcile / outcomes[0].first_reconcile;
+        let mut row = format!("| {pods} | {outage:?}, {seconds} s |");
+        for Outcome { first_reconcile, restarts, relists } in &outcomes {
+            write!(row, " {first_reconcile:.2} ({}, {relists}) |", restarts.len()).unwrap();
+        }
+        eprintln!("{row} {ratio:.3} |");
+        writeln!(rows, "{row} {ratio:.3} |").unwrap();
+        ratios.push(ratio);
+        if (pods, outage, seconds) == (10_000, Outage::Partition, 30) {
+            let lanes = [("stock", &outcomes[0]), ("writegate", &outcomes[2])];
+            std::fs::write(source("docs/outage.svg"), plot::timeline(30.0, &lanes)).unwrap();
         }
     }
     (rows, ratios)

@@ -14,16 +14,14 @@ use crate::clock::Instant;
 /// A crash loop deposes one identity after another. Only the latest can still be alive.
 const MAX_BANS: usize = 16;
 
-/// Tells the controller's connections apart.
-pub(crate) type ConnectionId = u64;
-
 /// A controller's write to its Lease that names a holder.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Bid {
     pub(crate) identity: String,
     /// Its `leaseDurationSeconds`.
     pub(crate) declared: Duration,
-    pub(crate) connection: ConnectionId,
+    /// Tells the controller's connections apart.
+    pub(crate) connection: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +99,7 @@ impl Guest {
     pub(crate) fn recall(memory: Memory, now: Instant) -> Self {
         let identity = memory.tenure.term.holder.clone();
         let declared = Duration::from_secs(memory.declared_seconds);
-        let bid = Bid { identity, declared, connection: ConnectionId::MAX };
+        let bid = Bid { identity, declared, connection: u64::MAX };
         let pulse = Pulse { hung_up: true, ..Pulse::new(bid, now) };
         let (tenure, ended) = (memory.tenure.clone(), memory.ended);
         let mut guest =
@@ -130,7 +128,7 @@ impl Guest {
 
     /// Whether the controller leads and is, as far as we can tell, still running.
     pub(crate) fn is_present(&self) -> bool {
-        matches!(&self.seat, Seat::Seated(pulse) if !pulse.hung_up)
+        matches!(&self.seat, Seat::Seated(pulse) if !pulse.is_gone())
     }
 
     pub(crate) fn bid(&mut self, election: &mut Election, now: Instant, bid: Bid) -> Verdict {
@@ -173,7 +171,7 @@ impl Guest {
         true
     }
 
-    pub(crate) fn hang_up(&mut self, connection: ConnectionId) {
+    pub(crate) fn hang_up(&mut self, connection: u64) {
         if let Seat::Seated(pulse) | Seat::Claiming(pulse) = &mut self.seat {
             pulse.hung_up |= pulse.bid.connection == connection;
         }
@@ -236,10 +234,14 @@ impl Pulse {
         *self = Self { longest_gap, keeps_alive, ..Self::new(bid, now) };
     }
 
-    /// When the controller counts as gone, and why.
+    fn is_gone(&self) -> bool {
+        self.hung_up && self.keeps_alive
+    }
+
+    /// When the controller's term ends, and why.
     fn expiry(&self) -> (Instant, End) {
         let overdue = (2 * self.longest_gap).max(self.bid.declared / 4);
-        if self.hung_up && self.keeps_alive && overdue < self.bid.declared {
+        if self.is_gone() && overdue < self.bid.declared {
             (self.at + overdue, End::HungUp)
         } else {
             (self.at + self.bid.declared, End::Silent)

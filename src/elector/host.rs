@@ -18,7 +18,7 @@ use crate::{
         guest::{Bid, Guest, Memory, Verdict, View},
     },
     state::StateDir,
-    telemetry::Chain,
+    telemetry::{Chain, Throttle},
     wire::{
         lease::{Call, Change, Event, LeaseName},
         status::Failure,
@@ -42,6 +42,7 @@ pub(crate) struct Host {
     claim: Option<Answer>,
     state_dir: StateDir,
     saved: Option<Memory>,
+    failed_saves: Throttle,
     warning: Option<String>,
 }
 
@@ -64,6 +65,7 @@ impl Host {
             claim: None,
             state_dir,
             saved,
+            failed_saves: Throttle::default(),
             warning: None,
         })
     }
@@ -71,6 +73,10 @@ impl Host {
     /// The identity under which the controller last led.
     pub(super) fn identity(&self) -> Option<&str> {
         self.guest.memory().map(|memory| memory.tenure.term.holder.as_str())
+    }
+
+    pub(super) fn recalls_a_term(&self) -> bool {
+        self.guest.memory().is_some_and(|memory| !memory.ended)
     }
 
     pub(super) fn labels(&self) -> BTreeMap<String, String> {
@@ -91,12 +97,15 @@ impl Host {
 
     pub(super) fn sync(&mut self, election: &mut Election, now: Instant) {
         self.guest.sync(election, now);
-        if let Some(memory) = self.guest.memory().filter(|&m| Some(m) != self.saved.as_ref()) {
-            if let Err(error) = self.state_dir.save(TERM_FILE, memory) {
+        let unsaved = self.guest.memory().filter(|&memory| Some(memory) != self.saved.as_ref());
+        let Some(memory) = unsaved else { return };
+        match self.state_dir.save(TERM_FILE, memory) {
+            Ok(()) => self.saved = Some(memory.clone()),
+            Err(error) if self.failed_saves.pass().is_some() => {
                 let error = Chain(&error).to_string();
                 warn!(error, "the controller's term will not survive a restart of the sidecar");
             }
-            self.saved = Some(memory.clone());
+            Err(_) => {}
         }
     }
 

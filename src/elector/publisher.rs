@@ -1,5 +1,7 @@
 //! Shows the election's state to the rest of the world: the gate, the log and the metrics.
 
+use std::time::Duration;
+
 use prometheus::{IntCounter, Opts, Registry};
 use tracing::{info, warn};
 
@@ -153,6 +155,13 @@ impl Publisher {
         if self.state != Some(state) {
             self.announce(state, election);
         }
+    }
+
+    /// Admits no more writes, and gives those in flight until `limit` to finish.
+    pub(super) async fn drain(&mut self, limit: Duration) {
+        let reason = self.report.reason.clone().or_else(|| Some(End::Shutdown.to_string()));
+        self.gate.drain(Report { reason, ..self.report.clone() });
+        let _ = tokio::time::timeout(limit, self.gate.drained()).await;
     }
 
     /// Cuts whatever is still in flight. Returns whether the Lease may be released.

@@ -31,7 +31,7 @@ use crate::{
     clock::{self, Instant},
     pause::Gate,
     server::{self, Server},
-    telemetry::{self, Chain, Throttle},
+    telemetry::{Chain, Throttle},
 };
 
 /// How many nodes are worked on at once.
@@ -73,7 +73,7 @@ pub(crate) async fn run(
 async fn serve(admin: Server, registry: Registry, synced: Arc<AtomicBool>) -> Infallible {
     let handler = move |request: Request<_>| {
         ready(match request.uri().path() {
-            "/metrics" => telemetry::metrics_page(&registry),
+            "/metrics" => server::metrics(&registry),
             "/readyz" if !synced.load(Ordering::Relaxed) => {
                 server::text(StatusCode::SERVICE_UNAVAILABLE, "the caches are not filled yet")
             }

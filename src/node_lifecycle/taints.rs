@@ -10,10 +10,9 @@ const NO_SCHEDULE: &str = "NoSchedule";
 const NO_EXECUTE: &str = "NoExecute";
 
 /// What a node's zone has to say about its NoExecute taint.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Eviction {
     /// A taint that is there follows Ready, and none is added.
-    #[default]
     Unchanged,
     /// It is this node's turn to get one.
     Granted,

@@ -10,7 +10,7 @@ use super::{
     Exchange, Proxy,
     body::{self, Body},
     metrics::Counted,
-    relay,
+    relay::{self, REDIAL},
 };
 use crate::{
     BoxError,
@@ -21,8 +21,7 @@ use crate::{
 
 /// How long a watch waits for the apiserver before the client is told to ask again.
 const WATCH_WAIT: Duration = Duration::from_secs(60);
-const REDIAL: Duration = Duration::from_millis(250);
-/// Slower, since here there is a server to spare.
+/// Slower than redialling, since here there is a server to spare.
 const REASK: Duration = Duration::from_secs(1);
 /// No read needs a body, but some clients send one.
 const MAX_READ_BODY: usize = 16 << 10;

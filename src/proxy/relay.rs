@@ -1,6 +1,6 @@
 //! The mechanics of passing a request up and its response, or its tunnel, back down.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use http::{HeaderMap, HeaderName, Response, StatusCode, header};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
@@ -18,6 +18,8 @@ use crate::{
 
 /// How many connections a request may find closed before we give up on it.
 pub(super) const MAX_UNSENT: u32 = 3;
+/// How often a request that waits for the apiserver tries to reach it.
+pub(super) const REDIAL: Duration = Duration::from_millis(250);
 
 /// The connections for one kind of traffic, with and without the sidecar's client certificate.
 pub(super) struct Lane {

@@ -11,7 +11,7 @@ use super::{
     Exchange, Proxy, Rules,
     body::{self, Body, MAX_BODY},
     metrics::{Counted, GateMetrics},
-    relay::{self, Lane},
+    relay::{self, Lane, REDIAL},
 };
 use crate::{
     clock::Instant,
@@ -29,7 +29,6 @@ use crate::{
 /// also bounds their number, to 8,192.
 const HELD_BYTES: usize = 64 << 20;
 const MIN_HELD_COST: usize = 8 << 10;
-const REDIAL: Duration = Duration::from_millis(250);
 
 /// How writes are treated, as the flags say.
 pub(crate) struct Policy {

@@ -6,22 +6,29 @@ use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::Full;
 use hyper::body::Incoming;
-use prometheus::Registry;
+use prometheus::{IntGauge, Registry};
+use tokio::runtime::Handle;
 
 use super::leader::LeaderPage;
 use crate::{
-    server::{Server, text},
-    telemetry,
+    server::{self, Server, text},
+    telemetry::register,
     wire::request,
 };
 
 pub(super) struct Admin {
-    pub(super) registry: Registry,
+    registry: Registry,
+    tasks: IntGauge,
     /// Absent where there is no election.
-    pub(super) leader: Option<LeaderPage>,
+    leader: Option<LeaderPage>,
 }
 
 impl Admin {
+    pub(super) fn new(registry: Registry, leader: Option<LeaderPage>) -> prometheus::Result<Self> {
+        let tasks = IntGauge::new("writegate_tasks", "Tasks serving connections and requests.");
+        Ok(Self { tasks: register(&registry, tasks)?, registry, leader })
+    }
+
     pub(super) async fn serve(self, server: Server) -> Infallible {
         let admin = Arc::new(self);
         let on_connection = || {
@@ -38,7 +45,8 @@ impl Admin {
         match (request.uri().path(), &self.leader) {
             ("/metrics", leader) => {
                 leader.iter().for_each(LeaderPage::update_metrics);
-                telemetry::metrics_page(&self.registry)
+                self.tasks.set(Handle::current().metrics().num_alive_tasks() as i64);
+                server::metrics(&self.registry)
             }
             ("/livez", Some(leader)) if leader.is_stalled() => {
                 text(StatusCode::SERVICE_UNAVAILABLE, "the election has stopped trying")

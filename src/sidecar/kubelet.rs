@@ -68,7 +68,7 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
         observer: Arc::default(),
         metrics: proxy::Metrics::new(&registry)?,
     });
-    tokio::spawn(frontend.bind(&options.common, proxy, Admin { registry, leader: None })?);
+    tokio::spawn(frontend.bind(&options.common, proxy, Admin::new(registry, None)?)?);
     termination.await;
     Ok(())
 }

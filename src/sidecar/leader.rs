@@ -126,3 +126,29 @@ impl LeaderPage {
         server::respond(status, "application/json", serde_json::json!(leader).to_string() + "\n")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        election::Recovery,
+        gate::{self, Report},
+    };
+
+    #[tokio::test]
+    async fn an_election_that_stops_trying_loses_the_gate_and_then_liveness() {
+        let [lease, renew, retry] = [1100, 100, 10].map(Duration::from_millis);
+        let timings = Timings::new(lease, renew, retry, Recovery::Unlimited).unwrap();
+        let ((mut control, gate), registry) = (gate::new(), Registry::new());
+        let (name, observer) = ("a/b".parse().unwrap(), Arc::new(Observer::default()));
+        let traffic = proxy::Metrics::new(&registry).unwrap();
+        let page = LeaderPage::new(gate, name, timings, observer, traffic, false, &registry);
+        let (page, now) = (page.unwrap(), Instant::now());
+
+        control.open_until(now + renew, Report { attempt_at: now, ..Report::default() });
+        assert!(!page.is_stalled());
+        tokio::time::sleep(timings.stalled_after() + retry).await;
+        assert!(page.is_stalled());
+        assert_eq!(page.page().status(), StatusCode::SERVICE_UNAVAILABLE);
+    }
+}

@@ -80,8 +80,10 @@ pub struct Api {
     token: Option<String>,
     /// Set for a server without TLS: a pool of HTTP/1.1 connections.
     plain: Option<Client<HttpConnector, Full<Bytes>>>,
-    http2: Option<Arc<Mutex<Option<conn::http2::SendRequest<Full<Bytes>>>>>>,
+    http2: Option<Arc<Mutex<Option<Http2>>>>,
 }
+
+type Http2 = conn::http2::SendRequest<Full<Bytes>>;
 
 impl Api {
     pub fn new(address: SocketAddr, ca: &str, token: Option<&str>) -> Self {

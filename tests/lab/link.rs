@@ -30,8 +30,8 @@ pub enum Fault {
 struct State {
     fault: Fault,
     accepted: u64,
-    /// Connections numbered below this are dead for good, and nobody is told.
-    severed: u64,
+    /// Connections numbered from the first up to the second are dead, and nobody is told.
+    severed: (u64, u64),
 }
 
 /// Runs on a thread of its own, so that a busy test does not slow the network down.
@@ -76,7 +76,12 @@ impl Link {
 
     /// Silences the connections that exist, while new ones work: a NAT that lost its table.
     pub fn sever(&self) {
-        self.state.send_modify(|state| state.severed = state.accepted);
+        self.sever_from(0);
+    }
+
+    /// Likewise, but spares the `first` few.
+    pub fn sever_from(&self, first: u64) {
+        self.state.send_modify(|state| state.severed = (first, state.accepted));
     }
 
     /// How many connections have been made so far.
@@ -105,7 +110,9 @@ async fn relay(
     let mut server = TcpStream::connect(target).await?;
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let alive = move |state: &State| number >= state.severed && state.fault != Fault::Partition;
+    let alive = move |&State { severed: (first, end), fault, .. }: &State| {
+        !(first..end).contains(&number) && fault != Fault::Partition
+    };
     let replies_pass = move |state: &State| alive(state) && state.fault != Fault::LoseReplies;
     let requests = pump(from_client, to_server, state.clone(), alive);
     let replies = pump(from_server, to_client, state.clone(), replies_pass);

@@ -1,4 +1,5 @@
 //! Three sidecars whose clients write without pause and ignore leadership, under random faults.
+//! Two have `--lease` and one `--controller-lease`; two hold writes and one rejects them.
 
 use std::time::Duration;
 
@@ -9,12 +10,12 @@ use crate::{
     history::History,
     knob,
     lab::{Cluster, ClusterOptions, Fault, Replica, Scene, http::Api, until, until_some},
+    renew,
 };
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const WRITERS: usize = 4;
-const FLAGS: [&str; 4] = [
-    "--on-loss=standby",
+const FLAGS: [&str; 3] = [
     "--leader-elect-lease-duration=3s",
     "--leader-elect-renew-deadline=1500ms",
     "--leader-elect-retry-period=300ms",
@@ -50,8 +51,16 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
     let (mut replicas, mut writers) = (Vec::new(), JoinSet::new());
     for name in NAMES {
         scene.create(&scene.api, name).await.ok();
-        let own = [format!("--identity={name}"), format!("--pause-writes={}", name != "a")];
-        let replica = scene.replica(&[&FLAGS[..], &[&own[0], &own[1]]].concat()).await;
+        let (identity, pause) =
+            (format!("--identity={name}"), format!("--pause-writes={}", name != "a"));
+        let flags = [&FLAGS[..], &[&pause]].concat();
+        let replica = if name == "c" {
+            let host = scene.host(&flags).await;
+            writers.spawn(renew(host.api(), scene.lease_path(), name, 3));
+            host
+        } else {
+            scene.replica(&[&flags[..], &[&identity, "--on-loss=standby"]].concat()).await
+        };
         let (api, path) = (replica.api(), format!("{}/{name}", scene.config_maps()));
         for writer in 0..WRITERS {
             writers.spawn(write(if writer == 0 { api.http1() } else { api.clone() }, path.clone()));

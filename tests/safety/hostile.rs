@@ -72,6 +72,73 @@ async fn stalled_handshakes_lose_their_slots_and_leave_descriptors_for_the_elect
 }
 
 #[tokio::test]
+async fn idle_clients_cannot_crowd_the_probes_out() {
+    let scene = Scene::shared().await;
+    let sidecar = scene.replica(&[]).await;
+    let mut idle = Vec::new();
+    for _ in 0..300 {
+        let mut client = TcpStream::connect(sidecar.admin()).await.unwrap();
+        client.write_all(b"GET /").await.unwrap();
+        idle.push(client);
+    }
+    assert_eq!(lab::http::get(sidecar.admin(), "/livez").await.unwrap().status, 200);
+}
+
+#[tokio::test]
+async fn a_throttled_election_closes_the_gate_and_keeps_its_term() {
+    const API: &str = "/apis/flowcontrol.apiserver.k8s.io/v1";
+    let scene = Scene::shared().await;
+    let leader = scene.leader(&["--allow=verb=create,resource=secrets"]).await;
+    let (term, name, all) = (scene.term().await, &scene.namespace, json!(["*"]));
+    let no_seats = json!({"metadata": {"name": name}, "spec": {"type": "Limited", "limited": {
+        "nominalConcurrencyShares": 0, "borrowingLimitPercent": 0,
+        "limitResponse": {"type": "Reject"},
+    }}});
+    let flow = json!({"metadata": {"name": name}, "spec": {
+        "priorityLevelConfiguration": {"name": name}, "matchingPrecedence": 2,
+        "rules": [{
+            "subjects": [{"kind": "User", "user": {"name": scene.user.name}}],
+            "resourceRules": [{"apiGroups": all, "resources": all, "verbs": all, "namespaces": all}],
+        }],
+    }});
+    scene.api.post(&format!("{API}/prioritylevelconfigurations"), &no_seats).await.ok();
+    scene.api.post(&format!("{API}/flowschemas"), &flow).await.ok();
+    // Even a level without seats runs one request, so writes whose bodies never come take that.
+    let kubeconfig: Value =
+        serde_json::from_slice(&fs::read(leader.kubeconfig()).unwrap()).unwrap();
+    let head = format!(
+        "POST /api/v1/namespaces/{name}/secrets HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\
+         content-type: application/json\r\nauthorization: Bearer {}\r\n\r\n",
+        kubeconfig["users"][0]["user"]["token"].as_str().unwrap(),
+    );
+    let mut stalled = Vec::new();
+    until("the gate closes", async || {
+        let mut client = leader.api().http1().connect().await.unwrap();
+        client.write_all(head.as_bytes()).await.unwrap();
+        stalled.push(client);
+        leader.is("recovering").await
+    })
+    .await;
+    assert!(leader.leader().await["reason"].to_string().contains("429"));
+    scene.cannot_write(&leader).await;
+
+    scene.api.delete(&format!("{API}/flowschemas/{name}")).await.ok();
+    scene.can_write(&leader).await;
+    assert_eq!(scene.term().await, term);
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_state_file_that_another_user_planted_is_refused() {
+    let scene = Scene::shared().await;
+    let sidecar = scene.replica(&[]).await;
+    std::os::unix::fs::chown(sidecar.state_dir.join("state.json"), Some(65534), None).unwrap();
+    sidecar.process.restart();
+    assert!(!sidecar.process.exited().await.success());
+    assert!(sidecar.process.log().contains("belongs to another user"));
+}
+
+#[tokio::test]
 async fn without_descriptors_the_gate_closes_and_with_them_it_reopens() {
     let scene = Scene::shared().await;
     let leader = scene.leader(&[]).await;

@@ -26,3 +26,13 @@ fn limit(process: &lab::Process, resource: Resource, current: Option<u64>) {
     let limit = Rlimit { current, ..getrlimit(resource) };
     prlimit(Pid::from_raw(process.pid() as i32), resource, limit).unwrap();
 }
+
+/// The election of a controller that never gives up.
+async fn renew(api: lab::http::Api, path: String, identity: &str, seconds: u32) {
+    let spec = serde_json::json!({"holderIdentity": identity, "leaseDurationSeconds": seconds});
+    let lease = serde_json::json!({"spec": spec});
+    loop {
+        let _ = api.try_call("PUT", &path, &lease).await;
+        tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+    }
+}

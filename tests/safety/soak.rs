@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     knob,
     lab::{Fault, Process, Scene, http::Api, until},
+    renew,
 };
 
 /// One pooled connection each for reads, writes and the election, the controller's, and spares.
@@ -24,18 +25,23 @@ const SLACK_KILOBYTES: u64 = 2048;
 
 /// `SOAK_MINUTES=30` makes it thirty outages, one a minute.
 #[tokio::test]
-async fn outages_leak_neither_memory_nor_sockets() {
+async fn outages_leak_no_memory_sockets_or_tasks() {
     let (rounds, period) = knob("SOAK_MINUTES").map_or((3, 0), |minutes| (minutes, 60));
     let scene = Scene::shared().await;
     let replica = scene.host(&["--pause-writes"]).await;
     let (process, link) = (&replica.process, &replica.link);
-    let (idle, threads) = (descriptors(process), || process.kilobytes("Threads"));
-    let _controller =
-        AbortOnDropHandle::new(tokio::spawn(renew(replica.api(), scene.lease_path())));
+    let tasks = async || replica.metric("writegate_tasks").await as usize;
+    let (idle_descriptors, idle_tasks) = (descriptors(process), tasks().await);
+    let _controller = AbortOnDropHandle::new(tokio::spawn(renew(
+        replica.api(),
+        scene.lease_path(),
+        "controller",
+        60,
+    )));
     replica.reaches("leading").await;
     scene.can_write(&replica).await;
     scene.create(&scene.api, "subject").await.ok();
-    let (term, first_threads) = (scene.term().await, threads());
+    let term = scene.term().await;
 
     let (start, mut memory) = (Instant::now(), Vec::new());
     for round in 0..rounds {
@@ -57,15 +63,17 @@ async fn outages_leak_neither_memory_nor_sockets() {
 
         traffic.shutdown().await;
         until("the traffic leaves nothing behind", async || {
-            descriptors(process) <= idle + RESTING_CONNECTIONS
-                && threads() <= first_threads
+            descriptors(process) <= idle_descriptors + RESTING_CONNECTIONS
+                && tasks().await <= idle_tasks + 2 * RESTING_CONNECTIONS
                 && replica.metric("writegate_writes_held").await == 0.0
         })
         .await;
         let (resident, requests) =
             (process.kilobytes("RssAnon"), replica.metric("writegate_requests_total").await);
-        let open = descriptors(process);
-        println!("outage {round}: {requests} requests, {resident} kB, {open} descriptors");
+        let (open, tasks) = (descriptors(process), tasks().await);
+        println!(
+            "outage {round}: {requests} requests, {resident} kB, {open} descriptors, {tasks} tasks"
+        );
         memory.push(resident);
     }
 
@@ -76,15 +84,6 @@ async fn outages_leak_neither_memory_nor_sockets() {
 
 fn descriptors(process: &Process) -> usize {
     std::fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap().count()
-}
-
-/// The controller's election.
-async fn renew(api: Api, path: String) {
-    let lease = json!({"spec": {"holderIdentity": "controller", "leaseDurationSeconds": 60}});
-    loop {
-        api.put(&path, &lease).await;
-        sleep(Duration::from_millis(500)).await;
-    }
 }
 
 /// An impatient client: it walks away from watches, held writes and reads that hang.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::lab::{
-    LEASE_DURATION, RETRY_PERIOD, Replica, Scene, holds_for,
+    Fault, LEASE_DURATION, RETRY_PERIOD, Replica, Scene, holds_for,
     http::{Api, Reply},
     unique, until,
 };
@@ -204,6 +204,40 @@ async fn a_restarted_sidecar_starts_closed_and_resumes_only_an_unchanged_term() 
     until("renewals fail", async || renew(&scene, &api, "controller").await.status == 409).await;
     assert_eq!(scene.holder().await, "");
     assert!(!host.process.log().rsplit("serving").next().unwrap().contains("state=leading"));
+}
+
+#[tokio::test]
+async fn a_restarted_sidecar_does_not_release_over_writes_that_it_has_forgotten() {
+    let scene = Scene::shared().await;
+    let (host, api) = leading(&scene, &[]).await;
+    host.process.restart();
+    host.ready().await;
+    renew(&scene, &api.http1(), "controller").await.ok();
+    host.reaches("leading").await;
+    renew(&scene, &api.http1(), "").await.ok();
+    host.process.logged("leaving the Lease to expire").await;
+    assert_eq!(scene.holder().await, "controller");
+}
+
+#[tokio::test]
+async fn a_sidecar_that_stops_before_its_controller_lets_writes_finish_and_keeps_the_lease() {
+    let scene = Scene::shared().await;
+    let patient = ["--leader-elect-lease-duration=60s", "--leader-elect-renew-deadline=40s"];
+    let host = scene.host(&patient).await;
+    // A client that hangs up after every call is not gone for that.
+    win(&scene, &host.api().http1(), "controller", 600).await;
+    scene.can_write(&host).await;
+    host.link.set(Fault::LoseReplies);
+    let api = host.api();
+    let (reply, ()) = tokio::join!(scene.create(&api, "in-flight"), async {
+        until("the write commits", async || scene.exists("in-flight").await).await;
+        host.process.terminate();
+        host.reaches("ended").await;
+        host.link.heal();
+    });
+    assert_eq!(reply.status, 201);
+    assert!(host.process.exited().await.success());
+    assert_eq!(scene.holder().await, "controller");
 }
 
 #[tokio::test]

@@ -107,6 +107,19 @@ async fn a_watch_ends_cleanly_and_the_next_one_waits_for_the_apiserver() {
 }
 
 #[tokio::test]
+async fn a_dead_watch_is_found_while_the_election_works() {
+    let scene = Scene::shared().await;
+    let leader = scene.leader(&[]).await;
+    let (api, path) = (leader.api(), scene.api.watch_path(&scene.config_maps()).await);
+    let for_the_election = leader.link.connections();
+    let mut watch = api.stream(&path).await;
+    leader.link.sever_from(for_the_election);
+    scene.can_write(&leader).await;
+    assert_eq!(watch.next().await.unwrap(), None);
+    assert_eq!(api.stream(&path).await.event().await["type"], "ADDED");
+}
+
+#[tokio::test]
 async fn a_real_410_passes_through() {
     let scene = Scene::shared().await;
     let leader = scene.leader(&[]).await;
