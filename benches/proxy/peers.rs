@@ -116,7 +116,7 @@ fn nginx(listen: SocketAddr, upstream: SocketAddr) -> String {
              location / {{
                proxy_pass https://api; proxy_http_version 1.1; proxy_set_header Connection '';
                proxy_ssl_protocols TLSv1.3; proxy_buffering off; proxy_buffer_size 64k;
-               proxy_read_timeout 1h;
+               proxy_buffers 4 64k; proxy_read_timeout 1h;
              }}
            }}
          }}"
