@@ -196,7 +196,10 @@ impl<'a> Data<'a> {
 
     async fn watch(&self, peer: &Peer) -> f64 {
         let path = self.scene.api.watch_path(&self.scene.config_maps()).await;
+        // nginx sends no headers until there is an event.
+        self.change(&self.scene.api).await;
         let mut watches = join_all((0..WATCHES).map(|_| peer.api.stream(&path))).await;
+        join_all(watches.iter_mut().map(|watch| watch.next())).await;
         let events = async {
             for _ in 0..EVENTS {
                 self.change(&self.scene.api).await;
