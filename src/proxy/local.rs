@@ -66,8 +66,11 @@ impl LocalLease {
                 Some(Change::decode(kind.unwrap_or_default(), &body)?)
             }
         };
-        let names_ours = |change: &Change| matches!(change, Change::Replace(lease) if lease.metadata.name.as_ref() == Some(&self.name.name));
-        if creates && !change.as_ref().is_some_and(names_ours) {
+        let named = match &change {
+            Some(Change::Replace(lease)) => lease.metadata.name.as_ref(),
+            _ => None,
+        };
+        if creates && named != Some(&self.name.name) {
             return Ok(None);
         }
 
