@@ -112,6 +112,7 @@ impl Proxy {
     }
 
     pub(crate) async fn serve(self, server: Server) -> Infallible {
+        keep_heap();
         let (proxy, ids) = (Arc::new(self), AtomicU64::new(0));
         let on_connection = || {
             let (proxy, id) = (proxy.clone(), ids.fetch_add(1, Relaxed));
@@ -136,6 +137,12 @@ impl Proxy {
         scheme.eq_ignore_ascii_case(b"bearer ")
             && tls::same_secret(token, self.local_token.as_bytes())
     }
+}
+
+/// glibc hands the top of its heap back to the kernel beyond twice the largest block ever freed.
+/// Left at that, a large list faults its buffers in again and again.
+fn keep_heap() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(1 << 20)));
 }
 
 impl Client {

@@ -1,5 +1,7 @@
 //! The accept loop behind every port that we serve.
 
+mod coalesce;
+
 use std::{
     collections::VecDeque, convert::Infallible, fmt::Display, io, net::SocketAddr, sync::Arc,
     time::Duration,
@@ -29,6 +31,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tracing::{debug, warn};
 
+use self::coalesce::Coalesce;
 use crate::{BoxError, telemetry::Throttle};
 
 /// How long a client may take over the TLS handshake.
@@ -161,11 +164,13 @@ where
     };
     let stream = Box::pin(tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake)).await??;
 
-    let certificate = match &stream {
-        Either::Left(tls) => tls.get_ref().1.peer_certificates().and_then(<[_]>::first),
+    let session = match &stream {
+        Either::Left(tls) => Some(tls.get_ref().1),
         Either::Right(_) => None,
     };
+    let certificate = session.and_then(|session| session.peer_certificates()?.first());
     let certificate = certificate.map(|leaf| ClientCertificate(Arc::new(leaf.clone())));
+    let http2 = session.is_some_and(|session| session.alpn_protocol() == Some(b"h2"));
 
     let mut http = auto::Builder::new(TokioExecutor::new());
     http.http1()
@@ -186,7 +191,11 @@ where
         }
         handler(request).map(Ok::<_, Infallible>)
     });
-    http.serve_connection_with_upgrades(TokioIo::new(stream), service).await
+    if http2 {
+        http.http2_only().serve_connection(TokioIo::new(Coalesce::new(stream)), service).await
+    } else {
+        http.serve_connection_with_upgrades(TokioIo::new(stream), service).await
+    }
 }
 
 /// A complete response.
