@@ -44,7 +44,7 @@ pub(crate) struct Settings {
 
     /// The sidecar's requests and limits
     #[arg(long, value_name = "JSON", value_parser = sidecar::parse_resources)]
-    #[arg(default_value = r#"{"requests":{"cpu":"10m","memory":"32Mi"}}"#)]
+    #[arg(default_value = r#"{"requests":{"cpu":"10m","memory":"16Mi"}}"#)]
     resources: Value,
 }
 

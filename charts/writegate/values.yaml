@@ -36,7 +36,7 @@ sidecar:
   resources:
     requests:
       cpu: 10m
-      memory: 32Mi
+      memory: 16Mi
 
 flowSchema:
   # Service accounts, as NAMESPACE/NAME or NAMESPACE/*, whose Lease requests get the apiserver's

@@ -96,7 +96,7 @@ spec:
             httpGet: {path: /livez, port: 16444}
             timeoutSeconds: 5
           resources:
-            requests: {cpu: 10m, memory: 32Mi}
+            requests: {cpu: 10m, memory: 16Mi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
