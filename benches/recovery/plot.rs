@@ -37,7 +37,7 @@ pub(crate) fn timeline(length: f64, lanes: &[(&str, &Outcome)]) -> String {
         }
         svg += &text(82.0, y + 18, "end", name);
         svg += &text(x(length / 2.0), y + 18, "middle", "apiserver cut off");
-        let label = format!("reconciles again after {:.1} s", outcome.first_reconcile);
+        let label = format!("reconciles again after {:.2} s", outcome.first_reconcile);
         svg += &text(x(length), y - 7, "start", &label);
         for &at in &outcome.restarts {
             svg += &text(x(at) - 6.0, y - 7, "start", "▼ exits and restarts");
