@@ -145,11 +145,15 @@ async fn upgrade(node: &Node) {
 }
 
 async fn helm(node: &Node, verb: &str, more: &[&str]) {
-    let chart = format!("{}/charts/writegate", images::SOURCE);
+    let packaged = node
+        .machine
+        .run("helm", &["package", &format!("{}/charts/writegate", images::SOURCE)])
+        .await;
+    let chart = packaged.split_once(": ").unwrap().1.trim();
     let (repository, tag) = images::WRITEGATE.split_once(':').unwrap();
     let image =
         format!("--set=image.repository={repository},image.tag={tag},image.pullPolicy=Never");
-    let args = [verb, "writegate", &chart, "-n=writegate", "--wait", &image];
+    let args = [verb, "writegate", chart, "-n=writegate", "--wait", &image];
     node.machine.run("helm", &[&args, more].concat()).await;
 }
 
