@@ -1,6 +1,12 @@
 //! A TCP relay that stands for the network between one client and the apiserver.
 
-use std::{io, net::SocketAddr, thread, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -114,12 +120,27 @@ async fn relay(
         !(first..end).contains(&number) && fault != Fault::Partition
     };
     let replies_pass = move |state: &State| alive(state) && state.fault != Fault::LoseReplies;
-    let requests = pump(from_client, to_server, state.clone(), alive);
-    let replies = pump(from_server, to_client, state.clone(), replies_pass);
+    let stranded = AtomicBool::new(false);
+    let requests = pump(from_client, to_server, state.clone(), alive, &stranded);
+    let replies = pump(from_server, to_client, state.clone(), replies_pass, &stranded);
+    let relayed = async {
+        // Requests first: a reply to a client that has gone draws a reset, which would drop them.
+        let ended = tokio::try_join!(biased; requests, replies);
+        lag(&stranded).await;
+        ended.map(drop)
+    };
     tokio::select! {
         biased;
         _ = state.wait_for(|state| state.fault == Fault::Refuse) => Ok(()),
-        ended = async { tokio::try_join!(requests, replies) } => ended.map(drop),
+        ended = relayed => ended,
+    }
+}
+
+/// Data that was stranded may arrive well ahead of the news that its sender has gone. Told of both
+/// at once, the apiserver would mostly abandon the write, and so hide that it ever got it.
+async fn lag(stranded: &AtomicBool) {
+    if stranded.load(Relaxed) {
+        tokio::time::sleep(Duration::from_millis(300)).await;
     }
 }
 
@@ -128,10 +149,12 @@ async fn pump(
     mut to: WriteHalf<'_>,
     mut state: watch::Receiver<State>,
     passes: impl Fn(&State) -> bool,
+    stranded: &AtomicBool,
 ) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     loop {
         let read = from.read(&mut buffer).await;
+        stranded.fetch_or(!passes(&state.borrow()), Relaxed);
         let fault = state.wait_for(&passes).await.map_err(io::Error::other)?.fault;
         if let Fault::Delay(delay) = fault {
             tokio::time::sleep(delay).await;
@@ -140,7 +163,10 @@ async fn pump(
             return Err(reset);
         }
         match read? {
-            0 => return to.shutdown().await,
+            0 => {
+                lag(stranded).await;
+                return to.shutdown().await;
+            }
             length => to.write_all(&buffer[..length]).await?,
         }
     }

@@ -3,8 +3,12 @@
 
 use std::time::Duration;
 
+use futures::{StreamExt, stream::FuturesUnordered};
 use serde_json::{Value, json};
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{
+    task::JoinSet,
+    time::{sleep, timeout},
+};
 
 use crate::{
     history::History,
@@ -15,6 +19,9 @@ use crate::{
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const WRITERS: usize = 4;
+/// A writer sends its next write after this, answered or not, so that a cut link strands some.
+const PATIENCE: Duration = Duration::from_millis(300);
+const MAX_UNANSWERED: usize = 4;
 const FLAGS: [&str; 3] = [
     "--leader-elect-lease-duration=3s",
     "--leader-elect-renew-deadline=1500ms",
@@ -71,7 +78,8 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
     let (mut last, mut takeovers) = (None, 0);
     for round in 0.. {
         for blow in deck(round, &mut random) {
-            let leader = until_some("somebody leads", async || leader(&replicas).await).await;
+            let leader =
+                until_some("somebody leads", async || leader(&scene, &replicas).await).await;
             takeovers += u64::from(last.replace(leader).is_some_and(|last| last != leader));
             let bystander = &replicas[(leader + random.usize(1..3)) % 3].link;
             bystander.set(Fault::Delay(Duration::from_millis(random.u64(..100))));
@@ -145,13 +153,11 @@ async fn strike(blow: Blow, scene: &Scene<'_>, leader: &Replica, random: &mut fa
     scene.cluster.ready().await;
 }
 
-async fn leader(replicas: &[Replica]) -> Option<usize> {
-    for (index, replica) in replicas.iter().enumerate() {
-        if replica.is("leading").await {
-            return Some(index);
-        }
-    }
-    None
+/// The Lease has the last word, since a broken sidecar may go on saying that it leads.
+async fn leader(scene: &Scene<'_>, replicas: &[Replica]) -> Option<usize> {
+    let lease = scene.api.try_call("GET", &scene.lease_path(), &Value::Null).await.ok()?.json();
+    let index = NAMES.iter().position(|name| lease["spec"]["holderIdentity"] == *name)?;
+    replicas[index].is("leading").await.then_some(index)
 }
 
 async fn transitions(scene: &Scene<'_>) -> u64 {
@@ -164,10 +170,17 @@ async fn transitions(scene: &Scene<'_>) -> u64 {
 
 /// Each write changes the object, so each one that commits gets a revision of its own.
 async fn write(api: Api, path: String) {
-    loop {
+    let attempt = || async {
         let change = json!({"data": {"nonce": fastrand::u64(..).to_string()}});
         if !api.try_call("PATCH", &path, &change).await.is_ok_and(|reply| reply.status == 200) {
             sleep(Duration::from_millis(50)).await;
+        }
+    };
+    let mut unanswered = FuturesUnordered::new();
+    loop {
+        let is_overdue = timeout(PATIENCE, unanswered.next()).await.is_err();
+        if unanswered.is_empty() || (is_overdue && unanswered.len() < MAX_UNANSWERED) {
+            unanswered.push(attempt());
         }
     }
 }
