@@ -41,6 +41,9 @@ async fn a_stock_kubelet_runs_without_lease_heartbeats() {
     let selector = format!("--selector=kubernetes.io/hostname={NAME}");
     let detector_args = [&*selector, "--probe-period=1", "--failure-interval=8"];
     let detector = behind_sidecar(&node, detector.to_str().unwrap(), 2, &detector_args).await;
+    let has_lease = ["get", "--namespace=kube-node-lease", "lease", NAME];
+    until("the node has a real Lease", async || node.machine.succeeds("kubectl", &has_lease).await)
+        .await;
     node.kubelet.kill();
     give_expiring_certificate(&node);
     let proxy = kubelet_proxy(&node, false).await;
