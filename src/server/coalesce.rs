@@ -1,8 +1,9 @@
 //! Gathers the frames of an HTTP/2 connection into few writes.
 //!
 //! h2 flushes after every DATA frame, so that twenty watch events cost twenty system calls. Here a
-//! flush only asks for the connection's task to be polled again. That task begins each turn by
-//! reading, which is when the frames leave. An HTTP/1.1 connection does not, and must not use this.
+//! flush does nothing, and the first write asks for the connection's task to be polled again. That
+//! task begins each turn by reading, which is when the frames leave. An HTTP/1.1 connection does
+//! not, and must not use this.
 
 use std::{
     io::{self, IoSlice},
