@@ -13,6 +13,22 @@ use crate::lab::{
     until,
 };
 
+/// Terminates `leader` in mid-write. It admits no other write, answers that one, and exits.
+pub(crate) async fn finishes_its_write_on_sigterm(scene: &Scene<'_>, leader: &Replica) {
+    scene.can_write(leader).await;
+    leader.link.set(Fault::LoseReplies);
+    let api = leader.api();
+    let (reply, ()) = tokio::join!(scene.create(&api, "in-flight"), async {
+        until("the write commits", async || scene.exists("in-flight").await).await;
+        leader.process.terminate();
+        leader.reaches("ended").await;
+        scene.cannot_write(leader).await;
+        leader.link.heal();
+    });
+    assert_eq!(reply.status, 201);
+    assert!(leader.process.exited().await.success());
+}
+
 async fn exits_because(replica: &Replica, why: &str) {
     assert_eq!(replica.process.exited().await.code(), Some(1));
     assert!(replica.process.log().contains(&format!("the term has ended: {why}")));
@@ -56,19 +72,7 @@ async fn sigterm_lets_a_write_finish_and_then_releases() {
     let scene = Scene::shared().await;
     let first = scene.leader(&[ENDLESS, "--leader-elect-renew-deadline=20s"]).await;
     let second = scene.standby(&[]).await;
-    scene.can_write(&first).await;
-
-    first.link.set(Fault::LoseReplies);
-    let api = first.api();
-    let (reply, ()) = tokio::join!(scene.create(&api, "in-flight"), async {
-        until("the write commits", async || scene.exists("in-flight").await).await;
-        first.process.terminate();
-        first.reaches("ended").await;
-        scene.cannot_write(&first).await;
-        first.link.heal();
-    });
-    assert_eq!(reply.status, 201);
-    assert!(first.process.exited().await.success());
+    finishes_its_write_on_sigterm(&scene, &first).await;
     scene.can_write(&second).await;
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::lab::{
-    Fault, LEASE_DURATION, RETRY_PERIOD, Replica, Scene, holds_for,
+    LEASE_DURATION, RETRY_PERIOD, Replica, Scene, holds_for,
     http::{Api, Reply},
     unique, until,
 };
@@ -226,17 +226,7 @@ async fn a_sidecar_that_stops_before_its_controller_lets_writes_finish_and_keeps
     let host = scene.host(&patient).await;
     // A client that hangs up after every call is not gone for that.
     win(&scene, &host.api().http1(), "controller", 600).await;
-    scene.can_write(&host).await;
-    host.link.set(Fault::LoseReplies);
-    let api = host.api();
-    let (reply, ()) = tokio::join!(scene.create(&api, "in-flight"), async {
-        until("the write commits", async || scene.exists("in-flight").await).await;
-        host.process.terminate();
-        host.reaches("ended").await;
-        host.link.heal();
-    });
-    assert_eq!(reply.status, 201);
-    assert!(host.process.exited().await.success());
+    crate::election::finishes_its_write_on_sigterm(&scene, &host).await;
     assert_eq!(scene.holder().await, "controller");
 }
 
