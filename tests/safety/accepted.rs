@@ -1,6 +1,6 @@
 //! A write that the apiserver has accepted, and that is still in admission when the Lease moves.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use base64::prelude::*;
 use http_body_util::BodyExt;
@@ -61,7 +61,7 @@ async fn strand(cap: bool) -> (Scene<'static>, impl Sized) {
 
 /// Registers a webhook that stalls the ConfigMap `slow`, and waits until it is being called.
 async fn install(scene: &Scene<'_>, state: watch::Sender<Webhook>) -> Mock {
-    let (ca, shared) = (&scene.cluster.ca, Arc::new(state.clone()));
+    let (ca, shared) = (&scene.cluster.ca, state.clone());
     let pem = ca.issue("webhook", None, &["127.0.0.1"]);
     let mock = Mock::serve(Some((&pem, "h2")), move |request| {
         let state = shared.clone();

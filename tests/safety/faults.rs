@@ -12,7 +12,7 @@ use tokio::{
 
 use crate::{
     history::History,
-    knob,
+    is_unharmed, knob,
     lab::{Cluster, ClusterOptions, Fault, Replica, Scene, http::Api, until, until_some},
     renew,
 };
@@ -97,7 +97,7 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
     assert!(writers.try_join_next().is_none(), "a writer stopped");
     writers.shutdown().await;
     for replica in replicas {
-        assert!(replica.process.is_running() && !replica.process.log().contains("panicked"));
+        is_unharmed(&replica);
     }
 
     let verdict = history.check().await;
@@ -155,17 +155,20 @@ async fn strike(blow: Blow, scene: &Scene<'_>, leader: &Replica, random: &mut fa
 
 /// The Lease has the last word, since a broken sidecar may go on saying that it leads.
 async fn leader(scene: &Scene<'_>, replicas: &[Replica]) -> Option<usize> {
-    let lease = scene.api.try_call("GET", &scene.lease_path(), &Value::Null).await.ok()?.json();
-    let index = NAMES.iter().position(|name| lease["spec"]["holderIdentity"] == *name)?;
+    let spec = lease_spec(scene).await?;
+    let index = NAMES.iter().position(|name| spec["holderIdentity"] == *name)?;
     replicas[index].is("leading").await.then_some(index)
 }
 
 async fn transitions(scene: &Scene<'_>) -> u64 {
-    until_some("the Lease can be read", async || {
-        let reply = scene.api.try_call("GET", &scene.lease_path(), &Value::Null).await.ok()?;
-        reply.json()["spec"]["leaseTransitions"].as_u64()
-    })
-    .await
+    let read = async || lease_spec(scene).await?["leaseTransitions"].as_u64();
+    until_some("the Lease can be read", read).await
+}
+
+/// `None` while the apiserver is away.
+async fn lease_spec(scene: &Scene<'_>) -> Option<Value> {
+    let reply = scene.api.try_call("GET", &scene.lease_path(), &Value::Null).await.ok()?;
+    Some(reply.json()["spec"].take())
 }
 
 /// Each write changes the object, so each one that commits gets a revision of its own.

@@ -22,6 +22,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
+    cap_memory, is_unharmed,
     lab::{
         self, Fault, Scene, Sidecar,
         mock::{self, Mock, reply},
@@ -34,10 +35,6 @@ async fn is_renewed(scene: &Scene<'_>) {
     let version = async || scene.lease().await["metadata"]["resourceVersion"].take();
     let before = version().await;
     until("the Lease is renewed", async || version().await != before).await;
-}
-
-fn is_unharmed(sidecar: &Sidecar) {
-    assert!(sidecar.process.is_running() && !sidecar.process.log().contains("panicked"));
 }
 
 #[tokio::test]
@@ -225,7 +222,7 @@ async fn a_garbage_upstream_never_opens_the_gate() {
     for (address, count) in addresses.into_iter().zip(counts) {
         let kubeconfig = scene.cluster.kubeconfig(&scene.user, address);
         let sidecar = scene.sidecar_with(&kubeconfig, &["--leader-elect-retry-period=100ms"]).await;
-        limit(&sidecar.process, Resource::Data, Some(512 << 20));
+        cap_memory(&sidecar);
         until("it has had all kinds", async || count.load(SeqCst) > 2 * KINDS_OF_GARBAGE).await;
         scene.cannot_write(&sidecar).await;
         assert_eq!(sidecar.metric("writegate_terms_total").await, 0.0);

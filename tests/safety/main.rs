@@ -27,6 +27,14 @@ fn limit(process: &lab::Process, resource: Resource, current: Option<u64>) {
     prlimit(Pid::from_raw(process.pid() as i32), resource, limit).unwrap();
 }
 
+fn cap_memory(sidecar: &lab::Sidecar) {
+    limit(&sidecar.process, Resource::Data, Some(512 << 20));
+}
+
+fn is_unharmed(sidecar: &lab::Sidecar) {
+    assert!(sidecar.process.is_running() && !sidecar.process.log().contains("panicked"));
+}
+
 /// The election of a controller that never gives up.
 async fn renew(api: lab::http::Api, path: String, identity: &str, seconds: u32) {
     let spec = serde_json::json!({"holderIdentity": identity, "leaseDurationSeconds": seconds});

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::Request;
-use rustix::process::Resource;
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -12,19 +11,14 @@ use tokio::{
 };
 
 use crate::{
-    knob,
+    cap_memory, knob,
     lab::{
-        Fault, Replica, Scene, Sidecar, holds_for,
+        Fault, Replica, Scene, holds_for,
         http::{Api, Reply},
         mock::Mock,
         until, within,
     },
-    limit,
 };
-
-fn cap_memory(sidecar: &Sidecar) {
-    limit(&sidecar.process, Resource::Data, Some(512 << 20));
-}
 
 /// A sidecar that holds writes.
 async fn recovering(scene: &Scene<'_>) -> Replica {
