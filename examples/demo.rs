@@ -23,7 +23,7 @@ const OUTAGE: Duration = Duration::from_secs(20);
 fn main() -> Result<ExitCode> {
     // Cargo builds no binaries for an example, so this program is also its own sidecar.
     if std::env::args().nth(1).as_deref() == Some("proxy") {
-        return Ok(writegate::commands::writegate());
+        return Ok(writegate::cli::writegate());
     }
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(demo())?;
     Ok(ExitCode::SUCCESS)

@@ -5,12 +5,17 @@ use http::{Request, request::Parts};
 use serde_json::Value;
 
 use crate::{
-    inject::{self, Settings, Stage, manifest, workload::Editor},
-    proxy::Rules,
-    wire::{
+    inject::{
+        manifest,
+        manifest::workload::Editor,
+        pod,
+        pod::{Settings, Stage},
+    },
+    k8s::{
         protobuf,
         request::{Class, RequestInfo, decode_path},
     },
+    proxy::Rules,
 };
 
 /// A request line such as `GET /api/v1/pods`, with ` upgrade` after it if it asks for one.
@@ -71,7 +76,7 @@ pub fn injection(input: &[u8]) {
     let flags = Settings::augment_args(Command::new("")).get_matches_from(["", "--image=i:1"]);
     let settings = Settings::from_arg_matches(&flags).expect("the flags are valid");
     let gate = |pod: &Value| {
-        let gated = inject::inject(pod, &settings, Stage::Manifest)?;
+        let gated = pod::inject(pod, &settings, Stage::Manifest)?;
         if gated["metadata"]["labels"]["writegate.io/inject"] == "true" {
             let sidecar = gated["spec"]["initContainers"].as_array().and_then(|list| list.last());
             assert!(sidecar.is_some_and(|sidecar| sidecar["args"][0] == "proxy"));

@@ -17,8 +17,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
 pub(crate) use self::opening::Opening;
-use crate::{
-    clock::{self, Instant},
+use crate::support::{
+    clock::{
+        Instant, {self},
+    },
     telemetry::lock,
 };
 

@@ -6,29 +6,24 @@
 #![cfg_attr(not(test), warn(clippy::unwrap_used))]
 
 #[doc(hidden)]
-pub mod commands;
+pub mod cli;
+/// The name under which earlier releases exported [`cli`].
+#[doc(hidden)]
+pub use cli as commands;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod pause;
 
-mod clock;
-mod duration;
 mod election;
-mod elector;
-mod feature_gates;
 mod gate;
 mod inject;
-mod injector;
-mod kubeconfig;
+mod k8s;
+mod kubelet_proxy;
 mod node_lifecycle;
 mod proxy;
-mod server;
 mod sidecar;
-mod state;
-mod telemetry;
-mod tls;
+mod support;
 mod upstream;
-mod wire;
 
 /// An error that is only ever shown, never matched on.
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -22,7 +22,7 @@ use std::time::Duration;
 use k8s_openapi::jiff::Timestamp;
 
 pub(crate) use self::{bucket::Bucket, driver::run};
-use crate::clock::Instant;
+use crate::support::clock::Instant;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Config {

@@ -33,13 +33,17 @@ use self::{
     relay::Lane,
 };
 use crate::{
-    server::{ClientCertificate, Server},
-    tls,
-    upstream::{Identity, Payload, Upstream},
-    wire::{
-        request::{self, Class, RequestInfo},
+    k8s::{
+        request::{
+            Class, RequestInfo, {self},
+        },
         status::Failure,
     },
+    support::{
+        server::{ClientCertificate, Server},
+        tls,
+    },
+    upstream::{Identity, Payload, Upstream},
 };
 
 /// Open requests of each class, watches included. Each class has its own, so that none can use

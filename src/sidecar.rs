@@ -1,10 +1,9 @@
 //! `writegate proxy`: wires the proxy, the gate and the elector together.
 
-mod admin;
-mod frontend;
-pub(crate) mod kubelet;
+pub(crate) mod admin;
+pub(crate) mod frontend;
 mod leader;
-mod options;
+pub(crate) mod options;
 
 use std::{sync::Arc, thread, time::Duration};
 
@@ -21,10 +20,12 @@ pub(crate) use self::{
 };
 use crate::{
     BoxError,
-    elector::{Candidate, Elector, Host},
+    election::driver::{Candidate, Elector, Host},
     gate,
-    proxy::{self, Gating, LocalLease, Observer, Proxy},
-    server,
+    proxy::{
+        Gating, LocalLease, Observer, Proxy, {self},
+    },
+    support::server,
 };
 
 /// Time for the answers to held and cut writes to reach the controller before we exit.

@@ -30,8 +30,10 @@ pub(crate) use self::{
     trust::insecure_client,
 };
 use crate::{
-    kubeconfig::{self, Source},
-    telemetry::{Chain, Throttle, lock},
+    k8s::kubeconfig::{
+        Source, {self},
+    },
+    support::telemetry::{Chain, Throttle, lock},
 };
 
 /// How often the kubeconfig, and every file that it names, is read again.

@@ -1,5 +1,5 @@
 //! The companion node-lifecycle controller.
 
 fn main() -> std::process::ExitCode {
-    writegate::commands::node_lifecycle()
+    writegate::cli::node_lifecycle()
 }

@@ -1,5 +1,5 @@
 //! The sidecar and its tools.
 
 fn main() -> std::process::ExitCode {
-    writegate::commands::writegate()
+    writegate::cli::writegate()
 }

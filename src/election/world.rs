@@ -2,7 +2,7 @@
 //! [`Action`] at a time and notices every [`Breach`]. The model checker tries all actions, and the
 //! simulator random ones.
 //!
-//! [`Election`] and [`Guest`](super::guest::Guest) are the shipped machines. Everything around
+//! [`Election`] and [`Guest`](super::machine::guest::Guest) are the shipped machines. Everything around
 //! them is a model: the apiserver, the driver, the gate, and client-go.
 
 mod candidate;
@@ -13,7 +13,7 @@ mod simulator;
 use std::time::Duration;
 
 use self::candidate::{Candidate, Kind};
-use super::{Record, Reply, Request, Timings};
+use super::machine::{Record, Reply, Request, Timings};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct World {

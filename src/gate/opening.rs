@@ -1,7 +1,9 @@
 //! One unbroken stretch of open gate, and the sockets that live and die with it.
 
 use std::{
-    io::{self, IoSlice},
+    io::{
+        IoSlice, {self},
+    },
     pin::Pin,
     sync::{Arc, Mutex, Weak},
     task::{Context, Poll, Waker},
@@ -13,8 +15,10 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{
-    clock::{self, Instant},
+use crate::support::{
+    clock::{
+        Instant, {self},
+    },
     telemetry::lock,
 };
 

@@ -1,6 +1,10 @@
 //! Reads manifests as kubectl does, and writes back only the documents that change.
 
-use std::io::{self, Read};
+pub(crate) mod workload;
+
+use std::io::{
+    Read, {self},
+};
 
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::clock::Instant;
+use crate::support::clock::Instant;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bucket {

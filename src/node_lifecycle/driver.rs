@@ -12,7 +12,9 @@ use std::{
 use futures::{
     FutureExt, StreamExt,
     future::LocalBoxFuture,
-    stream::{self, FuturesUnordered},
+    stream::{
+        FuturesUnordered, {self},
+    },
 };
 use http::{Request, StatusCode};
 use kube::runtime::watcher::Event as Change;
@@ -21,17 +23,25 @@ use tracing::{debug, info, warn};
 
 use super::{
     Bucket, Config, Now,
-    client::{self, Client},
+    client::{
+        Client, {self},
+    },
     events::Recorder,
     machine::{Call, Failure, Machine, Reply, Report},
     metrics::Metrics,
     watch,
 };
 use crate::{
-    clock::{self, Instant},
     pause::Gate,
-    server::{self, Server},
-    telemetry::{Chain, Throttle},
+    support::{
+        clock::{
+            Instant, {self},
+        },
+        server::{
+            Server, {self},
+        },
+        telemetry::{Chain, Throttle},
+    },
 };
 
 /// How many nodes are worked on at once.

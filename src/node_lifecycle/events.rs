@@ -11,14 +11,20 @@ use tracing::warn;
 
 use super::{
     Bucket, Now,
-    client::{self, Client, JSON, MERGE_PATCH},
+    client::{
+        Client, JSON, MERGE_PATCH, {self},
+    },
     machine::Failure,
     objects::{Node, PodMeta, Time},
 };
 use crate::{
-    clock::{self, Instant},
     pause::Gate,
-    telemetry::{Chain, Throttle},
+    support::{
+        clock::{
+            Instant, {self},
+        },
+        telemetry::{Chain, Throttle},
+    },
 };
 
 const COMPONENT: &str = "node-controller";

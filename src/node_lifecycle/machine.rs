@@ -27,10 +27,12 @@ use super::{
     objects::{Lease, Name, Node, Pod, Status, Time},
     pods::{Pods, Sentence},
     record::{Record, Turn},
-    taints::{self, Eviction},
+    taints::{
+        Eviction, {self},
+    },
     zones::{Census, Survey, Zones},
 };
-use crate::clock::Instant;
+use crate::support::clock::Instant;
 
 /// Feed it every change through the `observe_*` methods, paused or not, and [`Self::resume`] it
 /// once all three caches are filled. After any input, call [`Self::tick`], then [`Self::start`]

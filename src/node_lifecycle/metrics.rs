@@ -12,7 +12,7 @@ use super::{
     machine::{Failure, Request, Summary},
     zones::Census,
 };
-use crate::telemetry::register;
+use crate::support::telemetry::register;
 
 pub(super) struct Metrics {
     zone_size: GaugeVec,

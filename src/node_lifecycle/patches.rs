@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 
 use super::{
     objects::{Kind, Node, PodMeta, Reason, Status, Time},
-    taints::{self, Eviction},
+    taints::{
+        Eviction, {self},
+    },
 };
 
 /// A JSON patch that makes the kubelet's conditions Unknown.

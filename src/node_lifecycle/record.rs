@@ -8,9 +8,11 @@ use super::{
     Config, Now, Source,
     objects::{Condition, Name, Node, Reason, Status, Time, Version},
     pods::Sentence,
-    taints::{self, Eviction},
+    taints::{
+        Eviction, {self},
+    },
 };
-use crate::clock::Instant;
+use crate::support::clock::Instant;
 
 /// A Ready condition is stale once it has missed this many of the kubelet's reports.
 const STALE_AFTER_REPORTS: u32 = 3;

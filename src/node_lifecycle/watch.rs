@@ -7,7 +7,9 @@ use k8s_openapi::api::{coordination::v1 as coordination, core::v1 as core};
 use kube::{
     Api, Client, Resource,
     api::ObjectMeta,
-    runtime::watcher::{self, Event},
+    runtime::watcher::{
+        Event, {self},
+    },
 };
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use tracing::warn;
@@ -16,7 +18,7 @@ use super::{
     client::LEASE_NAMESPACE,
     objects::{Lease, Node, Pod, Version},
 };
-use crate::telemetry::{Chain, Throttle};
+use crate::support::telemetry::{Chain, Throttle};
 
 /// A connection that died without a word is replaced this soon, in seconds.
 const WATCH_TIMEOUT: u32 = 60;

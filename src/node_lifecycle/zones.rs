@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use tracing::{info, warn};
 
 use super::{Bucket, Config, objects::Name};
-use crate::clock::Instant;
+use crate::support::clock::Instant;
 
 /// The nodes of a zone that count towards its health.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

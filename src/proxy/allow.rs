@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, str::FromStr};
 
-use crate::wire::request::RequestInfo;
+use crate::k8s::request::RequestInfo;
 
 const VERBS: [&str; 6] = ["create", "update", "patch", "delete", "deletecollection", "*"];
 const KEYS: [&str; 5] = ["verb", "group", "resource", "namespace", "name"];

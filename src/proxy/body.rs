@@ -17,8 +17,8 @@ use tokio::{
 
 use crate::{
     gate::Permit,
+    k8s::status::Failure,
     upstream::{Payload, Stream},
-    wire::status::Failure,
 };
 
 /// The apiserver's own limit on a write.

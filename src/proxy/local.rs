@@ -16,15 +16,20 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{Client, Proxy, body};
 use crate::{
-    BoxError, server,
-    telemetry::{Chain, lock},
-    tls,
-    upstream::{Identity, Payload},
-    wire::{
+    BoxError,
+    k8s::{
         lease::{Call, Change, Event, LeaseName},
-        request::{self, Target},
+        request::{
+            Target, {self},
+        },
         status::Failure,
     },
+    support::{
+        server,
+        telemetry::{Chain, lock},
+        tls,
+    },
+    upstream::{Identity, Payload},
 };
 
 /// Twice what the apiserver allows for annotations, which are all that can make a Lease large.

@@ -3,7 +3,7 @@
 use http::Method;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry};
 
-use crate::{telemetry::register, wire::request::Class};
+use crate::{k8s::request::Class, support::telemetry::register};
 
 const METHODS: [&str; 7] = ["POST", "PUT", "PATCH", "DELETE", "GET", "CONNECT", "other"];
 

@@ -14,9 +14,8 @@ use tracing::warn;
 
 use super::Rules;
 use crate::{
-    clock::Instant,
-    telemetry::lock,
-    wire::{lease::LeaseName, request::RequestInfo},
+    k8s::{lease::LeaseName, request::RequestInfo},
+    support::{clock::Instant, telemetry::lock},
 };
 
 /// So many calls in a row on another Lease, and none on ours, look like an election.
@@ -62,7 +61,7 @@ impl Observer {
     }
 
     pub(crate) async fn log_silence(&self) {
-        crate::clock::sleep_until(self.traffic_due).await;
+        crate::support::clock::sleep_until(self.traffic_due).await;
         if let Some(warning) = self.silence() {
             warn!("{warning}");
         }

@@ -8,15 +8,19 @@ use hyper::body::Incoming;
 
 use super::{
     Exchange, Proxy,
-    body::{self, Body},
+    body::{
+        Body, {self},
+    },
     metrics::Counted,
-    relay::{self, REDIAL},
+    relay::{
+        REDIAL, {self},
+    },
 };
 use crate::{
     BoxError,
-    telemetry::Chain,
+    k8s::{request, status::Failure},
+    support::telemetry::Chain,
     upstream::{Identity, Link, Payload, SendError, Stream},
-    wire::{request, status::Failure},
 };
 
 /// How long a watch waits for the apiserver before the client is told to ask again.

@@ -9,20 +9,28 @@ use tracing::warn;
 
 use super::{
     Exchange, Proxy, Rules,
-    body::{self, Body, MAX_BODY},
+    body::{
+        Body, MAX_BODY, {self},
+    },
     metrics::{Counted, GateMetrics},
-    relay::{self, Lane, REDIAL},
+    relay::{
+        Lane, REDIAL, {self},
+    },
 };
 use crate::{
-    clock::Instant,
     gate::{Gate, Permit, Position, State},
-    telemetry::{Chain, Throttle},
-    upstream::{DialError, Link, SendError},
-    wire::{
+    k8s::{
         lease::LeaseName,
-        request::{self, RequestInfo},
+        request::{
+            RequestInfo, {self},
+        },
         status::Failure,
     },
+    support::{
+        clock::Instant,
+        telemetry::{Chain, Throttle},
+    },
+    upstream::{DialError, Link, SendError},
 };
 
 /// What held writes may take up together. Each counts for at least [`MIN_HELD_COST`], which
@@ -288,7 +296,8 @@ fn is_inconclusive(status: StatusCode) -> bool {
 
 /// Has the apiserver abandon the write within `limit`. Of two values it takes the first.
 fn cap_timeout(uri: &mut Uri, limit: Duration) -> Result<(), Failure> {
-    let asked = request::parameter(uri, "timeout").and_then(|t| crate::duration::parse(&t).ok());
+    let asked =
+        request::parameter(uri, "timeout").and_then(|t| crate::k8s::duration::parse(&t).ok());
     if asked.is_some_and(|asked| !asked.is_zero() && asked <= limit) {
         return Ok(());
     }

@@ -11,12 +11,16 @@ use tokio::runtime::Handle;
 
 use super::leader::LeaderPage;
 use crate::{
-    server::{self, Server, text},
-    telemetry::register,
-    wire::request,
+    k8s::request,
+    support::{
+        server::{
+            Server, text, {self},
+        },
+        telemetry::register,
+    },
 };
 
-pub(super) struct Admin {
+pub(crate) struct Admin {
     registry: Registry,
     tasks: IntGauge,
     /// Absent where there is no election.
@@ -24,12 +28,12 @@ pub(super) struct Admin {
 }
 
 impl Admin {
-    pub(super) fn new(registry: Registry, leader: Option<LeaderPage>) -> prometheus::Result<Self> {
+    pub(crate) fn new(registry: Registry, leader: Option<LeaderPage>) -> prometheus::Result<Self> {
         let tasks = IntGauge::new("writegate_tasks", "Tasks serving connections and requests.");
         Ok(Self { tasks: register(&registry, tasks)?, registry, leader })
     }
 
-    pub(super) async fn serve(self, server: Server) -> Infallible {
+    pub(crate) async fn serve(self, server: Server) -> Infallible {
         let admin = Arc::new(self);
         let on_connection = || {
             let admin = admin.clone();

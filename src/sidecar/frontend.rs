@@ -21,11 +21,17 @@ use tracing::info;
 use super::{admin::Admin, options::Common};
 use crate::{
     BoxError,
-    kubeconfig::{Profile, Source},
+    k8s::kubeconfig::{Profile, Source},
     proxy::Proxy,
-    server::Server,
-    state::{self, StateDir},
-    tls::{self, Pair},
+    support::{
+        server::Server,
+        state_dir::{
+            StateDir, {self},
+        },
+        tls::{
+            Pair, {self},
+        },
+    },
     upstream::Upstream,
 };
 
@@ -44,16 +50,16 @@ struct Secrets {
 }
 
 /// Everything that can be wrong with the settings has been found by the time this exists.
-pub(super) struct Frontend {
-    pub(super) upstream: Arc<Upstream>,
-    pub(super) state_dir: StateDir,
+pub(crate) struct Frontend {
+    pub(crate) upstream: Arc<Upstream>,
+    pub(crate) state_dir: StateDir,
     secrets: Secrets,
     tls: ServerConfig,
 }
 
 impl Frontend {
     /// `folder` names the default state folder.
-    pub(super) async fn prepare(options: &Common, folder: &str) -> Result<Self, BoxError> {
+    pub(crate) async fn prepare(options: &Common, folder: &str) -> Result<Self, BoxError> {
         let upstream = Upstream::load(Source::find(options.kubeconfig.as_deref())?).await?;
         let path = options.state_dir.clone().or_else(|| Some(state_home()?.join(folder)));
         let state_dir = StateDir::open(path.ok_or("there is no home folder; pass --state-dir")?)?;
@@ -61,7 +67,7 @@ impl Frontend {
             Some(secrets) => secrets,
             None => Secrets::generate()?,
         };
-        let damaged = |_| state::Error::Damaged(state_dir.path(STATE_FILE));
+        let damaged = |_| state_dir::Error::Damaged(state_dir.path(STATE_FILE));
         let tls = secrets.server_config(options.listen).map_err(damaged)?;
         if upstream.endpoint().is(options.listen) || upstream.trusts(&secrets.ca_cert) {
             return Err(format!(
@@ -78,16 +84,16 @@ impl Frontend {
             let unreadable = |error| format!("cannot read --extra-ca-file {path:?}: {error}");
             bundle.extend(fs::read(path).map_err(unreadable)?);
         }
-        state_dir.write("ca.crt", &bundle, state::PUBLIC)?;
+        state_dir.write("ca.crt", &bundle, state_dir::PUBLIC)?;
         Ok(Self { upstream: Arc::new(upstream), state_dir, secrets, tls })
     }
 
-    pub(super) fn token(&self) -> &str {
+    pub(crate) fn token(&self) -> &str {
         &self.secrets.token
     }
 
     /// Binds both ports and writes the kubeconfig. Nothing is answered until the result is polled.
-    pub(super) fn bind(
+    pub(crate) fn bind(
         self,
         options: &Common,
         proxy: Proxy,
@@ -95,7 +101,7 @@ impl Frontend {
     ) -> Result<impl Future<Output = Infallible> + use<>, BoxError> {
         let api = Server::bind("--listen", options.listen)?;
         let admin_port = Server::bind("--admin-listen", options.admin_listen)?;
-        let mode = if options.shared_state { state::PUBLIC } else { state::PRIVATE };
+        let mode = if options.shared_state { state_dir::PUBLIC } else { state_dir::PRIVATE };
         self.state_dir.write("kubeconfig", self.kubeconfig(api.address())?.as_bytes(), mode)?;
         options.log.init();
         info!(

@@ -10,16 +10,16 @@ use prometheus::{IntGauge, IntGaugeVec, Opts, Registry};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    clock::Instant,
-    election::Timings,
+    election::machine::Timings,
     gate::{Gate, Position, State},
-    proxy::{self, Observer},
-    server,
-    telemetry::register,
-    wire::lease::LeaseName,
+    k8s::lease::LeaseName,
+    proxy::{
+        Observer, {self},
+    },
+    support::{clock::Instant, server, telemetry::register},
 };
 
-pub(super) const AUDIT_WARNING: &str =
+pub(crate) const AUDIT_WARNING: &str =
     "--audit is on: NO WRITE IS BLOCKED, so two replicas can write at once";
 /// A long poll is answered after this in any case.
 const LONG_POLL: Duration = Duration::from_secs(30);
@@ -44,7 +44,7 @@ pub(crate) struct Leader {
     pub(crate) needed_rules: Vec<String>,
 }
 
-pub(super) struct LeaderPage {
+pub(crate) struct LeaderPage {
     gate: Gate,
     lease: LeaseName,
     timings: Timings,
@@ -56,7 +56,7 @@ pub(super) struct LeaderPage {
 }
 
 impl LeaderPage {
-    pub(super) fn new(
+    pub(crate) fn new(
         gate: Gate,
         lease: LeaseName,
         timings: Timings,
@@ -73,7 +73,7 @@ impl LeaderPage {
         Ok(Self { gate, lease, timings, observer, traffic, audit, master_status, states })
     }
 
-    pub(super) fn update_metrics(&self) {
+    pub(crate) fn update_metrics(&self) {
         let position = self.gate.position();
         self.master_status.set(position.is_open().into());
         for state in State::ALL {
@@ -81,11 +81,11 @@ impl LeaderPage {
         }
     }
 
-    pub(super) fn is_stalled(&self) -> bool {
+    pub(crate) fn is_stalled(&self) -> bool {
         self.gate.position().report.attempt_at.elapsed() > self.timings.stalled_after()
     }
 
-    pub(super) async fn page_when(&self, open: bool) -> Response<Full<Bytes>> {
+    pub(crate) async fn page_when(&self, open: bool) -> Response<Full<Bytes>> {
         let wanted = self.gate.wait_for(|position| position.is_open() == open);
         match tokio::time::timeout(LONG_POLL, wanted).await {
             Ok(position) => self.render(&position),
@@ -93,7 +93,7 @@ impl LeaderPage {
         }
     }
 
-    pub(super) fn page(&self) -> Response<Full<Bytes>> {
+    pub(crate) fn page(&self) -> Response<Full<Bytes>> {
         self.render(&self.gate.position())
     }
 
@@ -131,8 +131,10 @@ impl LeaderPage {
 mod tests {
     use super::*;
     use crate::{
-        election::Recovery,
-        gate::{self, Report},
+        election::machine::Recovery,
+        gate::{
+            Report, {self},
+        },
     };
 
     #[tokio::test]

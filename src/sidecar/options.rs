@@ -5,13 +5,13 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use clap::{ArgAction, CommandFactory, FromArgMatches, ValueEnum, builder::BoolishValueParser};
 
 use crate::{
-    duration,
-    election::{Recovery, Timings},
-    elector::{Candidate, HealthUrl},
-    feature_gates::FeatureGates,
+    election::{
+        driver::{Candidate, HealthUrl},
+        machine::{Recovery, Timings},
+    },
+    k8s::{duration, feature_gates::FeatureGates, lease::LeaseName},
     proxy::{Policy, Rules},
-    telemetry::LogOptions,
-    wire::lease::LeaseName,
+    support::telemetry::LogOptions,
 };
 
 pub(crate) const DEFAULT_ADMIN: &str = "127.0.0.1:16444";
@@ -89,7 +89,7 @@ pub(crate) struct Options {
     #[arg(long, env = "WRITEGATE_AUDIT", help_heading = "Writes")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
-    pub(super) audit: bool,
+    pub(crate) audit: bool,
 
     /// Have the apiserver abandon each write before the Lease can change hands
     #[arg(long, env = "WRITEGATE_CAP_WRITE_TIMEOUT", help_heading = "Writes")]
@@ -98,41 +98,41 @@ pub(crate) struct Options {
     cap_write_timeout: bool,
 
     #[command(flatten)]
-    pub(super) common: Common,
+    pub(crate) common: Common,
 }
 
 /// The flags that every kind of proxy has.
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Connections")]
-pub(super) struct Common {
+pub(crate) struct Common {
     /// The cluster, and the sidecar's credentials [default: KUBECONFIG, then in-cluster]
     #[arg(long, env = "WRITEGATE_KUBECONFIG", value_name = "FILE")]
-    pub(super) kubeconfig: Option<PathBuf>,
+    pub(crate) kubeconfig: Option<PathBuf>,
 
     /// Where to serve the Kubernetes API, with TLS. Loopback only; port 0 picks a free one
     #[arg(long, env = "WRITEGATE_LISTEN", default_value = "127.0.0.1:16443")]
     #[arg(value_name = "IP:PORT", value_parser = loopback)]
-    pub(super) listen: SocketAddr,
+    pub(crate) listen: SocketAddr,
 
     /// Where to serve metrics, probes and status, without TLS
     #[arg(long, env = "WRITEGATE_ADMIN_LISTEN", default_value = DEFAULT_ADMIN)]
     #[arg(value_name = "IP:PORT", value_parser = address)]
-    pub(super) admin_listen: SocketAddr,
+    pub(crate) admin_listen: SocketAddr,
 
     /// Where to keep the client's `kubeconfig` and `ca.crt` [default: under ~/.local/state/writegate]
     #[arg(long, env = "WRITEGATE_STATE_DIR", value_name = "DIR")]
-    pub(super) state_dir: Option<PathBuf>,
+    pub(crate) state_dir: Option<PathBuf>,
 
     /// Let other users read the generated kubeconfig; for a folder that is private to a pod
     #[arg(long, env = "WRITEGATE_SHARED_STATE")]
-    pub(super) shared_state: bool,
+    pub(crate) shared_state: bool,
 
     /// Append these PEM certificates to the generated `ca.crt`
     #[arg(long, env = "WRITEGATE_EXTRA_CA_FILE", value_name = "FILE")]
-    pub(super) extra_ca_file: Option<PathBuf>,
+    pub(crate) extra_ca_file: Option<PathBuf>,
 
     #[command(flatten)]
-    pub(super) log: LogOptions,
+    pub(crate) log: LogOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -143,13 +143,13 @@ enum OnLoss {
     Standby,
 }
 
-pub(super) enum Mode {
+pub(crate) enum Mode {
     Lease(LeaseName),
     ControllerLease(LeaseName),
 }
 
 impl Mode {
-    pub(super) fn lease(&self) -> &LeaseName {
+    pub(crate) fn lease(&self) -> &LeaseName {
         let (Self::Lease(lease) | Self::ControllerLease(lease)) = self;
         lease
     }
@@ -170,7 +170,7 @@ pub(crate) fn check_args(args: &[String]) -> Result<(), String> {
 
 impl Options {
     /// Checks the flags against each other.
-    pub(super) fn check(&self) -> Result<(Mode, Timings), String> {
+    pub(crate) fn check(&self) -> Result<(Mode, Timings), String> {
         let mode = match (self.lease.clone(), self.controller_lease.clone()) {
             (Some(lease), None) => Mode::Lease(lease),
             (None, Some(lease)) => Mode::ControllerLease(lease),
@@ -205,7 +205,7 @@ impl Options {
     }
 
     /// The candidate for `--lease`.
-    pub(super) fn candidate(&self, host_name: &str) -> Candidate {
+    pub(crate) fn candidate(&self, host_name: &str) -> Candidate {
         let generated = || format!("{host_name}_{:016x}", fastrand::u64(..));
         Candidate::Sidecar {
             identity: self.identity.clone().unwrap_or_else(generated),
@@ -214,7 +214,7 @@ impl Options {
         }
     }
 
-    pub(super) fn policy(&self, lease: LeaseName, timings: Timings) -> Policy {
+    pub(crate) fn policy(&self, lease: LeaseName, timings: Timings) -> Policy {
         Policy {
             lease,
             allow: self.allow.iter().cloned().collect(),
@@ -228,7 +228,7 @@ impl Options {
 }
 
 impl Common {
-    pub(super) fn check(&self) -> Result<(), String> {
+    pub(crate) fn check(&self) -> Result<(), String> {
         if self.listen.port() != 0 && self.listen == self.admin_listen {
             return Err("--listen and --admin-listen are the same; change one's port".to_owned());
         }

@@ -14,8 +14,8 @@ use super::{
     trust::{Material, Tls},
 };
 use crate::{
-    kubeconfig::{Profile, Source},
-    tls,
+    k8s::kubeconfig::{Profile, Source},
+    support::tls,
 };
 
 pub(super) struct Credentials {

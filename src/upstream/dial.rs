@@ -25,7 +25,7 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use tower::Service;
 
 use super::{Error, Identity, credentials::given, trust::Tls};
-use crate::{BoxError, gate::Opening, telemetry::Chain};
+use crate::{BoxError, gate::Opening, support::telemetry::Chain};
 
 /// The kernel waits a second and more before it repeats a lost SYN; we send a new one sooner.
 const SYN_INTERVAL: Duration = Duration::from_millis(250);

@@ -9,7 +9,7 @@ use serde_json::json;
 use tokio::process::Command;
 
 use super::Error;
-use crate::clock::Instant;
+use crate::support::clock::Instant;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A plugin often calls a cloud's API, so it is run no more often than this.

@@ -19,7 +19,10 @@ use hyper::{
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
 use super::{DialError, Identity, Link, Payload, Upstream, trust::Tls};
-use crate::{BoxError, clock::Instant, telemetry::lock};
+use crate::{
+    BoxError,
+    support::{clock::Instant, telemetry::lock},
+};
 
 /// The apiserver's default. A server that allows fewer says so, and is obeyed.
 const MAX_STREAMS: usize = 100;

@@ -10,7 +10,7 @@ use rustls::{
 };
 
 use super::{Error, Identity};
-use crate::tls;
+use crate::support::tls;
 
 /// The PEM that the settings were made from.
 #[derive(PartialEq)]

@@ -8,8 +8,10 @@ use super::{
     incarnation, reign,
 };
 use crate::{
-    clock::Instant,
-    election::{Election, End, Reply, Request, Stamp, State, Tenure, Timings, guest::Guest},
+    election::machine::{
+        Election, End, Reply, Request, Stamp, State, Tenure, Timings, guest::Guest,
+    },
+    support::clock::Instant,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,11 +2,11 @@
 
 use super::{Breach, News};
 use crate::{
-    clock::Instant,
-    election::{
+    election::machine::{
         Election, Record, Reply, Request, Stamp, Tenure, Term, Timings,
         guest::{Bid, Guest, Verdict, View},
     },
+    support::clock::Instant,
 };
 
 /// A replica without a sidecar. It counts as leading for a renew deadline after it sent a

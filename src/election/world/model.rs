@@ -5,7 +5,7 @@ use std::time::Duration;
 use stateright::{Checker, Model, Property};
 
 use super::{Action, Breach, FATES, Fate, News, Trouble, World, simulator::knob};
-use crate::election::{Recovery, Timings};
+use crate::election::machine::{Recovery, Timings};
 
 const SECOND: Duration = Duration::from_secs(1);
 

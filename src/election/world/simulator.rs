@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use fastrand::Rng;
 
 use super::{Action, Breach, FATES, Fate, News, World};
-use crate::election::{Recovery, Timings};
+use crate::election::machine::{Recovery, Timings};
 
 /// In thousandths. docs/safety.md derives it from the default timings.
 const TOLERATED_DRIFT: u32 = 150;

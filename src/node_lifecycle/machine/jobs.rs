@@ -10,14 +10,16 @@ use tracing::info;
 
 use super::{Machine, Phase, Report};
 use crate::{
-    clock::Instant,
     node_lifecycle::{
         Now, Source,
         events::Event,
         objects::{Lease, Name, Node, PodMeta, Time, Version},
         patches,
-        taints::{self, Eviction},
+        taints::{
+            Eviction, {self},
+        },
     },
+    support::clock::Instant,
 };
 
 /// How often one pass writes a verdict on a node that keeps changing under it.

@@ -8,7 +8,9 @@ use super::{
 };
 use crate::node_lifecycle::{
     Config, Now,
-    Source::{self, External, Kubelet},
+    Source::{
+        External, Kubelet, {self},
+    },
     events::What,
 };
 

@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use super::{Call, Change, Failure, Machine, Reply, Report, Request, Summary};
 use crate::{
-    clock::Instant,
     node_lifecycle::{Config, Now, Source, events::What, objects::Time},
+    support::clock::Instant,
 };
 
 pub(super) const PERIOD: u64 = 5;

@@ -1,0 +1,195 @@
+//! `writegate-node-lifecycle`.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use http::{HeaderValue, header::USER_AGENT};
+use tracing::{info, warn};
+
+use crate::{
+    BoxError,
+    k8s::{duration, feature_gates::FeatureGates, kubeconfig},
+    node_lifecycle::{
+        Bucket, Config, Source, {self},
+    },
+    pause::Gate,
+    support::{
+        server::{
+            Server, {self},
+        },
+        telemetry::LogOptions,
+    },
+};
+
+const AGENT: &str = concat!("writegate-node-lifecycle/", env!("CARGO_PKG_VERSION"));
+/// Ends a list that hangs. A watch, however quiet, is renewed well before this.
+const READ_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// Replaces Kubernetes' node-lifecycle-controller, and lets an external detector decide which
+/// nodes are dead.
+#[derive(clap::Parser)]
+#[command(name = "writegate-node-lifecycle", version, args_override_self = true)]
+pub(super) struct Cli {
+    /// The kubeconfig that the sidecar generated [default: KUBECONFIG, then in-cluster]
+    #[arg(long, value_name = "PATH")]
+    kubeconfig: Option<PathBuf>,
+
+    /// The sidecar's admin address, such as http://127.0.0.1:16444. Work pauses while its gate is
+    /// closed
+    #[arg(long, value_name = "URL")]
+    gate_url: Option<String>,
+
+    /// Run without a sidecar. Nothing then keeps a second copy from writing too
+    #[arg(long, conflicts_with = "gate_url")]
+    no_gate: bool,
+
+    /// Where /metrics, /livez and /readyz are served
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:16445")]
+    admin_listen: SocketAddr,
+
+    /// Who decides that a node is dead, unless its label writegate.io/liveness-source says
+    #[arg(long, value_name = "SOURCE", value_enum, default_value_t = Source::Kubelet)]
+    node_liveness_source: Source,
+
+    /// ExternalNodeLivenessDetection=true allows the source `external`
+    #[arg(long, value_name = "NAME=BOOL,...")]
+    feature_gates: Option<FeatureGates>,
+
+    /// Run beside the stock controller, and only mark the pods of Unknown nodes
+    #[arg(long)]
+    pods_only: bool,
+
+    /// The pause between two passes over all nodes
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = period)]
+    node_monitor_period: Duration,
+
+    /// How long a node may be silent before it is marked Unknown
+    #[arg(long, value_name = "DURATION", default_value = "50s", value_parser = period)]
+    node_monitor_grace_period: Duration,
+
+    /// The same, for a node that has no Ready condition yet
+    #[arg(long, value_name = "DURATION", default_value = "1m0s", value_parser = period)]
+    node_startup_grace_period: Duration,
+
+    /// The kubelets' nodeStatusReportFrequency. A Ready condition three times as old counts as
+    /// stale in the metrics
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = period)]
+    node_status_report_frequency: Duration,
+
+    /// NoExecute taints per second in each zone
+    #[arg(long, value_name = "RATE", default_value_t = 0.1, value_parser = amount)]
+    node_eviction_rate: f32,
+
+    /// The same, in a large zone that is partly disrupted
+    #[arg(long, value_name = "RATE", default_value_t = 0.01, value_parser = amount)]
+    secondary_node_eviction_rate: f32,
+
+    /// A zone with more nodes than this is large
+    #[arg(long, value_name = "NODES", default_value_t = 50)]
+    large_cluster_size_threshold: usize,
+
+    /// The share of nodes not Ready, three at least, at which a zone is partly disrupted
+    #[arg(long, value_name = "SHARE", default_value_t = 0.55, value_parser = amount)]
+    unhealthy_zone_threshold: f32,
+
+    /// Writes per second, each with the reads that guard it. Events get as many again
+    #[arg(long, value_name = "RATE", default_value_t = 20.0, value_parser = amount)]
+    kube_api_qps: f32,
+
+    /// How many writes may go at once before --kube-api-qps applies
+    #[arg(long, value_name = "COUNT", default_value_t = 30)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    kube_api_burst: u32,
+
+    #[command(flatten)]
+    log: LogOptions,
+}
+
+impl Cli {
+    pub(super) fn run(self) -> Result<(), BoxError> {
+        let config = self.config()?;
+        let limit = Bucket::per_second(self.kube_api_qps, self.kube_api_burst)
+            .ok_or("--kube-api-qps must be above zero")?;
+        let cluster = self.cluster()?;
+        self.log.init();
+        super::block_on(async {
+            let terminated = server::termination()?;
+            let gate = self.gate_url.as_deref().map(Gate::connect).transpose()?;
+            let client = kube::Client::try_from(cluster)?;
+            let admin = Server::bind("--admin-listen", self.admin_listen)?;
+            info!(admin = %admin.address(), version = env!("CARGO_PKG_VERSION"), "starting");
+            if self.no_gate {
+                warn!("there is no gate and no election; run exactly one copy");
+            }
+            tokio::select! {
+                () = terminated => Ok(()),
+                Err(error) = node_lifecycle::run(config, client, gate, limit, admin) => {
+                    Err(error.into())
+                }
+            }
+        })
+    }
+
+    fn config(&self) -> Result<Config, &'static str> {
+        let gates = self.feature_gates.unwrap_or_default();
+        let external = self.node_liveness_source == Source::External;
+        if external && !gates.external_node_liveness_detection {
+            return Err("--node-liveness-source=external is behind a feature gate; \
+                        add --feature-gates=ExternalNodeLivenessDetection=true");
+        }
+        if external && self.pods_only {
+            return Err("with --pods-only the stock controller still judges nodes by their \
+                        heartbeats; drop either it or --node-liveness-source=external");
+        }
+        if self.gate_url.is_none() && !self.no_gate {
+            return Err("this controller has no election of its own; pass --gate-url with the \
+                        admin address of its sidecar, or --no-gate to run a single copy without");
+        }
+        Ok(Config {
+            monitor_period: self.node_monitor_period,
+            grace_period: self.node_monitor_grace_period,
+            startup_grace_period: self.node_startup_grace_period,
+            status_report_frequency: self.node_status_report_frequency,
+            eviction_rate: self.node_eviction_rate,
+            secondary_eviction_rate: self.secondary_node_eviction_rate,
+            large_zone_threshold: self.large_cluster_size_threshold,
+            unhealthy_zone_threshold: self.unhealthy_zone_threshold,
+            source: self.node_liveness_source,
+            external_allowed: gates.external_node_liveness_detection,
+            pods_only: self.pods_only,
+        })
+    }
+
+    fn cluster(&self) -> Result<kube::Config, BoxError> {
+        let mut cluster = kubeconfig::Source::find(self.kubeconfig.as_deref())?.client_config()?;
+        let host = cluster.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
+        if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+            cluster.proxy_url = None;
+        } else if self.gate_url.is_some() {
+            return Err(format!(
+                "writes to {host} would go around the sidecar's gate; point --kubeconfig at the \
+                 kubeconfig in the sidecar's --state-dir"
+            )
+            .into());
+        }
+        // A write that is sent again later would carry an old decision.
+        cluster.default_retry = false;
+        cluster.read_timeout = Some(READ_TIMEOUT);
+        cluster.headers.push((USER_AGENT, HeaderValue::from_static(AGENT)));
+        Ok(cluster)
+    }
+}
+
+fn period(text: &str) -> Result<Duration, String> {
+    Some(duration::parse(text)?)
+        .filter(|period| !period.is_zero())
+        .ok_or_else(|| "it must be above zero".to_owned())
+}
+
+fn amount(text: &str) -> Result<f32, &'static str> {
+    (text.parse().ok().filter(|amount: &f32| amount.is_finite() && amount.is_sign_positive()))
+        .ok_or("write a number that is zero or more, such as 0.5")
+}

@@ -1,0 +1,183 @@
+//! Puts a pod's controllers behind sidecars, and takes them out again.
+//!
+//! Both directions are pure functions on JSON, so that fields which we have never heard of
+//! survive. [`inject`] always begins by undoing an earlier injection. That makes it repeatable,
+//! and lets it pick up whatever a user or another webhook has changed since.
+
+pub(super) mod annotations;
+mod command_line;
+mod controller;
+pub(super) mod json;
+mod ports;
+pub(super) mod record;
+pub(crate) mod service_account;
+mod sidecar;
+#[cfg(test)]
+mod tests;
+
+use serde_json::{Value, json};
+
+use self::{
+    annotations::Gate,
+    controller::Controller,
+    json::{edit_list, find_mut, list, name},
+    record::Record,
+};
+
+/// The label by which a pod opts in.
+pub(super) const LABEL: &str = "writegate.io/inject";
+
+/// What all sidecars have in common.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Sidecar")]
+pub(crate) struct Settings {
+    /// The sidecar's image, such as registry.example.com/writegate:0.1.0
+    #[arg(long, env = "WRITEGATE_IMAGE", value_parser = sidecar::parse_image)]
+    image: String,
+
+    /// When the kubelet pulls that image
+    #[arg(long, value_name = "POLICY", default_value = "IfNotPresent")]
+    #[arg(value_parser = ["Always", "IfNotPresent", "Never"])]
+    image_pull_policy: String,
+
+    /// The sidecar's requests and limits
+    #[arg(long, value_name = "JSON", value_parser = sidecar::parse_resources)]
+    #[arg(default_value = r#"{"requests":{"cpu":"10m","memory":"16Mi"}}"#)]
+    resources: Value,
+}
+
+/// How far a pod has come on its way to a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// As it was written.
+    Manifest,
+    /// In the apiserver, which has mounted the service account if the pod is to have one.
+    Admission,
+}
+
+/// Why a pod is refused.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("the label {LABEL} is {0}; write \"true\" or \"false\"")]
+    Label(Value),
+    #[error("the annotation {key:?} {problem}")]
+    Annotation { key: String, problem: String },
+    #[error(
+        "the pod is labelled {LABEL} but names no Lease; add the annotation \
+         writegate.io/controller-lease, or writegate.io/lease if it has no election of its own"
+    )]
+    NoLease,
+    #[error("the container {name:?} {problem}")]
+    Container { name: String, problem: String },
+    #[error("the pod already has a container or volume named {0:?}; rename or remove it")]
+    NameTaken(String),
+    #[error("the sidecar runs on Linux only; remove the label {LABEL} from this Windows pod")]
+    Windows,
+    #[error("{path} is not {expected}; check its indentation")]
+    Shape { path: String, expected: &'static str },
+}
+
+/// Gates a pod, or a pod template, if its label asks for that.
+pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Result<Value, Error> {
+    if !opts_in(original)? {
+        return uninject(original);
+    }
+    json::check_shape(original)?;
+    if original["spec"]["os"]["name"] == "windows" {
+        return Err(Error::Windows);
+    }
+    let mut pod = original.clone();
+    let earlier = undo(&mut pod)?;
+    annotations::quote_scalars(&mut pod);
+    let gates = annotations::gates(&pod, earlier.as_ref())?;
+    let ports = ports::assign(&pod, &gates)?;
+
+    // The apiserver mounts no token into a container that we have injected before.
+    let may_add_token = stage == Stage::Manifest || earlier.is_some_and(|r| r.added_token());
+    let mut record = Record::new();
+    for (index, (gate, ports)) in gates.iter().zip(ports).enumerate() {
+        let name = sidecar::name(index);
+        let controller = Controller::inspect(&pod["spec"], gate, may_add_token)?;
+        let mut sidecar = sidecar::container(&name, settings, gate, &controller, ports)?;
+        if stage == Stage::Admission {
+            sidecar::keep_outside_changes(&mut sidecar, list(&original["spec"], "initContainers"));
+        }
+        let (container, changes) = controller.redirect(&name, ports.proxy);
+        if changes.added_token() && !record.added_token() {
+            add(&mut pod, "volumes", service_account::volume())?;
+        }
+        add_gate(&mut pod, gate, container, sidecar)?;
+        record.gates.push(changes);
+    }
+    record.write(&mut pod);
+    keep_volume_order(&mut pod, original);
+    Ok(pod)
+}
+
+/// The pod as it was before [`inject`], but with any later changes of others.
+pub(crate) fn uninject(original: &Value) -> Result<Value, Error> {
+    let mut pod = original.clone();
+    undo(&mut pod)?;
+    Ok(pod)
+}
+
+/// An injected pod may drop its label, so as not to depend on the webhook.
+fn opts_in(pod: &Value) -> Result<bool, Error> {
+    let Some(value) = pod["metadata"]["labels"].get(LABEL) else { return Ok(Record::is_on(pod)) };
+    json::scalar(value).and_then(|text| text.parse().ok()).ok_or(Error::Label(value.clone()))
+}
+
+fn add_gate(pod: &mut Value, gate: &Gate, container: Value, sidecar: Value) -> Result<(), Error> {
+    if let Some(slot) = find_mut(&mut pod["spec"], "containers", &gate.container) {
+        *slot = container;
+    }
+    if list(&pod["spec"], "containers").iter().any(|other| name(other) == name(&sidecar)) {
+        return Err(Error::NameTaken(name(&sidecar).to_owned()));
+    }
+    add(pod, "volumes", json!({"name": name(&sidecar), "emptyDir": {"medium": "Memory"}}))?;
+    // Last of the init containers: those before it keep the apiserver's real address.
+    add(pod, "initContainers", sidecar)
+}
+
+fn add(pod: &mut Value, key: &str, item: Value) -> Result<(), Error> {
+    if list(&pod["spec"], key).iter().any(|other| name(other) == name(&item)) {
+        return Err(Error::NameTaken(name(&item).to_owned()));
+    }
+    edit_list(&mut pod["spec"], key, |items| items.push(item));
+    Ok(())
+}
+
+/// Volumes that others have added after ours stay there.
+fn keep_volume_order(pod: &mut Value, original: &Value) {
+    let before = list(&original["spec"], "volumes").iter().map(name);
+    let places: std::collections::HashMap<_, _> = before.zip(0..).collect();
+    edit_list(&mut pod["spec"], "volumes", |volumes| {
+        volumes.sort_by_key(|volume| places.get(name(volume)).copied().unwrap_or(usize::MAX));
+    });
+}
+
+/// Reverses the injection that the pod has on record, if any, and returns that record.
+fn undo(pod: &mut Value) -> Result<Option<Record>, Error> {
+    let Some(record) = Record::take(pod)? else { return Ok(None) };
+    json::check_shape(pod)?;
+    let spec = &mut pod["spec"];
+    for changes in &record.gates {
+        for key in ["initContainers", "volumes"] {
+            edit_list(spec, key, |items| items.retain(|item| name(item) != changes.sidecar));
+        }
+        // The container may have been renamed, and its neighbours may share its mount.
+        let has_mount = |container: &&mut Value| {
+            list(container, "volumeMounts").iter().any(|mount| name(mount) == changes.sidecar)
+        };
+        edit_list(spec, "containers", |containers| {
+            let suspects = containers.iter_mut().filter(has_mount);
+            if let Some(container) = suspects.min_by_key(|found| name(found) != changes.container) {
+                controller::restore(container, changes);
+            }
+        });
+    }
+    if record.added_token() {
+        edit_list(spec, "volumes", |items| items.retain(|v| name(v) != service_account::VOLUME));
+    }
+    Ok(Some(record))
+}

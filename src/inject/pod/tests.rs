@@ -1,0 +1,345 @@
+//! Injection's rules, on pods small enough to read.
+
+mod properties;
+
+use serde_json::{Value, json};
+
+use super::{
+    Settings, Stage, inject,
+    json::{list, name},
+    service_account, uninject,
+};
+
+fn settings() -> Settings {
+    Settings { image: "wg:1".into(), image_pull_policy: "Never".into(), resources: json!({}) }
+}
+
+/// A pod that has opted in, with `changes` merged into it.
+fn pod(changes: Value) -> Value {
+    let mut pod = json!({
+        "metadata": {
+            "labels": {"writegate.io/inject": "true"},
+            "annotations": {"writegate.io/controller-lease": "lock"},
+        },
+        "spec": {"containers": [{"name": "app", "image": "app:1"}]},
+    });
+    json_patch::merge(&mut pod, &changes);
+    pod
+}
+
+fn annotated(annotations: Value) -> Value {
+    pod(json!({"metadata": {"annotations": annotations}}))
+}
+
+/// A pod whose container has these fields, and a volume from the node at /etc/k8s.
+fn running(mut container: Value) -> Value {
+    container["name"] = "app".into();
+    let mount = json!([{"name": "k8s", "mountPath": "/etc/k8s"}]);
+    container.as_object_mut().unwrap().entry("volumeMounts").or_insert(mount);
+    let volumes = json!([{"name": "k8s", "hostPath": {"path": "/etc/kubernetes"}}]);
+    pod(json!({"spec": {"containers": [container], "volumes": volumes}}))
+}
+
+#[track_caller]
+fn injected(pod: &Value) -> Value {
+    inject(pod, &settings(), Stage::Manifest).unwrap()
+}
+
+#[track_caller]
+fn assert_refused(pod: &Value, reason: &str) {
+    let message = inject(pod, &settings(), Stage::Manifest).unwrap_err().to_string();
+    assert!(message.contains(reason), "{message:?} does not say {reason:?}");
+}
+
+fn app(pod: &Value) -> &Value {
+    &pod["spec"]["containers"][0]
+}
+
+fn sidecar(pod: &Value) -> &Value {
+    list(&pod["spec"], "initContainers").last().unwrap()
+}
+
+fn variable<'a>(container: &'a Value, wanted: &str) -> Option<&'a str> {
+    list(container, "env").iter().rfind(|entry| name(entry) == wanted)?["value"].as_str()
+}
+
+fn flag<'a>(container: &'a Value, wanted: &str) -> Option<&'a str> {
+    super::command_line::flag(container, wanted)
+}
+
+#[test]
+fn a_plain_pod() {
+    insta::assert_json_snapshot!(injected(&pod(json!({}))));
+}
+
+#[test]
+fn only_the_label_opts_in() {
+    let labelled = |value| pod(json!({"metadata": {"labels": {"writegate.io/inject": value}}}));
+    for pod in [labelled(json!(null)), labelled(json!("false")), labelled(json!(false))] {
+        assert_eq!(injected(&pod), pod);
+    }
+    assert_eq!(injected(&labelled(json!(true))), injected(&labelled(json!("true"))));
+    for value in ["yes", "True", "enabled", ""] {
+        assert_refused(&labelled(json!(value)), "the label writegate.io/inject");
+    }
+}
+
+#[test]
+fn a_bad_annotation_is_named() {
+    for (key, value) in [
+        ("writegate.io/controler-lease", "lock"),
+        ("Writegate.io/args", ""),
+        ("writegate.com/args", ""),
+        ("writegate.io/inject", "true"),
+        ("writegate.io/injected", r#"{"version":2,"gates":[]}"#),
+        ("writegate.io/controller-lease", ""),
+        ("writegate.io/controller-lease", "a/b/c"),
+        ("writegate.io/controller-lease", "$(SECRET)"),
+        ("writegate.io/lease", "second"),
+        ("writegate.io/container", "absent"),
+        ("absent.writegate.io/lease", "lock"),
+        ("app.writegate.io/controller-lease", "second"),
+        ("app.writegate.io/container", "app"),
+        ("writegate.io/args", "--pause-write"),
+        ("writegate.io/args", "--help"),
+        ("writegate.io/args", "--leader-elect-lease-duration=1s"),
+        ("writegate.io/args", "--identity shared"),
+        ("writegate.io/args", "--kubeconfig=/other"),
+        ("writegate.io/port", "80"),
+        ("writegate.io/port", "65535"),
+        ("writegate.io/port", "http"),
+        ("writegate.io/trust-cluster-ca", "yes"),
+    ] {
+        assert_refused(&annotated(json!({key: value})), key);
+    }
+    assert_refused(&annotated(json!({"writegate.io/args": ["--audit"]})), "writegate.io/args");
+    assert_refused(&annotated(json!({"writegate.io/controller-lease": 8})), "quoted string");
+    assert_refused(&annotated(json!({"writegate.io/controller-lease": null})), "names no Lease");
+}
+
+#[test]
+fn options_reach_the_proxy_as_text() {
+    let pod = injected(&annotated(json!({
+        "writegate.io/controller-lease": null,
+        "writegate.io/lease": "kube-system/lock",
+        "writegate.io/args": "--pause-writes\n--app-health-url=http://127.0.0.1/$(TOKEN)\n",
+        "writegate.io/port": 17000,
+        "writegate.io/trust-cluster-ca": true,
+    })));
+    let sidecar = sidecar(&pod);
+    assert_eq!(flag(sidecar, "lease"), Some("kube-system/lock"));
+    assert_eq!(flag(sidecar, "app-health-url"), Some("http://127.0.0.1/$$(TOKEN)"));
+    assert_eq!(flag(sidecar, "listen"), Some("127.0.0.1:17000"));
+    assert_eq!(flag(sidecar, "on-loss"), Some("standby"));
+    assert!(flag(sidecar, "extra-ca-file").unwrap().starts_with(service_account::PATH));
+    assert_eq!(variable(app(&pod), "KUBERNETES_SERVICE_PORT"), Some("17000"));
+}
+
+#[test]
+fn among_several_containers_only_the_chosen_one_is_gated() {
+    let mut pod = pod(json!({"spec": {"containers": [{"name": "mesh"}, {"name": "app"}]}}));
+    assert_refused(&pod, "writegate.io/container");
+    for key in ["kubectl.kubernetes.io/default-container", "writegate.io/container"] {
+        pod["metadata"]["annotations"][key] = "app".into();
+        let containers = &injected(&pod)["spec"]["containers"];
+        assert_eq!(containers[0], json!({"name": "mesh"}));
+        assert_eq!(variable(&containers[1], "KUBERNETES_SERVICE_HOST"), Some("127.0.0.1"));
+        pod["metadata"]["annotations"][key] = "mesh".into();
+    }
+}
+
+#[test]
+fn each_container_with_a_lease_gets_its_own_gate_and_free_ports() {
+    let pod = injected(&pod(json!({
+        "metadata": {"annotations": {
+            "writegate.io/controller-lease": null,
+            "writegate.io/args": "--allow=events",
+            "attacher.writegate.io/controller-lease": "attach",
+            "resizer.writegate.io/controller-lease": "resize",
+            "resizer.writegate.io/args": "--allow=reviews",
+        }},
+        "spec": {
+            "initContainers": [{"name": "setup"}],
+            "containers": [
+                {"name": "attacher"},
+                {"name": "resizer"},
+                {"name": "driver", "ports": [{"containerPort": 16444}]},
+            ],
+        },
+    })));
+    let (sidecars, containers) = (&pod["spec"]["initContainers"], &pod["spec"]["containers"]);
+    assert_eq!(sidecars[0], json!({"name": "setup"}));
+    for (i, lease, port, allow) in
+        [(0, "/attach", "16445", "events"), (1, "/resize", "16447", "reviews")]
+    {
+        let (sidecar, container) = (&sidecars[i + 1], &containers[i]);
+        assert!(flag(sidecar, "controller-lease").unwrap().ends_with(lease));
+        assert!(flag(sidecar, "listen").unwrap().ends_with(port));
+        assert_eq!(flag(sidecar, "allow"), Some(allow));
+        assert_eq!(variable(container, "KUBERNETES_SERVICE_PORT"), Some(port));
+        assert_eq!(list(container, "volumeMounts").last().unwrap()["name"], sidecar["name"]);
+    }
+    assert!(containers[2]["env"].is_null());
+}
+
+#[test]
+fn on_the_hosts_network_ports_follow_the_lease_and_stay_on_loopback() {
+    let on_host = |lease| {
+        let annotations = json!({"writegate.io/controller-lease": lease});
+        let pod =
+            pod(json!({"metadata": {"annotations": annotations}, "spec": {"hostNetwork": true}}));
+        sidecar(&injected(&pod)).clone()
+    };
+    let (one, other) = (on_host("kube-scheduler"), on_host("kube-controller-manager"));
+    assert_ne!(flag(&one, "listen"), flag(&other, "listen"));
+    assert!(variable(&one, "WRITEGATE_ADMIN_LISTEN").unwrap().starts_with("127.0.0.1:"));
+    assert_eq!(one["livenessProbe"]["httpGet"]["host"], "127.0.0.1");
+    assert_eq!(list(&one, "ports").len(), 2);
+}
+
+#[test]
+fn an_address_that_is_already_set_becomes_the_upstream() {
+    let pod = injected(&running(json!({
+        "env": [
+            {"name": "PASSWORD", "value": "secret"},
+            {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}},
+            {"name": "KUBERNETES_SERVICE_HOST", "value": "$(NODE)"},
+            {"name": "KUBERNETES_SERVICE_PORT", "value": "16443"},
+        ],
+        "envFrom": [{"configMapRef": {"name": "endpoint"}}],
+    })));
+    let copied: Vec<_> = list(sidecar(&pod), "env").iter().map(name).collect();
+    assert_eq!(
+        copied[1..copied.len() - 1],
+        ["NODE", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"]
+    );
+    assert_eq!(variable(sidecar(&pod), "KUBERNETES_SERVICE_HOST"), Some("$(NODE)"));
+    assert_eq!(sidecar(&pod)["envFrom"], app(&pod)["envFrom"]);
+    assert_eq!(variable(app(&pod), "KUBERNETES_SERVICE_PORT"), Some("16445"), "its own upstream");
+}
+
+#[test]
+fn an_address_that_a_later_webhook_sets_becomes_the_upstream() {
+    let mut pod = injected(&pod(json!({})));
+    pod["spec"]["containers"][0]["env"][0]["value"] = "api.example.com".into();
+    let pod = inject(&pod, &settings(), Stage::Admission).unwrap();
+    assert_eq!(variable(app(&pod), "KUBERNETES_SERVICE_HOST"), Some("127.0.0.1"));
+    assert_eq!(variable(sidecar(&pod), "KUBERNETES_SERVICE_HOST"), Some("api.example.com"));
+    assert_eq!(variable(sidecar(&pod), "KUBERNETES_SERVICE_PORT"), None);
+}
+
+#[test]
+fn admission_keeps_what_others_did_to_a_sidecar_unless_it_is_out_of_date() {
+    let mut pod = injected(&pod(json!({})));
+    pod["spec"]["initContainers"][0]["image"] = "mirror.example.com/wg:1".into();
+    pod["spec"]["volumes"].as_array_mut().unwrap().push(json!({"name": "cloud-token"}));
+    assert_eq!(inject(&pod, &settings(), Stage::Admission).unwrap(), pod);
+    pod["metadata"]["annotations"]["writegate.io/controller-lease"] = "a/other".into();
+    let pod = inject(&pod, &settings(), Stage::Admission).unwrap();
+    assert_eq!(flag(sidecar(&pod), "controller-lease"), Some("a/other"));
+}
+
+#[test]
+fn a_pod_that_was_denied_a_token_is_not_given_one() {
+    assert_refused(
+        &pod(json!({"spec": {"automountServiceAccountToken": false}})),
+        "no credentials",
+    );
+    let error = inject(&pod(json!({})), &settings(), Stage::Admission).unwrap_err();
+    assert!(error.to_string().contains("no credentials"), "{error}");
+}
+
+#[test]
+fn a_kubeconfig_moves_to_the_sidecar() {
+    for container in [
+        json!({"command": ["app", "--kubeconfig=/etc/k8s/conf"]}),
+        json!({"command": ["app", "-kubeconfig"], "args": ["/etc/k8s/conf"]}),
+        json!({"env": [{"name": "KUBECONFIG", "value": "/etc/k8s/conf"}]}),
+    ] {
+        let original = running(container);
+        let pod = injected(&original);
+        assert!(!app(&pod).to_string().contains("/etc/k8s/conf"), "{pod}");
+        let sidecar = sidecar(&pod);
+        let upstream = flag(sidecar, "kubeconfig").or(variable(sidecar, "KUBECONFIG"));
+        assert_eq!(upstream, Some("/etc/k8s/conf"));
+        assert_eq!(
+            sidecar["volumeMounts"][1],
+            json!({"name": "k8s", "mountPath": "/etc/k8s", "readOnly": true})
+        );
+        assert_eq!(sidecar["securityContext"]["runAsUser"], 0);
+        assert!(!pod.to_string().contains("serviceaccount"), "a static pod can have none");
+        assert_eq!(uninject(&pod).unwrap(), original);
+    }
+}
+
+#[test]
+fn the_sidecar_can_find_and_read_a_kubeconfig_in_a_private_secret() {
+    let mut pod = running(json!({
+        "args": ["--kubeconfig=/etc/k8s/$(CLUSTER)"], "env": [{"name": "CLUSTER", "value": "a"}],
+    }));
+    pod["spec"]["volumes"] = json!([{"name": "k8s", "secret": {"defaultMode": 0o400}}]);
+    assert_eq!(variable(sidecar(&injected(&pod)), "CLUSTER"), Some("a"));
+    assert_eq!(sidecar(&injected(&pod))["securityContext"]["runAsUser"], 0);
+    pod["spec"]["securityContext"] = json!({"fsGroup": 7});
+    assert_eq!(sidecar(&injected(&pod))["securityContext"]["runAsNonRoot"], true);
+}
+
+#[test]
+fn injecting_again_spares_a_newcomer_that_shares_the_sidecar_and_needs_no_label() {
+    let mut pod = injected(&pod(json!({})));
+    let mut neighbour = app(&pod).clone();
+    neighbour["name"] = "neighbour".into();
+    pod["spec"]["containers"].as_array_mut().unwrap().insert(0, neighbour);
+    assert_eq!(injected(&pod), pod);
+    pod["metadata"]["labels"] = json!({});
+    assert_eq!(injected(&pod), pod);
+}
+
+#[test]
+fn an_annotation_on_the_workload_alone_is_refused() {
+    let key = "other.writegate.io/lease";
+    let mut workload = json!({
+        "kind": "Job", "metadata": {"annotations": {key: "b"}}, "spec": {"template": pod(json!({}))},
+    });
+    let mut editor =
+        crate::inject::manifest::workload::Editor::new(|pod: &Value| Ok(injected(pod))).strict();
+    assert!(editor.edit(&mut workload).unwrap_err().to_string().contains(key));
+}
+
+#[test]
+fn the_sidecar_does_not_follow_its_controller_to_root() {
+    for (theirs, ours) in [(0, 65532), (1000, 1000)] {
+        let pod = injected(&pod(json!({"spec": {"securityContext": {"runAsUser": theirs}}})));
+        assert_eq!(sidecar(&pod)["securityContext"]["runAsUser"], ours);
+        assert_eq!(sidecar(&pod)["securityContext"]["runAsNonRoot"], true);
+    }
+}
+
+#[test]
+fn what_cannot_be_gated_is_refused() {
+    let ca = format!("{}/ca.crt", service_account::PATH);
+    for (container, reason) in [
+        (json!({"args": ["--kubeconfig=/in/the/image"]}), "cannot read"),
+        (json!({"args": ["-c", "exec app --kubeconfig /etc/k8s/conf"]}), "inside a script"),
+        (json!({"command": ["env", "KUBECONFIG=/etc/k8s/conf", "app"]}), "inside a script"),
+        (json!({"env": [{"name": "FLAGS", "value": "--kubeconfig=/etc/k8s/conf"}]}), "a variable"),
+        (json!({"args": ["--kube-config", "/etc/k8s/conf"]}), "through --kube-config"),
+        (
+            json!({"command": ["kube-scheduler", "--config=a", "--kubeconfig=/etc/k8s/b"]}),
+            "through --config",
+        ),
+        (json!({"env": [{"name": "KUBECONFIG", "valueFrom": {}}]}), "valueFrom"),
+        (json!({"volumeMounts": [{"name": "k8s", "mountPath": ca}]}), "single files"),
+        (json!({"command": ["/bin/kube-controller-manager"]}), "--root-ca-file"),
+        (
+            json!({"image": "k8s/kube-controller-manager:1", "args": ["--root-ca-file="]}),
+            "--root-ca-file",
+        ),
+        (json!({"command": ["kube-controller-manager", "--root-ca-file", ca]}), "--root-ca-file"),
+        (json!({"env": {"A": "b"}}), "spec.containers[0].env"),
+    ] {
+        assert_refused(&running(container), reason);
+    }
+    assert_refused(&pod(json!({"spec": {"volumes": [{"name": "writegate"}]}})), "already has");
+    assert_refused(&pod(json!({"spec": {"os": {"name": "windows"}}})), "Linux only");
+}

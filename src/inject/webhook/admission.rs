@@ -1,0 +1,148 @@
+//! Answers the apiserver's AdmissionReviews.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use base64::prelude::*;
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::{Body, Incoming};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::{sync::Semaphore, time::timeout};
+use tracing::{info, warn};
+
+use crate::{
+    inject::{
+        pod,
+        pod::{Settings, Stage},
+    },
+    support::server::{respond, text},
+};
+
+/// The apiserver's own limit on a request, and twice the largest pod that etcd stores by default.
+const MAX_BODY_BYTES: usize = 3 << 20;
+/// How many bodies are in memory at once. A slot is held only while one arrives.
+const MAX_REVIEWS: usize = 16;
+/// These two add up to less than the webhook's timeout, so that the apiserver hears our reason.
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
+const BODY_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The kubelet's mark on the copy by which it reports a static pod.
+const MIRROR: &str = "kubernetes.io/config.mirror";
+
+pub(super) struct Admission {
+    settings: Settings,
+    slots: Semaphore,
+    draining: AtomicBool,
+}
+
+#[derive(Deserialize)]
+struct Review {
+    request: Question,
+}
+
+/// kube's own type would parse the pod, and drop the fields that it does not know.
+#[derive(Deserialize)]
+struct Question {
+    uid: String,
+    operation: String,
+    #[serde(default)]
+    namespace: String,
+    #[serde(default)]
+    object: Value,
+}
+
+impl Admission {
+    pub(super) fn new(settings: Settings) -> Self {
+        Self { settings, slots: Semaphore::new(MAX_REVIEWS), draining: AtomicBool::new(false) }
+    }
+
+    /// From now on, sends each client to another replica for its next request.
+    pub(super) fn drain(&self) {
+        self.draining.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) async fn handle(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Response<Full<Bytes>> {
+        // The apiserver speaks HTTP/1.1 to a Service.
+        let can_close = request.version() == Version::HTTP_11;
+        let mut response = match (request.method(), request.uri().path()) {
+            (&Method::POST, "/inject") => self.review(request.into_body()).await,
+            (&Method::GET, "/readyz") => text(StatusCode::OK, "ok"),
+            _ => text(StatusCode::NOT_FOUND, "the paths are POST /inject and GET /readyz"),
+        };
+        if can_close && self.draining.load(Ordering::Relaxed) {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+    }
+
+    async fn review(&self, body: Incoming) -> Response<Full<Bytes>> {
+        let too_large = || {
+            let line = format!(
+                "the review is larger than {} MiB; make the pod smaller",
+                MAX_BODY_BYTES >> 20
+            );
+            text(StatusCode::PAYLOAD_TOO_LARGE, line)
+        };
+        if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
+            return too_large();
+        }
+        let Ok(_slot) = timeout(QUEUE_TIMEOUT, self.slots.acquire()).await else {
+            let line = format!("{MAX_REVIEWS} reviews are being read already; try again");
+            return text(StatusCode::TOO_MANY_REQUESTS, line);
+        };
+        let body = match timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
+            Ok(Ok(body)) => body.to_bytes(),
+            Ok(Err(error)) if error.is::<LengthLimitError>() => return too_large(),
+            Ok(Err(error)) => return text(StatusCode::BAD_REQUEST, error),
+            Err(_) => {
+                let line = format!("the review did not arrive within {BODY_TIMEOUT:?}; try again");
+                return text(StatusCode::REQUEST_TIMEOUT, line);
+            }
+        };
+        match serde_json::from_slice::<Review>(&body) {
+            Ok(Review { request }) => {
+                let review = json!({
+                    "apiVersion": "admission.k8s.io/v1",
+                    "kind": "AdmissionReview",
+                    "response": self.answer(&request),
+                });
+                respond(StatusCode::OK, "application/json", review.to_string())
+            }
+            Err(error) => text(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {error}")),
+        }
+    }
+
+    fn answer(&self, Question { uid, operation, namespace, object }: &Question) -> Value {
+        let metadata = &object["metadata"];
+        let is_new_pod = operation == "CREATE" && object["kind"] == "Pod";
+        if !is_new_pod || metadata["annotations"].get(MIRROR).is_some() {
+            return json!({"uid": uid, "allowed": true});
+        }
+        let pod = metadata["name"].as_str().or(metadata["generateName"].as_str());
+        match pod::inject(object, &self.settings, Stage::Admission) {
+            Ok(injected) if injected == *object => json!({"uid": uid, "allowed": true}),
+            Ok(injected) => {
+                info!(namespace, pod, "injected a pod");
+                let patch = json!(json_patch::diff(object, &injected)).to_string();
+                let patch = BASE64_STANDARD.encode(patch);
+                json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch})
+            }
+            Err(error) => {
+                let reason = error.to_string();
+                warn!(namespace, pod, reason, "refused a pod");
+                json!({"uid": uid, "allowed": false, "status": {"code": 400, "message": reason}})
+            }
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Kubernetes' formats and conventions.
+
+pub(crate) mod duration;
+pub(crate) mod feature_gates;
+pub(crate) mod kubeconfig;
+pub(crate) mod lease;
+pub(crate) mod protobuf;
+pub(crate) mod request;
+pub(crate) mod status;

@@ -1,0 +1,161 @@
+//! Decodes the protobuf form of a Lease, which Go clients send. They accept JSON in return.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    api::coordination::v1 as api,
+    apimachinery::pkg::apis::meta::v1 as meta,
+    jiff::{
+        Timestamp, {self},
+    },
+};
+use prost::Message;
+
+const MAGIC: &[u8] = b"k8s\0";
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("it lacks the prefix of Kubernetes' protobuf")]
+    Magic,
+    #[error(transparent)]
+    Decode(#[from] prost::DecodeError),
+    #[error("a time is out of range")]
+    Time(#[from] jiff::Error),
+}
+
+/// Decodes the fields that an election uses, and drops the others.
+pub(crate) fn decode_lease(body: &[u8]) -> Result<api::Lease, Error> {
+    let envelope = Unknown::decode(body.strip_prefix(MAGIC).ok_or(Error::Magic)?)?;
+    let Lease { metadata, spec } = Lease::decode(&envelope.raw[..])?;
+    let (metadata, spec) = (metadata.unwrap_or_default(), spec.unwrap_or_default());
+    let map = |map: BTreeMap<_, _>| Some(map).filter(|map| !map.is_empty());
+    let owners = metadata.owner_references.into_iter().map(|owner| meta::OwnerReference {
+        api_version: owner.api_version,
+        kind: owner.kind,
+        name: owner.name,
+        uid: owner.uid,
+        ..meta::OwnerReference::default()
+    });
+    Ok(api::Lease {
+        metadata: meta::ObjectMeta {
+            name: Some(metadata.name),
+            labels: map(metadata.labels),
+            annotations: map(metadata.annotations),
+            owner_references: Some(owners.collect::<Vec<_>>()).filter(|list| !list.is_empty()),
+            ..meta::ObjectMeta::default()
+        },
+        spec: Some(api::LeaseSpec {
+            holder_identity: spec.holder_identity,
+            lease_duration_seconds: spec.lease_duration_seconds,
+            acquire_time: spec.acquire_time.map(MicroTime::convert).transpose()?,
+            renew_time: spec.renew_time.map(MicroTime::convert).transpose()?,
+            lease_transitions: spec.lease_transitions,
+            strategy: spec.strategy,
+            preferred_holder: spec.preferred_holder,
+        }),
+    })
+}
+
+#[derive(Message)]
+struct Unknown {
+    #[prost(bytes, tag = "2")]
+    raw: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Lease {
+    #[prost(message, tag = "1")]
+    metadata: Option<ObjectMeta>,
+    #[prost(message, tag = "2")]
+    spec: Option<LeaseSpec>,
+}
+
+#[derive(Message)]
+struct ObjectMeta {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(btree_map = "string, string", tag = "11")]
+    labels: BTreeMap<String, String>,
+    #[prost(btree_map = "string, string", tag = "12")]
+    annotations: BTreeMap<String, String>,
+    #[prost(message, repeated, tag = "13")]
+    owner_references: Vec<OwnerReference>,
+}
+
+#[derive(Message)]
+struct OwnerReference {
+    #[prost(string, tag = "1")]
+    kind: String,
+    #[prost(string, tag = "3")]
+    name: String,
+    #[prost(string, tag = "4")]
+    uid: String,
+    #[prost(string, tag = "5")]
+    api_version: String,
+}
+
+#[derive(Message)]
+struct LeaseSpec {
+    #[prost(string, optional, tag = "1")]
+    holder_identity: Option<String>,
+    #[prost(int32, optional, tag = "2")]
+    lease_duration_seconds: Option<i32>,
+    #[prost(message, tag = "3")]
+    acquire_time: Option<MicroTime>,
+    #[prost(message, tag = "4")]
+    renew_time: Option<MicroTime>,
+    #[prost(int32, optional, tag = "5")]
+    lease_transitions: Option<i32>,
+    #[prost(string, optional, tag = "6")]
+    strategy: Option<String>,
+    #[prost(string, optional, tag = "7")]
+    preferred_holder: Option<String>,
+}
+
+#[derive(Message)]
+struct MicroTime {
+    #[prost(int64, tag = "1")]
+    seconds: i64,
+    #[prost(int32, tag = "2")]
+    nanos: i32,
+}
+
+impl MicroTime {
+    fn convert(self) -> Result<meta::MicroTime, jiff::Error> {
+        Timestamp::new(self.seconds, self.nanos).map(meta::MicroTime)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn encode(spec: LeaseSpec) -> Vec<u8> {
+        let raw = Lease { metadata: None, spec: Some(spec) }.encode_to_vec();
+        [MAGIC, &Unknown { raw }.encode_to_vec()].concat()
+    }
+
+    proptest! {
+        #[test]
+        fn a_damaged_lease_is_an_error_or_can_be_shown(
+            holder in ".*",
+            seconds in prop_oneof![any::<i64>(), -400_000_000_000..400_000_000_000_i64],
+            nanos in any::<i32>(),
+            damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..3),
+        ) {
+            let renew_time = Some(MicroTime { seconds, nanos });
+            let holder_identity = Some(holder);
+            let spec = LeaseSpec { holder_identity: holder_identity.clone(), renew_time, ..LeaseSpec::default() };
+            let mut body = encode(spec);
+            for (index, byte) in &damage {
+                *index.get_mut(&mut body) = *byte;
+            }
+            if let Ok(lease) = decode_lease(&body) {
+                prop_assert!(serde_json::to_vec(&lease).is_ok());
+                prop_assert!(!damage.is_empty() || lease.spec.unwrap().holder_identity == holder_identity);
+            }
+        }
+    }
+}

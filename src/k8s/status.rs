@@ -1,0 +1,106 @@
+//! Every answer that the proxy makes up itself is a Kubernetes `Status`, built here.
+
+use std::fmt::Display;
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header::RETRY_AFTER};
+use http_body_util::Full;
+use serde_json::json;
+
+use crate::support::server;
+
+#[derive(Debug)]
+pub(crate) struct Failure {
+    code: StatusCode,
+    reason: &'static str,
+    message: String,
+    retry: bool,
+    gate_closed: bool,
+}
+
+impl Failure {
+    fn new(code: StatusCode, reason: &'static str, message: impl Display) -> Self {
+        let message = format!("writegate: {message}");
+        Self { code, reason, message, retry: false, gate_closed: false }
+    }
+
+    /// 503, because clients give every other status a meaning that loses work.
+    pub(crate) fn gate_closed(message: impl Display) -> Self {
+        Self { gate_closed: true, ..Self::unavailable(message) }
+    }
+
+    pub(crate) fn unavailable(message: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
+    }
+
+    /// Never with `Retry-After`, which would make client-go send the write a second time.
+    pub(crate) fn outcome_unknown(cause: impl Display) -> Self {
+        let message =
+            format!("the write was cut off and may or may not have been applied: {cause}");
+        Self::new(StatusCode::GATEWAY_TIMEOUT, "Timeout", message)
+    }
+
+    /// The one error after which an informer resumes its watch instead of listing again.
+    pub(crate) fn too_many_requests(message: impl Display) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "TooManyRequests", message).invite_retry(true)
+    }
+
+    pub(crate) fn bad_request(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "BadRequest", message)
+    }
+
+    pub(crate) fn unauthorized(message: impl Display) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "Unauthorized", message)
+    }
+
+    pub(crate) fn forbidden(message: impl Display) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "Forbidden", message)
+    }
+
+    pub(crate) fn conflict(message: impl Display) -> Self {
+        Self::new(StatusCode::CONFLICT, "Conflict", message)
+    }
+
+    pub(crate) fn too_large(limit: usize) -> Self {
+        let message = format!("the request body is over the limit of {limit} bytes");
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", message)
+    }
+
+    /// A client that prefers CBOR falls back to JSON on this.
+    pub(crate) fn unsupported_media_type(kind: &str) -> Self {
+        let message = format!("cannot read a Lease sent as {kind:?}; send JSON or protobuf");
+        Self::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "UnsupportedMediaType", message)
+    }
+
+    /// A conflict as a create reports it.
+    pub(crate) fn on_create(self) -> Self {
+        let reason = if self.code == StatusCode::CONFLICT { "AlreadyExists" } else { self.reason };
+        Self { reason, ..self }
+    }
+
+    pub(crate) fn invite_retry(self, retry: bool) -> Self {
+        Self { retry, ..self }
+    }
+
+    pub(crate) fn into_response(self) -> Response<Full<Bytes>> {
+        let mut status = json!({
+            "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
+            "message": self.message, "reason": self.reason, "code": self.code.as_u16(),
+        });
+        if self.gate_closed {
+            status["details"]["causes"] =
+                json!([{"reason": "WriteGateClosed", "message": "the write gate is closed"}]);
+        }
+        if self.retry {
+            status["details"]["retryAfterSeconds"] = 1.into();
+        }
+        let mut response = server::respond(self.code, "application/json", status.to_string());
+        if self.gate_closed {
+            response.headers_mut().insert("x-write-gate", HeaderValue::from_static("closed"));
+        }
+        if self.retry {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}

@@ -1,0 +1,133 @@
+//! The state folder: what the controller needs to reach us, and what we need after a restart.
+//!
+//! | File         | Mode | Holds                                                |
+//! |--------------|------|------------------------------------------------------|
+//! | `state.json` | 0600 | The local CA with its key, and the local token       |
+//! | `term.json`  | 0600 | The controller's last term                           |
+//! | `ca.crt`     | 0644 | Derived from `state.json`                            |
+//! | `kubeconfig` | 0600 | Derived from `state.json` and the address that we got |
+//!
+//! Both JSON files carry a `version`, and every later release must be able to read them.
+
+use std::{
+    fs::{
+        DirBuilder, File, Permissions, TryLockError, {self},
+    },
+    io::{
+        Read, Write, {self},
+    },
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustix::process::geteuid;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+const VERSION: u32 = 1;
+pub(crate) const PRIVATE: u32 = 0o600;
+pub(crate) const PUBLIC: u32 = 0o644;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot use {path:?}; make it writable, or choose another --state-dir")]
+    Io { path: PathBuf, source: io::Error },
+    #[error("another sidecar is using {0:?}; give each its own --state-dir")]
+    InUse(PathBuf),
+    #[error(
+        "{0:?} is damaged; delete it and restart the controller too, or choose another --state-dir"
+    )]
+    Damaged(PathBuf),
+    #[error("{0:?} belongs to another user; delete it, or choose another --state-dir")]
+    Foreign(PathBuf),
+    #[error("{0:?} was written by a newer writegate; upgrade, or choose another --state-dir")]
+    TooNew(PathBuf),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    contents: T,
+}
+
+/// A folder that no other sidecar uses while this, or a clone of it, lives.
+#[derive(Clone)]
+pub(crate) struct StateDir {
+    path: PathBuf,
+    _lock: Arc<File>,
+}
+
+impl StateDir {
+    pub(crate) fn open(path: PathBuf) -> Result<Self, Error> {
+        let io = |source| Error::Io { path: path.clone(), source };
+        DirBuilder::new().recursive(true).mode(0o755).create(&path).map_err(io)?;
+        let lock = File::open(&path).map_err(io)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(Error::InUse(path)),
+            // Some network file systems cannot lock a folder, and work none the less.
+            Ok(()) | Err(TryLockError::Error(_)) => Ok(Self { path, _lock: Arc::new(lock) }),
+        }
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    pub(crate) fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+
+        let path = self.path(name);
+        let mut bytes = Vec::new();
+        let read = File::open(&path).and_then(|mut file| {
+            file.read_to_end(&mut bytes)?;
+            file.metadata()
+        });
+        match read {
+            // Whoever wrote it would know the local token.
+            Ok(file) if file.uid() != geteuid().as_raw() => return Err(Error::Foreign(path)),
+            Ok(_) => {}
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(source) => return Err(Error::Io { path, source }),
+        }
+        match serde_json::from_slice::<Header>(&bytes) {
+            Ok(header) if header.version > VERSION => Err(Error::TooNew(path)),
+            _ => (serde_json::from_slice::<Versioned<T>>(&bytes))
+                .map(|file| Some(file.contents))
+                .map_err(|_| Error::Damaged(path)),
+        }
+    }
+
+    pub(crate) fn save(&self, name: &str, contents: &impl Serialize) -> Result<(), Error> {
+        let json = serde_json::to_vec(&Versioned { version: VERSION, contents });
+        let json =
+            json.map_err(|error| Error::Io { path: self.path(name), source: error.into() })?;
+        self.write(name, &json, PRIVATE)
+    }
+
+    /// Replaces a file in one step. One that is already right is left alone, so that a bind mount
+    /// of it stays live and a read-only folder still serves.
+    pub(crate) fn write(&self, name: &str, contents: &[u8], mode: u32) -> Result<(), Error> {
+        let path = self.path(name);
+        let has_mode = |meta: fs::Metadata| meta.permissions().mode() & 0o777 == mode;
+        if fs::metadata(&path).is_ok_and(has_mode)
+            && fs::read(&path).is_ok_and(|old| old == contents)
+        {
+            return Ok(());
+        }
+        let draft = self.path(&format!(".{name}.new"));
+        replace(&path, &draft, contents, mode).map_err(|source| Error::Io { path, source })
+    }
+}
+
+fn replace(path: &Path, draft: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    let _ = fs::remove_file(draft);
+    let mut file = File::options().write(true).create_new(true).mode(PRIVATE).open(draft)?;
+    file.write_all(contents)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    file.sync_all()?;
+    fs::rename(draft, path)
+}

@@ -1,0 +1,101 @@
+//! Logging and metrics, shared by every daemon.
+
+use std::{
+    error::Error,
+    fmt,
+    io::IsTerminal,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use prometheus::{Registry, core::Collector};
+use tracing::Level;
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+use crate::support::clock::Instant;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Logging")]
+pub(crate) struct LogOptions {
+    /// How log lines are written to standard error
+    #[arg(long, env = "WRITEGATE_LOG_FORMAT", value_enum, default_value_t = LogFormat::Text)]
+    log_format: LogFormat,
+
+    /// The least severe level that is logged: error, warn, info or debug
+    #[arg(long, env = "WRITEGATE_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
+    log_level: Level,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+impl LogOptions {
+    pub(crate) fn init(&self) {
+        // Libraries stay at warnings whatever the level: their debug output can hold headers.
+        let filter = Targets::new()
+            .with_default(self.log_level.min(Level::WARN))
+            .with_target("writegate", self.log_level);
+        let lines = tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .log_internal_errors(false)
+            .with_target(false);
+        let lines = match self.log_format {
+            LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        };
+        tracing_subscriber::registry().with(lines.with_filter(filter)).init();
+    }
+}
+
+/// Shows an error followed by its causes, on one line.
+pub(crate) struct Chain<'a>(pub(crate) &'a (dyn Error + 'static));
+
+impl fmt::Display for Chain<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut line = self.0.to_string();
+        for cause in std::iter::successors(self.0.source(), |&error| error.source()) {
+            let cause = cause.to_string();
+            if !line.contains(&cause) {
+                line = format!("{line}: {cause}");
+            }
+        }
+        f.write_str(&line)
+    }
+}
+
+/// Lets a repeating event into the log once in a while.
+#[derive(Debug, Default)]
+pub(crate) struct Throttle(Mutex<(Instant, u64)>);
+
+impl Throttle {
+    const PERIOD: Duration = Duration::from_secs(30);
+
+    /// Counts an event. If it is to be logged, returns how many the line stands for.
+    pub(crate) fn pass(&self) -> Option<u64> {
+        let (next, count) = &mut *lock(&self.0);
+        *count += 1;
+        let now = Instant::now();
+        (now >= *next).then(|| {
+            *next = now + Self::PERIOD;
+            std::mem::take(count)
+        })
+    }
+}
+
+/// Locks a mutex whose data is valid between any two statements, so that poison means nothing.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Registers a freshly built metric and hands it back.
+pub(crate) fn register<M: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<M>,
+) -> prometheus::Result<M> {
+    let metric = metric?;
+    registry.register(Box::new(metric.clone()))?;
+    Ok(metric)
+}
