@@ -1,9 +1,6 @@
 //! Stock kube-controller-managers, with and without the sidecar, through the same outage of a real
 //! control plane on loopback. Run it with `cargo run --example demo`.
 
-#[path = "../tests/lab/mod.rs"]
-mod lab;
-
 use std::{
     process::ExitCode,
     time::{Duration, Instant},

@@ -7,9 +7,8 @@ use std::{
 
 use futures::{StreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
+use lab::http::Api;
 use serde_json::{Value, json};
-
-use crate::lab::{self, http::Api};
 
 pub(crate) const PODS_PER_NODE: usize = 10;
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";

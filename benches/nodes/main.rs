@@ -3,8 +3,6 @@
 //! `cargo bench --bench nodes [-- NODES...]` runs both at each size, with their default settings,
 //! and fails if a target is missed. Linux only, since it reads `/proc`.
 
-#[path = "../../tests/lab/mod.rs"]
-mod lab;
 mod load;
 
 use std::{process::ExitCode, time::Duration};

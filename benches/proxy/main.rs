@@ -2,8 +2,6 @@
 //!
 //! `cargo bench --bench proxy [-- cpu | memory]`. Needs Linux, haproxy and nginx.
 
-#[path = "../../tests/lab/mod.rs"]
-mod lab;
 mod peers;
 
 use std::time::{Duration, Instant};

@@ -2,9 +2,8 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
+use lab::{Cluster, Port, Process, Scene, Sidecar, binaries, http::Api, unique, until};
 use serde_json::Value;
-
-use crate::lab::{Cluster, Port, Process, Scene, Sidecar, binaries, http::Api, unique, until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
@@ -43,7 +42,7 @@ impl Peer {
         let mut kubeconfig = cluster.kubeconfig_json(&admin, listen);
         let command = match kind {
             Kind::Writegate => {
-                let mut command = sandbox.command(crate::lab::writegate());
+                let mut command = sandbox.command(lab::writegate());
                 let lease = Scene::on(cluster).await.lease_name();
                 command.args(["proxy", "--lease", &lease, "--kubeconfig"]).arg(direct);
                 let sidecar = Sidecar::launch(sandbox, command).await;

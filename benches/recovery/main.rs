@@ -4,8 +4,6 @@
 //! `cargo bench --bench recovery [-- outages | failover | backlog]`. Each part mostly waits, so
 //! they run at once, on clusters of their own. `outages` also redraws `docs/outage.svg`.
 
-#[path = "../../tests/lab/mod.rs"]
-mod lab;
 mod plot;
 
 use std::{

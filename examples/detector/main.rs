@@ -29,7 +29,9 @@ use kube::{
     config::Kubeconfig,
     runtime::{
         WatchStreamExt,
-        reflector::{self, Store},
+        reflector::{
+            Store, {self},
+        },
         watcher,
     },
 };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::lab::{
+use lab::{
     Cluster, REJECTIONS, Scene,
     controllers::{TIMINGS, Work},
     holds_for, until,
@@ -73,5 +73,5 @@ async fn the_kube_rs_example_dequeues_nothing_until_the_gate_reopens() {
     }
 
     sidecar.process.kill();
-    crate::lab::within("a dead sidecar counts as closed", gate.closed()).await;
+    lab::within("a dead sidecar counts as closed", gate.closed()).await;
 }

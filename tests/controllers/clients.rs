@@ -2,11 +2,10 @@
 
 use std::{path::PathBuf, process::Command};
 
-use serde_json::json;
-
-use crate::lab::{
+use lab::{
     LEASE_DURATION, Process, Replica, Scene, binaries::run, controllers::source, holds_for, until,
 };
+use serde_json::json;
 
 fn scratch(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name)

@@ -1,12 +1,11 @@
 //! The Lease follows the controller's life, not the sidecar's.
 
-use serde_json::json;
-
-use crate::lab::{
+use lab::{
     ENDLESS, LEASE_DURATION, Process, Replica, Scene,
     controllers::{TIMINGS, Work, go_build},
     holds_for, unique, until,
 };
+use serde_json::json;
 
 /// A controller manager that elects, and does nothing that other tests would notice.
 pub(crate) fn idle_manager(scene: &Scene<'_>, host: &Replica) -> Process {

@@ -1,9 +1,6 @@
 //! Real, unmodified controllers behind the sidecar. Those that need Go, Python or Java are ignored
 //! by default.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod backlog;
 mod clients;
 mod lifecycle;

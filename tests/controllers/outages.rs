@@ -7,13 +7,12 @@ use std::{
 };
 
 use futures::future::join_all;
-use serde_json::json;
-
-use crate::lab::{
+use lab::{
     Cluster, ClusterOptions, Fault, LEASE_DURATION, Process, RETRY_PERIOD, Replica, Scene, User,
     controllers::{TIMINGS, Work, go_build},
     holds_for, until,
 };
+use serde_json::json;
 
 /// A controller with its own election on, behind a sidecar.
 struct Subject<'a> {

@@ -2,12 +2,10 @@
 
 use std::{fs, process::Command};
 
+use lab::{Cluster, Sandbox, binaries};
 use serde_json::{Value, json};
 
-use crate::{
-    lab::{self, Cluster, Sandbox, binaries},
-    objects, succeeded,
-};
+use crate::{objects, succeeded};
 
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/writegate");
 const MONITORING: &str =

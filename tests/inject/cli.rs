@@ -2,12 +2,10 @@
 
 use std::{fs::File, process::Command, sync::Arc};
 
+use lab::{Cluster, Sandbox};
 use serde_json::{Value, json};
 
-use crate::{
-    lab::{self, Cluster, Sandbox},
-    objects, succeeded,
-};
+use crate::{objects, succeeded};
 
 const OPERATOR: &str = include_str!("fixtures/operator.yaml");
 

@@ -4,14 +4,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Request;
+use lab::{Ca, Port, Process, Sandbox, http::Api, until, within};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::{
-    cli,
-    lab::{self, Ca, Port, Process, Sandbox, http::Api, until, within},
-    webhook::pod,
-};
+use crate::{cli, webhook::pod};
 
 struct Injector {
     process: Process,
@@ -36,7 +33,7 @@ impl Injector {
 
 /// Writes a certificate from a new CA, and returns a client that trusts only that.
 fn certify(sandbox: &Sandbox, port: &Port) -> Api {
-    let ca = Ca::new();
+    let ca = Ca::generate();
     let pem = ca.issue("injector", None, &["127.0.0.1"]);
     sandbox.write("tls.key", pem.key);
     sandbox.write("tls.crt", pem.cert);

@@ -1,8 +1,5 @@
 //! `writegate inject`, the webhook and the chart, against a real apiserver but with no node.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod chart;
 mod cli;
 mod limits;

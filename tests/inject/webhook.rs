@@ -3,13 +3,10 @@
 use std::collections::HashSet;
 
 use base64::prelude::*;
+use lab::{Cluster, Port, Process, http::Reply, until};
 use serde_json::{Value, json};
 
-use crate::{
-    chart, cli,
-    lab::{self, Cluster, Port, Process, http::Reply, until},
-    objects, succeeded,
-};
+use crate::{chart, cli, objects, succeeded};
 
 /// The chart, for pods of one namespace, with its replicas running on loopback.
 struct Release {

@@ -2,12 +2,12 @@
 
 use std::{path::Path, time::Duration};
 
+use lab::{Cluster, Link, Port, Sandbox, Sidecar, User};
 use serde_json::{Value, json};
 
 use crate::{
     controller::{Controller, GRACE},
     fleet::{Beat, Fleet, NOT_READY, Node, UNREACHABLE},
-    lab::{self, Cluster, Link, Port, Sandbox, Sidecar, User},
 };
 
 const PAUSED: &str = "writegate_node_lifecycle_paused";

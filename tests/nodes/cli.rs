@@ -1,11 +1,9 @@
 //! What the command line refuses, and how the process behaves without a cluster.
 
+use lab::{Port, Sandbox};
 use serde_json::json;
 
-use crate::{
-    controller::{FEATURE_GATE, PROGRAM},
-    lab::{self, Port, Sandbox},
-};
+use crate::controller::{FEATURE_GATE, PROGRAM};
 
 fn kubeconfig(server: &str) -> String {
     let config = json!({

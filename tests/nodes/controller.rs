@@ -5,10 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use lab::{Cluster, Port, Process, http::Api};
 use serde_json::Value;
 use tokio::sync::Mutex;
-
-use crate::lab::{self, Cluster, Port, Process, http::Api};
 
 /// Several heartbeats long, so that a busy machine does not look like a dead node.
 pub(crate) const GRACE: Duration = Duration::from_secs(10);

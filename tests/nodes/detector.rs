@@ -11,6 +11,12 @@ use std::{
 
 use clap::Parser;
 use futures::future::join_all;
+use lab::{
+    Fault, Link, Sidecar,
+    mock::{
+        Mock, {self},
+    },
+};
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -18,10 +24,6 @@ use crate::{
     chart::{deploy, portable_args},
     controller::{Controller, FEATURE_GATE},
     fleet::{Beat, Fleet, Node},
-    lab::{
-        self, Fault, Link, Sidecar,
-        mock::{self, Mock},
-    },
     tap::{Effect, Tap},
 };
 
@@ -86,7 +88,7 @@ async fn the_example_detector_keeps_the_contract() {
 
 async fn machine<'a>(fleet: &'a Fleet, name: &str) -> Machine<'a> {
     let (answer, answered) = watch::channel(());
-    let certificate = lab::Ca::new().issue(name, None, &[name]);
+    let certificate = lab::Ca::generate().issue(name, None, &[name]);
     let kubelet = Mock::serve(Some((&certificate, "http/1.1")), move |_| {
         answer.send_replace(());
         ready(mock::reply(401, "Unauthorized"))

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{
     controller::{Controller, FEATURE_GATE, GRACE, STARTUP_GRACE},
-    fleet::{self, Beat, Fleet, NOT_READY, Node, UNREACHABLE, reported},
-    lab,
+    fleet::{
+        Beat, Fleet, NOT_READY, Node, UNREACHABLE, reported, {self},
+    },
     tap::{Effect, Tap},
 };
 

@@ -18,10 +18,9 @@ use kube::{
     api::{ApiResource, DynamicObject},
     runtime::{WatchStreamExt, watcher},
 };
+use lab::{Cluster, http::Api};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
-
-use crate::lab::{self, Cluster, http::Api};
 
 pub(crate) const UNREACHABLE: [&str; 2] = ["unreachable:NoExecute", "unreachable:NoSchedule"];
 pub(crate) const NOT_READY: [&str; 2] = ["not-ready:NoExecute", "not-ready:NoSchedule"];

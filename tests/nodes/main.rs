@@ -3,9 +3,6 @@
 //! A node controller acts on the whole cluster, so each test has a cluster of its own, and runs
 //! many scenarios on it: side by side where they can keep to their own zones.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod chart;
 mod cli;
 mod controller;

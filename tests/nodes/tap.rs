@@ -6,14 +6,15 @@ use futures::{FutureExt, StreamExt, stream};
 use http::{Request, Response, header};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use lab::{
+    Cluster,
+    http::Api,
+    mock::{
+        Mock, {self},
+    },
+};
 use serde_json::json;
 use tokio::sync::watch;
-
-use crate::lab::{
-    self, Cluster,
-    http::Api,
-    mock::{self, Mock},
-};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Effect {

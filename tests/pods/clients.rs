@@ -1,11 +1,13 @@
 //! kubectl in an injected pod: the ways in which it finds the cluster, and its tunnels.
 
+use lab::{Process, binaries, until};
 use serde_json::{Value, json};
 
 use crate::{
     images,
-    lab::{Process, binaries, until},
-    node::{self, Node, restarts},
+    node::{
+        Node, restarts, {self},
+    },
 };
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";

@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use lab::{Process, holds_for, until};
 use serde_json::{Value, json};
 
 use crate::{
     images,
-    lab::{self, Process, holds_for, until},
     node::{ADDRESS, NAME, Node, is_ready},
 };
 

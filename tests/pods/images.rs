@@ -2,9 +2,8 @@
 
 use std::{env, fs, os::unix::fs::symlink, path::PathBuf, process::Command};
 
+use lab::{Sandbox, binaries};
 use serde_json::json;
-
-use crate::lab::{Sandbox, binaries};
 
 pub(crate) const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
 pub(crate) const WRITEGATE: &str = "localhost/writegate:0.1.0";
@@ -24,7 +23,7 @@ pub(crate) fn detector() -> PathBuf {
     run_cargo(
         Command::new(env!("CARGO")).current_dir(SOURCE).args(["build", "--example=detector"]),
     );
-    crate::lab::writegate().with_file_name("examples/detector")
+    lab::writegate().with_file_name("examples/detector")
 }
 
 /// Build scripts that saw these variables change would run again, here and in the next `cargo test`.
@@ -39,7 +38,7 @@ fn run_cargo(command: &mut Command) {
 
 /// An image of busybox and some statically linked `programs`, all in /bin. It sleeps by default.
 pub(crate) fn toolbox(sandbox: &Sandbox, name: &str, programs: &[PathBuf]) -> PathBuf {
-    let folder = sandbox.path(crate::lab::unique("image"));
+    let folder = sandbox.path(lab::unique("image"));
     let bin = folder.join("root/bin");
     fs::create_dir_all(&bin).unwrap();
     let busybox = binaries::on_path("busybox").expect("install busybox-static");

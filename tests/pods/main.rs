@@ -3,9 +3,6 @@
 //! These need root and what `.ci/install-pods` installs:
 //! `cargo test --test pods -- --ignored --test-threads=2`.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod clients;
 mod heartbeats;
 mod images;

@@ -4,7 +4,9 @@ mod kubectl;
 
 use std::{
     ffi::OsStr,
-    fs::{self, Permissions},
+    fs::{
+        Permissions, {self},
+    },
     os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -12,13 +14,11 @@ use std::{
 };
 
 use base64::prelude::*;
+use lab::{Ca, Process, Sandbox, binaries, until};
 use serde_json::json;
 
 pub(crate) use self::kubectl::{is_ready, restarts};
-use crate::{
-    images,
-    lab::{self, Ca, Process, Sandbox, binaries, until},
-};
+use crate::images;
 
 pub(crate) const NAME: &str = "node";
 /// Of the node, the apiserver and the pods' gateway.
@@ -109,7 +109,7 @@ impl Machine {
         let sandbox = Sandbox::new();
         let mut up = sandbox.command(MACHINE);
         let keeper = up.arg("up").process_group(0).stdin(Stdio::piped()).spawn().unwrap();
-        let mut machine = Self { sandbox, ca: Ca::new(), keeper };
+        let mut machine = Self { sandbox, ca: Ca::generate(), keeper };
         until("the machine boots", async || {
             assert!(machine.keeper.try_wait().unwrap().is_none(), "the machine did not boot");
             machine.sandbox.path("booted").exists()

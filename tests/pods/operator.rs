@@ -2,11 +2,11 @@
 
 use std::{cell::Cell, time::Duration};
 
+use lab::{REJECTIONS, holds_for, until, until_some};
 use serde_json::{Value, json};
 
 use crate::{
     images,
-    lab::{self, REJECTIONS, holds_for, until, until_some},
     node::{Node, is_ready, restarts},
 };
 
@@ -18,7 +18,7 @@ const OUTAGE: Duration = Duration::from_secs(20);
 async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
     let node = Node::start().await;
     let sandbox = &node.machine.sandbox;
-    let programs = [crate::lab::controllers::go_build("examples/operator")];
+    let programs = [lab::controllers::go_build("examples/operator")];
     node.machine.import(&images::toolbox(sandbox, "localhost/operator:1", &programs)).await;
     node.kubectl(&["create", "namespace", "writegate"]).await;
     let restricted = "pod-security.kubernetes.io/enforce=restricted";

@@ -1,9 +1,12 @@
 //! kube-controller-manager as a static pod.
 
+use lab::{binaries, until};
+
 use crate::{
     images,
-    lab::{binaries, until},
-    node::{self, Node, restarts},
+    node::{
+        Node, restarts, {self},
+    },
 };
 
 #[tokio::test]

@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use http_body_util::BodyExt;
-use serde_json::{Value, json};
-use tokio::sync::watch;
-
-use crate::lab::{
+use lab::{
     Scene, holds_for,
     mock::{Mock, reply},
     until, within,
 };
+use serde_json::{Value, json};
+use tokio::sync::watch;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Webhook {

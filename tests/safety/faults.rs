@@ -4,18 +4,14 @@
 use std::time::Duration;
 
 use futures::{StreamExt, stream::FuturesUnordered};
+use lab::{Cluster, ClusterOptions, Fault, Replica, Scene, http::Api, until, until_some};
 use serde_json::{Value, json};
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
 
-use crate::{
-    history::History,
-    is_unharmed, knob,
-    lab::{Cluster, ClusterOptions, Fault, Replica, Scene, http::Api, until, until_some},
-    renew,
-};
+use crate::{history::History, is_unharmed, knob, renew};
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const WRITERS: usize = 4;

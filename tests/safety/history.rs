@@ -5,9 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use lab::Scene;
 use serde_json::{Value, json};
-
-use crate::lab::Scene;
 
 const END: &str = "end-of-history";
 

@@ -13,6 +13,13 @@ use bytes::Bytes;
 use http::{Method, Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use lab::{
+    Fault, Scene, Sidecar,
+    mock::{
+        Mock, reply, {self},
+    },
+    until, within,
+};
 use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 use tokio::{
@@ -21,15 +28,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{
-    cap_memory, is_unharmed,
-    lab::{
-        self, Fault, Scene, Sidecar,
-        mock::{self, Mock, reply},
-        until, within,
-    },
-    limit,
-};
+use crate::{cap_memory, is_unharmed, limit};
 
 async fn is_renewed(scene: &Scene<'_>) {
     let version = async || scene.lease().await["metadata"]["resourceVersion"].take();

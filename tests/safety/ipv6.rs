@@ -1,9 +1,8 @@
 //! A kubeconfig whose server is an IPv6 address.
 
+use lab::Scene;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
-
-use crate::lab::Scene;
 
 #[tokio::test]
 async fn the_certificate_is_checked_against_the_address_without_its_brackets() {

@@ -1,9 +1,6 @@
 //! The evidence behind docs/safety.md that needs the real binary. Runs are short unless an
 //! environment variable asks for more.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod accepted;
 mod faults;
 mod history;

@@ -4,21 +4,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::Request;
+use lab::{
+    Fault, Replica, Scene, holds_for,
+    http::{Api, Reply},
+    mock::Mock,
+    until, within,
+};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     task::JoinSet,
 };
 
-use crate::{
-    cap_memory, knob,
-    lab::{
-        Fault, Replica, Scene, holds_for,
-        http::{Api, Reply},
-        mock::Mock,
-        until, within,
-    },
-};
+use crate::{cap_memory, knob};
 
 /// A sidecar that holds writes.
 async fn recovering(scene: &Scene<'_>) -> Replica {

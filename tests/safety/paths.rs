@@ -7,14 +7,13 @@ use std::sync::{
 
 use bytes::Bytes;
 use http::Request;
-use serde_json::json;
-
-use crate::lab::{
+use lab::{
     Replica, Scene,
     http::Api,
     mock::{Mock, reply},
     within,
 };
+use serde_json::json;
 
 #[tokio::test]
 async fn no_odd_path_reaches_a_container_through_a_closed_gate() {

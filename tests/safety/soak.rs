@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Request;
 use http_body_util::BodyExt;
+use lab::{Fault, Process, Scene, http::Api, until};
 use serde_json::{Value, json};
 use tokio::{
     task::JoinSet,
@@ -12,11 +13,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{
-    knob,
-    lab::{Fault, Process, Scene, http::Api, until},
-    renew,
-};
+use crate::{knob, renew};
 
 /// One pooled connection each for reads, writes and the election, the controller's, and spares.
 const RESTING_CONNECTIONS: usize = 6;

@@ -1,8 +1,7 @@
 //! `--allow` and `--audit`.
 
+use lab::Scene;
 use serde_json::{Value, json};
-
-use crate::lab::Scene;
 
 const TOKEN_REVIEWS: &str = "/apis/authentication.k8s.io/v1/tokenreviews";
 
@@ -39,7 +38,7 @@ async fn only_what_is_allowed_passes_a_closed_gate() {
 async fn audit_blocks_nothing_and_reports_rules_that_suffice() {
     let scene = Scene::shared().await;
     let _leader = scene.leader(&[]).await;
-    let work = async |api: crate::lab::http::Api| {
+    let work = async |api: lab::http::Api| {
         api.post(TOKEN_REVIEWS, &review()).await.ok();
         scene.create(&api, "cm").await.ok();
         api.delete(&format!("{}/cm", scene.config_maps())).await.ok();

@@ -8,17 +8,18 @@ use std::{
 
 use base64::prelude::*;
 use hyper_util::rt::TokioIo;
+use lab::{
+    Ca, Cluster, Fault, Scene, Sidecar, User,
+    http::Api,
+    mock::{
+        Mock, {self},
+    },
+    unique, until,
+};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
     net::{TcpListener, TcpStream},
-};
-
-use crate::lab::{
-    Ca, Cluster, Fault, Scene, Sidecar, User,
-    http::Api,
-    mock::{self, Mock},
-    unique, until,
 };
 
 /// Lets the question "who am I?" through, so that these tests need no rights on the Lease.
@@ -67,7 +68,7 @@ async fn only_the_local_token_borrows_the_sidecars_certificate() {
 
     let state: Value =
         serde_json::from_slice(&fs::read(sidecar.state_dir.join("state.json")).unwrap()).unwrap();
-    let metrics = crate::lab::http::get(sidecar.admin(), "/metrics").await.unwrap().text();
+    let metrics = lab::http::get(sidecar.admin(), "/metrics").await.unwrap().text();
     let public = sidecar.process.log() + &metrics + &sidecar.leader().await.to_string();
     for secret in [state["token"].as_str().unwrap(), token(&account), "PRIVATE KEY"] {
         assert!(!public.contains(secret));
@@ -153,7 +154,7 @@ async fn a_new_client_certificate_and_a_new_cluster_ca_are_picked_up() {
     issue("new");
     becomes(&sidecar, "new").await;
 
-    let next_ca = Ca::new();
+    let next_ca = Ca::generate();
     let serving = next_ca.issue("apiserver", None, &["127.0.0.1"]);
     cluster.apiserver.kill();
     sandbox.write("apiserver.crt", serving.cert);
@@ -200,7 +201,7 @@ async fn the_kubeconfigs_tls_settings_and_impersonation_are_obeyed() {
     let scene = Scene::shared().await;
     let admin = || scene.cluster.admin().auth;
     let by_name = format!("https://localhost:{}", scene.cluster.address().port());
-    let other_ca = BASE64_STANDARD.encode(Ca::new().pem.cert);
+    let other_ca = BASE64_STANDARD.encode(Ca::generate().pem.cert);
     for cluster in [json!({"server": by_name}), json!({"certificate-authority-data": other_ca})] {
         let sidecar = start(&scene, admin(), cluster).await;
         assert!(whoami(&sidecar.api()).await.contains("invalid peer certificate"));
@@ -277,7 +278,7 @@ async fn kubeconfigs_load_as_people_have_them() {
             "users": [{"name": "u", "user": {"tokenFile": "./token", "client-certificate": ""}}],
         }).to_string()),
     ];
-    let mut command = sandbox.command(crate::lab::writegate());
+    let mut command = sandbox.command(lab::writegate());
     command.env("KUBECONFIG", std::env::join_paths(paths).unwrap());
     command
         .env("WRITEGATE_LEASE", scene.lease_name())

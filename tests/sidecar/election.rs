@@ -5,13 +5,14 @@ use std::sync::{
     atomic::{AtomicU16, Ordering},
 };
 
-use serde_json::json;
-
-use crate::lab::{
+use lab::{
     ENDLESS, Fault, LEASE_DURATION, RETRY_PERIOD, Replica, Scene, holds_for, http,
-    mock::{self, Mock},
+    mock::{
+        Mock, {self},
+    },
     until,
 };
+use serde_json::json;
 
 /// Terminates `leader` in mid-write. It admits no other write, answers that one, and exits.
 pub(crate) async fn finishes_its_write_on_sigterm(scene: &Scene<'_>, leader: &Replica) {
@@ -235,7 +236,7 @@ async fn a_renewal_that_commits_unanswered_keeps_the_term_but_not_the_gate() {
 #[tokio::test]
 async fn a_read_that_works_does_not_reopen_the_gate() {
     let mut scene = Scene::shared().await;
-    scene.user = scene.cluster.user(&crate::lab::unique("reader"));
+    scene.user = scene.cluster.user(&lab::unique("reader"));
     let rule = |verbs| json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": verbs}]);
     scene.cluster.grant(&scene.user.name, rule(json!(["get", "create"]))).await;
     let leader = scene.leader(&[]).await;

@@ -1,8 +1,7 @@
 //! What a write gets in each state, and how that shows from outside.
 
+use lab::{Fault, REJECTIONS, RENEW_DEADLINE, Scene, holds_for, http, until, within};
 use serde_json::{Value, json};
-
-use crate::lab::{self, Fault, REJECTIONS, RENEW_DEADLINE, Scene, holds_for, http, until, within};
 
 #[tokio::test]
 async fn a_standby_reads_but_does_not_write() {

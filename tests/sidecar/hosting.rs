@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
-
-use crate::lab::{
+use lab::{
     LEASE_DURATION, RETRY_PERIOD, Replica, Scene, holds_for,
     http::{Api, Reply},
     unique, until,
 };
+use serde_json::{Value, json};
 
 /// A Lease as a controller writes it.
 fn bid(scene: &Scene<'_>, identity: &str, seconds: u32) -> Value {

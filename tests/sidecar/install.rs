@@ -7,10 +7,12 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::lab::{
+use lab::{
     Sandbox,
     binaries::{Release, from_release, sha256},
-    mock::{self, Mock},
+    mock::{
+        Mock, {self},
+    },
     until,
 };
 

@@ -1,9 +1,8 @@
 //! `writegate kubelet-proxy`, call by call. The real kubelet is in `tests/heartbeats`.
 
 use base64::prelude::*;
+use lab::{Scene, Sidecar, User};
 use serde_json::json;
-
-use crate::lab::{self, Scene, Sidecar, User};
 
 const OFF: [&str; 2] =
     ["--enable-node-lease=false", "--feature-gates=ExternalNodeLivenessDetection=true"];

@@ -1,8 +1,5 @@
 //! `writegate proxy` against a real control plane.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod allow;
 mod credentials;
 mod election;

@@ -1,8 +1,7 @@
 //! The control plane itself goes away, for longer than the Lease lasts.
 
+use lab::{Cluster, ClusterOptions, LEASE_DURATION, Scene, holds_for, http, until};
 use serde_json::json;
-
-use crate::lab::{Cluster, ClusterOptions, LEASE_DURATION, Scene, holds_for, http, until};
 
 #[tokio::test]
 async fn the_leader_keeps_its_term_through_a_frozen_etcd_and_a_killed_apiserver() {

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use serde_json::json;
-use tokio::task::JoinSet;
-
-use crate::lab::{
+use lab::{
     Cluster, Scene, holds_for,
     http::Api,
     netns::{in_namespace, nft},
     until,
 };
+use serde_json::json;
+use tokio::task::JoinSet;
 
 #[tokio::test]
 #[ignore = "needs root and nftables"]

@@ -1,14 +1,13 @@
 //! `--pause-writes`.
 
+use lab::{Replica, Scene, http::Reply, until, within};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
-
-use crate::lab::{Replica, Scene, http::Reply, until, within};
 
 /// Starts `count` writes, and returns when all of them are held.
 pub(crate) async fn hold(
     replica: &Replica,
-    api: &crate::lab::http::Api,
+    api: &lab::http::Api,
     path: &str,
     count: usize,
     body: impl Fn(usize) -> Value,

@@ -2,9 +2,8 @@
 
 use std::{fs, net::TcpListener, sync::Arc};
 
+use lab::{Fault, Port, Sandbox, Scene, Sidecar, until};
 use serde_json::{Value, json};
-
-use crate::lab::{self, Fault, Port, Sandbox, Scene, Sidecar, until};
 
 fn kubeconfig(cluster: Value, user: Value) -> String {
     json!({
@@ -163,7 +162,7 @@ async fn a_state_folder_of_format_1_opens_whole() {
     });
     let lease = json!({"metadata": {"name": scene.name}, "spec": spec});
     let uid = scene.api.post(&scene.leases(), &lease).await.ok()["metadata"]["uid"].clone();
-    let (ca, token) = (lab::Ca::new().pem, "t".repeat(40));
+    let (ca, token) = (lab::Ca::generate().pem, "t".repeat(40));
     let term = json!({"holder": "old", "transitions": 4, "acquired": 1_000_002});
     for (name, contents) in [
         ("state.json", json!({"version": 1, "caCert": ca.cert, "caKey": ca.key, "token": token})),

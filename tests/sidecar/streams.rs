@@ -8,15 +8,16 @@ use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
-use crate::lab::{
+use lab::{
     Fault, Scene,
     http::Reply,
-    mock::{self, Mock},
+    mock::{
+        Mock, {self},
+    },
     until, within,
 };
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 #[tokio::test]
 async fn large_lists_arrive_byte_for_byte_in_every_encoding() {
@@ -255,12 +256,11 @@ async fn requests_and_failures_keep_their_shape_over_either_protocol() {
     let cert = cluster.ca.issue("upstream", None, &["127.0.0.1"]);
     for protocol in ["h2", "http/1.1"] {
         let upstream = Mock::serve(Some((&cert, protocol)), witness).await;
-        let link = crate::lab::Link::to(upstream.address);
+        let link = lab::Link::to(upstream.address);
         let mut kubeconfig = cluster.kubeconfig_json(&cluster.admin(), link.address());
         kubeconfig["clusters"][0]["cluster"]["server"] =
             format!("https://{}/k8s/c-1/", link.address()).into();
-        let kubeconfig =
-            cluster.sandbox.write(crate::lab::unique("config"), kubeconfig.to_string());
+        let kubeconfig = cluster.sandbox.write(lab::unique("config"), kubeconfig.to_string());
         let sidecar = scene.sidecar_with(&kubeconfig, &[]).await;
 
         let odd = "/api//v1/a%2Fb/../%7e?x=%20+&x=2";

@@ -5,8 +5,9 @@ use serde_json::json;
 use super::Stage;
 use crate::{
     controller::GRACE,
-    fleet::{self, Beat, NOT_READY, UNREACHABLE},
-    lab,
+    fleet::{
+        Beat, NOT_READY, UNREACHABLE, {self},
+    },
     tap::Effect,
 };
 

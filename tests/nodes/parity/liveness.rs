@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 use super::Stage;
 use crate::{
     controller::{GRACE, STARTUP_GRACE},
-    fleet::{self, Beat, NOT_READY, Node, PODS, PRESSURES, UNREACHABLE, reported},
-    lab,
+    fleet::{
+        Beat, NOT_READY, Node, PODS, PRESSURES, UNREACHABLE, reported, {self},
+    },
     tap::Effect,
 };
 

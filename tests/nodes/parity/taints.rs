@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::Stage;
-use crate::{fleet::Beat, lab};
+use crate::fleet::Beat;
 
 pub(super) async fn no_schedule_follows_its_cause(stage: &Stage) {
     let node = stage.node("pressed").await;

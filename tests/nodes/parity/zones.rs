@@ -8,10 +8,7 @@ use futures::future::join_all;
 use serde_json::json;
 
 use super::Stage;
-use crate::{
-    fleet::{Beat, NOT_READY, Node, UNREACHABLE},
-    lab,
-};
+use crate::fleet::{Beat, NOT_READY, Node, UNREACHABLE};
 
 pub(super) async fn evictions_keep_to_the_rate(stage: &Stage) {
     let nodes = stage.fleet.zone("paced", 0..8, json!({})).await;

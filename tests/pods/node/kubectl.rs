@@ -1,12 +1,10 @@
 //! What a user does with a [`Node`].
 
+use lab::{until, until_some};
 use serde_json::Value;
 
 use super::Node;
-use crate::{
-    images,
-    lab::{self, until, until_some},
-};
+use crate::images;
 
 impl Node {
     pub(crate) async fn kubectl(&self, args: &[&str]) -> String {

@@ -22,7 +22,7 @@ pub struct Ca {
 }
 
 impl Ca {
-    pub fn new() -> Self {
+    pub fn generate() -> Self {
         let mut params = named(&super::unique("lab-ca"), &[]);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];

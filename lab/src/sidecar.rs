@@ -22,10 +22,14 @@ pub const ENDLESS: &str = "--leader-elect-lease-duration=1h";
 
 pub const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
 
-/// The `writegate` binary. Cargo builds none for an example, which then plays the part itself.
+/// The `writegate` binary that Cargo built beside the running test or benchmark.
+///
+/// Cargo builds no binary for an example, so an example gets its own path, and must run the
+/// `writegate` command line when its first argument is `proxy`.
 pub fn writegate() -> PathBuf {
-    let built = option_env!("CARGO_BIN_EXE_writegate");
-    built.map_or_else(|| std::env::current_exe().unwrap(), PathBuf::from)
+    let running = std::env::current_exe().unwrap();
+    let folder = running.parent().unwrap();
+    if folder.ends_with("examples") { running } else { folder.with_file_name("writegate") }
 }
 
 pub struct Sidecar {

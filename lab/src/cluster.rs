@@ -73,7 +73,7 @@ impl Cluster {
             .arg(format!("--initial-cluster=default={peer_url}"));
         let etcd = sandbox.spawn("etcd", etcd);
 
-        let (ca, admin_token) = (Ca::new(), unique("admin-token"));
+        let (ca, admin_token) = (Ca::generate(), unique("admin-token"));
         let serving = ca.issue("apiserver", None, &["127.0.0.1", "::1", "kubernetes"]);
         let policy = json!({
             "apiVersion": "audit.k8s.io/v1", "kind": "Policy",

@@ -1,6 +1,5 @@
-//! A real control plane on loopback, with the means to break it. Shared by the tests, the demo
-//! and the benchmarks, each of which uses a part.
-#![allow(dead_code, unused_imports, unreachable_pub)]
+//! A real control plane on loopback, with the means to break it. The tests, the demo and the
+//! benchmarks all run on it.
 
 pub mod binaries;
 mod cluster;
