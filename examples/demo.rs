@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Result, ensure};
 use futures::future::{join_all, try_join_all};
 use lab::{
-    Cluster, REJECTIONS, Scene,
-    contest::{Contestant, Setup},
+    Cluster, Fixture, REJECTIONS,
+    comparison::{ComparedManager, Setup},
     controllers::Work,
 };
 
@@ -30,50 +30,49 @@ async fn demo() -> Result<()> {
     println!("Starting etcd, kube-apiserver and three kube-controller-managers, each on its own");
     println!("Lease: one as it comes, and one behind each kind of sidecar.");
     let cluster = Cluster::start().await;
-    let mut contestants = Vec::new();
+    let mut managers = Vec::new();
     for (setup, work) in [
         (Setup::Stock, Work::ReplicationController),
-        (Setup::Hosted, Work::ReplicaSet),
-        (Setup::Gated, Work::Deployment),
+        (Setup::ControllerLease, Work::ReplicaSet),
+        (Setup::SidecarLease, Work::Deployment),
     ] {
-        let contestant = Contestant::start(Scene::on(&cluster).await, setup, work, &[]).await;
-        contestant.scene.reconciles(work).await;
-        println!("  {:<20}pid {} reconciled a {work:?}", setup.title(), contestant.manager.pid());
-        contestants.push(contestant);
+        let compared = ComparedManager::start(Fixture::on(&cluster).await, setup, work, &[]).await;
+        compared.fixture.reconciles(work).await;
+        println!("  {:<20}pid {} reconciled a {work:?}", setup.title(), compared.manager.pid());
+        managers.push(compared);
     }
-    let supervisor = Contestant::supervise(&contestants, |contestant| {
-        println!("  {:<20}exited; restarting it", contestant.setup.title());
+    let supervisor = ComparedManager::supervise(&managers, |compared| {
+        println!("  {:<20}exited; restarting it", compared.setup.title());
     });
     tokio::select! {
         never = supervisor => match never {},
-        outcome = outage(&cluster, &contestants) => outcome,
+        outcome = outage(&cluster, &managers) => outcome,
     }
 }
 
-async fn outage(cluster: &Cluster, contestants: &[Contestant<'_>]) -> Result<()> {
-    let lists_before: Vec<usize> = contestants.iter().map(Contestant::lists).collect();
+async fn outage(cluster: &Cluster, managers: &[ComparedManager<'_>]) -> Result<()> {
+    let lists_before: Vec<usize> = managers.iter().map(ComparedManager::lists).collect();
     println!("\nFreezing etcd for {OUTAGE:?}.");
     let began = Instant::now();
     cluster.etcd.freeze();
-    try_join_all(contestants.iter().map(|contestant| see_the_gate_close(contestant, began)))
-        .await?;
+    try_join_all(managers.iter().map(|compared| see_the_gate_close(compared, began))).await?;
     tokio::time::sleep(OUTAGE.saturating_sub(began.elapsed())).await;
 
     println!("\nThawing etcd, and giving each of them new work.");
     cluster.etcd.thaw();
     let ended = Instant::now();
-    let times = join_all(contestants.iter().map(async |contestant| {
-        contestant.scene.reconciles(contestant.work).await;
+    let times = join_all(managers.iter().map(async |compared| {
+        compared.fixture.reconciles(compared.work).await;
         ended.elapsed()
     }))
     .await;
 
     println!("  {:<20}{:>8}{:>10}{:>9}{:>17}", "", "pid", "restarts", "relists", "first reconcile");
-    for ((contestant, before), time) in contestants.iter().zip(lists_before).zip(times) {
-        let (title, pid) = (contestant.setup.title(), contestant.manager.pid());
-        let (restarts, relists) = (contestant.restarts.get(), contestant.lists() - before);
+    for ((compared, before), time) in managers.iter().zip(lists_before).zip(times) {
+        let (title, pid) = (compared.setup.title(), compared.manager.pid());
+        let (restarts, relists) = (compared.restarts.get(), compared.lists() - before);
         println!("  {title:<20}{pid:>8}{restarts:>10}{relists:>9}{:>15.1} s", time.as_secs_f64());
-        match contestant.sidecar {
+        match compared.sidecar {
             Some(_) => ensure!((restarts, relists) == (0, 0), "{title} did not ride it out"),
             None => ensure!(restarts > 0, "the outage was too mild to show anything"),
         }
@@ -81,14 +80,14 @@ async fn outage(cluster: &Cluster, contestants: &[Contestant<'_>]) -> Result<()>
     Ok(())
 }
 
-async fn see_the_gate_close(contestant: &Contestant<'_>, began: Instant) -> Result<()> {
-    let Some(sidecar) = &contestant.sidecar else { return Ok(()) };
+async fn see_the_gate_close(compared: &ComparedManager<'_>, began: Instant) -> Result<()> {
+    let Some(sidecar) = &compared.sidecar else { return Ok(()) };
     sidecar.reaches("recovering").await;
     let (after, before) = (began.elapsed(), sidecar.metric(REJECTIONS).await);
-    let reply = contestant.scene.create(&sidecar.api(), "probe").await;
+    let reply = compared.fixture.create(&sidecar.api(), "probe").await;
     let now = sidecar.metric(REJECTIONS).await;
     ensure!(reply.is_rejection() && now > before, "a write was not rejected: {reply:?}");
-    let (title, status) = (contestant.setup.title(), reply.status);
+    let (title, status) = (compared.setup.title(), reply.status);
     println!(
         "  {title:<20}gate closed after {after:.1?}; a write gets {status}; rejections {before} -> {now}"
     );

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures::{StreamExt, future::join_all, stream};
 use http_body_util::BodyExt;
-use lab::{Cluster, Scene, controllers::Work, http::Api, median};
+use lab::{Cluster, Fixture, controllers::Work, http::Api, median};
 use peers::{Kind, Peer};
 use serde_json::json;
 
@@ -22,7 +22,7 @@ const EVENTS: usize = 100;
 
 /// Objects to read: one of 2 KB, and namespaces that hold 10 MB and 100 MB.
 struct Data<'a> {
-    scene: Scene<'a>,
+    fixture: Fixture<'a>,
     small: String,
     lists: Vec<String>,
 }
@@ -79,7 +79,7 @@ async fn cpu(cluster: &Cluster, data: &Data<'_>) {
     }
 
     eprintln!("measuring latency");
-    let apis: Vec<_> = peers.iter().map(|peer| &peer.api).chain([&data.scene.api]).collect();
+    let apis: Vec<_> = peers.iter().map(|peer| &peer.api).chain([&data.fixture.api]).collect();
     let mut times = vec![Vec::new(); apis.len()];
     // In random order, so that all meet the same moods of the apiserver.
     for _ in 0..ROUNDS * READS * apis.len() {
@@ -111,7 +111,7 @@ async fn memory(cluster: &Cluster, data: &Data<'_>) {
         let peer = Peer::start(cluster, kind).await;
         let peak = || peer.process().kilobytes("VmHWM") as f64 / 1024.0;
         let _manager = cluster.controller_manager(&peer.kubeconfig, &["--leader-elect=false"]);
-        join_all((0..50).map(|_| data.scene.reconciles(Work::Deployment))).await;
+        join_all((0..50).map(|_| data.fixture.reconciles(Work::Deployment))).await;
         tokio::time::sleep(Duration::from_secs(10)).await;
         peaks[0].push(peak());
         for (path, peaks) in data.lists.iter().zip(&mut peaks[1..]) {
@@ -128,7 +128,7 @@ async fn memory(cluster: &Cluster, data: &Data<'_>) {
 }
 
 async fn open_watches(cluster: &Cluster, data: &Data<'_>) {
-    let path = data.scene.api.watch_path(&data.scene.leases()).await;
+    let path = data.fixture.api.watch_path(&data.fixture.leases()).await;
     println!();
     for count in [100, 1_000, 10_000] {
         let peer = Peer::start(cluster, Kind::Writegate).await;
@@ -156,12 +156,12 @@ async fn list(api: &Api, path: &str) -> f64 {
 impl<'a> Data<'a> {
     async fn create(cluster: &'a Cluster) -> Self {
         eprintln!("filling the cluster");
-        let scene = Scene::on(cluster).await;
+        let fixture = Fixture::on(cluster).await;
         let fill = async |path: &str, name: &str, size| {
             let object = json!({"metadata": {"name": name}, "data": {"a": "x".repeat(size)}});
-            scene.api.post(path, &object).await.ok();
+            fixture.api.post(path, &object).await.ok();
         };
-        fill(&scene.config_maps(), "small", 1600).await;
+        fill(&fixture.config_maps(), "small", 1600).await;
         let mut lists = Vec::new();
         for megabytes in [10, 100] {
             let path = format!("/api/v1/namespaces/{}/configmaps", cluster.namespace().await);
@@ -170,7 +170,7 @@ impl<'a> Data<'a> {
             }
             lists.push(format!("{path}?resourceVersion=0"));
         }
-        Self { small: format!("{}/small?resourceVersion=0", scene.config_maps()), scene, lists }
+        Self { small: format!("{}/small?resourceVersion=0", fixture.config_maps()), fixture, lists }
     }
 
     async fn read(&self, api: &Api, at_once: usize) -> f64 {
@@ -193,14 +193,14 @@ impl<'a> Data<'a> {
     }
 
     async fn watch(&self, peer: &Peer) -> f64 {
-        let path = self.scene.api.watch_path(&self.scene.config_maps()).await;
+        let path = self.fixture.api.watch_path(&self.fixture.config_maps()).await;
         // nginx sends no headers until there is an event.
-        self.change(&self.scene.api).await;
+        self.change(&self.fixture.api).await;
         let mut watches = join_all((0..WATCHES).map(|_| peer.api.stream(&path))).await;
         join_all(watches.iter_mut().map(|watch| watch.next())).await;
         let events = async {
             for _ in 0..EVENTS {
-                self.change(&self.scene.api).await;
+                self.change(&self.fixture.api).await;
                 for watch in &mut watches {
                     watch.next().await.unwrap().expect("the watch ended");
                 }

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use lab::{Cluster, Port, Process, Scene, Sidecar, binaries, http::Api, unique, until};
+use lab::{Cluster, Fixture, Port, Process, Sidecar, binaries, http::Api, unique, until};
 use serde_json::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,7 +43,7 @@ impl Peer {
         let command = match kind {
             Kind::Writegate => {
                 let mut command = sandbox.command(lab::writegate());
-                let lease = Scene::on(cluster).await.lease_name();
+                let lease = Fixture::on(cluster).await.lease_name();
                 command.args(["proxy", "--lease", &lease, "--kubeconfig"]).arg(direct);
                 let sidecar = Sidecar::launch(sandbox, command).await;
                 sidecar.reaches("leading").await;

@@ -14,8 +14,8 @@ use std::{
 
 use futures::{StreamExt, future::join_all, stream};
 use lab::{
-    Cluster, Scene,
-    contest::{Contestant, Setup},
+    Cluster, Fixture,
+    comparison::{ComparedManager, Setup},
     controllers::{Work, source},
     median,
 };
@@ -33,7 +33,7 @@ enum Outage {
     KilledApiserver,
 }
 
-/// What one outage did to one contestant. Times are in seconds.
+/// What one outage did to one compared. Times are in seconds.
 struct Outcome {
     /// From the outage's end.
     first_reconcile: f64,
@@ -61,14 +61,14 @@ async fn main() {
     println!("\n{}", [failovers, backlogs].concat().join("\n"));
 }
 
-/// Gives `contestant` new work, and returns the seconds from `since` until it is done.
-async fn first_reconcile(contestant: &Contestant<'_>, since: Instant) -> f64 {
-    until_done(&contestant.scene, &contestant.scene.assign(contestant.work).await, since).await
+/// Gives `compared` new work, and returns the seconds from `since` until it is done.
+async fn first_reconcile(compared: &ComparedManager<'_>, since: Instant) -> f64 {
+    until_done(&compared.fixture, &compared.fixture.assign(compared.work).await, since).await
 }
 
 /// More patient than a test, since long timings take minutes.
-async fn until_done(scene: &Scene<'_>, path: &str, since: Instant) -> f64 {
-    while !scene.is_done(path).await {
+async fn until_done(fixture: &Fixture<'_>, path: &str, since: Instant) -> f64 {
+    while !fixture.is_done(path).await {
         assert!(since.elapsed() < Duration::from_secs(600), "{path} was never reconciled");
         sleep((since.elapsed() / 100).max(Duration::from_millis(10))).await;
     }
@@ -86,20 +86,20 @@ async fn outages(pods: usize) -> (String, Vec<f64>) {
         .for_each_concurrent(8, async |_| drop(api.post(&path, &pod).await.ok()))
         .await;
 
-    let mut contestants = Vec::new();
+    let mut managers = Vec::new();
     for (setup, work) in [
         (Setup::Stock, Work::ReplicationController),
-        (Setup::Patient, Work::Deployment),
-        (Setup::Hosted, Work::ReplicaSet),
+        (Setup::LongTimings, Work::Deployment),
+        (Setup::ControllerLease, Work::ReplicaSet),
     ] {
-        contestants.push(Contestant::start(Scene::on(&cluster).await, setup, work, &[]).await);
+        managers.push(ComparedManager::start(Fixture::on(&cluster).await, setup, work, &[]).await);
     }
     let (mut rows, mut ratios) = (String::new(), Vec::new());
     let kinds = [Outage::Partition, Outage::FrozenEtcd, Outage::KilledApiserver];
     let plan = [30, 180].into_iter().flat_map(|seconds| kinds.map(|outage| (outage, seconds)));
     // As long as the default recovery deadline.
     for (outage, seconds) in plan.chain((pods == 100).then_some((Outage::KilledApiserver, 300))) {
-        let outcomes = suffer(&cluster, &contestants, outage, seconds).await;
+        let outcomes = suffer(&cluster, &managers, outage, seconds).await;
         let ratio = outcomes[2].first_reconcile / outcomes[0].first_reconcile;
         let mut row = format!("| {pods} | {outage:?}, {seconds} s |");
         for Outcome { first_reconcile, restarts, relists } in &outcomes {
@@ -118,43 +118,44 @@ async fn outages(pods: usize) -> (String, Vec<f64>) {
 
 async fn suffer(
     cluster: &Cluster,
-    contestants: &[Contestant<'_>],
+    managers: &[ComparedManager<'_>],
     outage: Outage,
     seconds: u64,
 ) -> Vec<Outcome> {
     let restarts = RefCell::new(Vec::new());
-    let supervisor = Contestant::supervise(contestants, |c| {
+    let supervisor = ComparedManager::supervise(managers, |c| {
         restarts.borrow_mut().push((c.setup, Instant::now()))
     });
     let story = async {
-        join_all(contestants.iter().map(|c| first_reconcile(c, Instant::now()))).await;
+        join_all(managers.iter().map(|c| first_reconcile(c, Instant::now()))).await;
         // At any point of the renewal cycle, and with the last outage's relists out of the way.
         sleep(Duration::from_millis(fastrand::u64(8_000..10_000))).await;
         let (lists, began): (Vec<_>, _) =
-            (contestants.iter().map(Contestant::lists).collect(), Instant::now());
+            (managers.iter().map(ComparedManager::lists).collect(), Instant::now());
         match outage {
-            Outage::Partition => contestants.iter().for_each(|c| c.link.partition()),
+            Outage::Partition => managers.iter().for_each(|c| c.link.partition()),
             Outage::FrozenEtcd => cluster.etcd.freeze(),
             Outage::KilledApiserver => cluster.apiserver.kill(),
         }
         sleep(Duration::from_secs(seconds)).await;
         match outage {
-            Outage::Partition => contestants.iter().for_each(|c| c.link.heal()),
+            Outage::Partition => managers.iter().for_each(|c| c.link.heal()),
             Outage::FrozenEtcd => cluster.etcd.thaw(),
             Outage::KilledApiserver => cluster.apiserver.restart(),
         }
         // The outage has ended when the apiserver is fit to take the work.
         cluster.ready().await;
         let ended = Instant::now();
-        let times = join_all(contestants.iter().map(|c| first_reconcile(c, ended))).await;
-        let outcome = |((contestant, lists), first_reconcile): ((&Contestant<'_>, usize), f64)| {
-            let restarts = restarts.borrow();
-            let own =
-                restarts.iter().filter(|(setup, at)| *setup == contestant.setup && *at > began);
-            let restarts = own.map(|(_, at)| (*at - began).as_secs_f64()).collect();
-            Outcome { first_reconcile, restarts, relists: contestant.lists() - lists }
-        };
-        contestants.iter().zip(lists).zip(times).map(outcome).collect()
+        let times = join_all(managers.iter().map(|c| first_reconcile(c, ended))).await;
+        let outcome =
+            |((compared, lists), first_reconcile): ((&ComparedManager<'_>, usize), f64)| {
+                let restarts = restarts.borrow();
+                let own =
+                    restarts.iter().filter(|(setup, at)| *setup == compared.setup && *at > began);
+                let restarts = own.map(|(_, at)| (*at - began).as_secs_f64()).collect();
+                Outcome { first_reconcile, restarts, relists: compared.lists() - lists }
+            };
+        managers.iter().zip(lists).zip(times).map(outcome).collect()
     };
     tokio::select! {
         never = supervisor => match never {},
@@ -166,12 +167,12 @@ async fn suffer(
 async fn failover(whole_pod: bool) -> String {
     let cluster = Cluster::start().await;
     let series = async |setup: Setup, work| {
-        let scene = Scene::on(&cluster).await;
-        let mut leader = Contestant::start(scene.clone(), setup, work, &[]).await;
+        let fixture = Fixture::on(&cluster).await;
+        let mut leader = ComparedManager::start(fixture.clone(), setup, work, &[]).await;
         first_reconcile(&leader, Instant::now()).await;
         let mut times = Vec::new();
         for _ in 0..FAILOVERS {
-            let standby = Contestant::start(scene.clone(), setup, work, &[]).await;
+            let standby = ComparedManager::start(fixture.clone(), setup, work, &[]).await;
             sleep(Duration::from_millis(fastrand::u64(6_000..10_000))).await;
             leader.sidecar.iter().filter(|_| whole_pod).for_each(|sidecar| sidecar.process.kill());
             leader.manager.kill();
@@ -183,7 +184,7 @@ async fn failover(whole_pod: bool) -> String {
     };
     let (stock, ours) = tokio::join!(
         series(Setup::Stock, Work::ReplicationController),
-        series(Setup::Hosted, Work::ReplicaSet),
+        series(Setup::ControllerLease, Work::ReplicaSet),
     );
     let (what, target) =
         if whole_pod { ("the pod vanishes", 1.0) } else { ("the process is killed", 0.5) };
@@ -197,22 +198,23 @@ async fn failover(whole_pod: bool) -> String {
 /// The gate is closed by withdrawing the right to renew, so that the work is seen and attempted.
 async fn backlog(pause: bool) -> String {
     let cluster = Cluster::start().await;
-    let (scene, renewing) = Scene::revocable(&cluster).await;
-    let binding = cluster.grant(&scene.user.name, renewing.clone()).await;
+    let (fixture, renewing) = Fixture::revocable(&cluster).await;
+    let binding = cluster.grant(&fixture.user.name, renewing.clone()).await;
     let flag = format!("--pause-writes={pause}");
-    let contestant =
-        Contestant::start(scene.clone(), Setup::Hosted, Work::Deployment, &[&flag]).await;
-    let sidecar = contestant.sidecar.as_ref().unwrap();
-    first_reconcile(&contestant, Instant::now()).await;
+    let compared =
+        ComparedManager::start(fixture.clone(), Setup::ControllerLease, Work::Deployment, &[&flag])
+            .await;
+    let sidecar = compared.sidecar.as_ref().unwrap();
+    first_reconcile(&compared, Instant::now()).await;
 
-    scene.api.delete(&binding).await.ok();
+    fixture.api.delete(&binding).await.ok();
     sidecar.reaches("recovering").await;
-    let waiting = join_all((0..BACKLOG).map(|_| scene.assign(Work::Deployment))).await;
+    let waiting = join_all((0..BACKLOG).map(|_| fixture.assign(Work::Deployment))).await;
     sleep(CLOSED).await;
-    cluster.grant(&scene.user.name, renewing).await;
+    cluster.grant(&fixture.user.name, renewing).await;
     lab::http::get(sidecar.admin(), "/leader?wait=open").await.unwrap().ok();
     let reopened = Instant::now();
-    let times = join_all(waiting.iter().map(|path| until_done(&scene, path, reopened))).await;
+    let times = join_all(waiting.iter().map(|path| until_done(&fixture, path, reopened))).await;
     let last = times.into_iter().fold(0.0, f64::max);
     let line =
         format!("{BACKLOG} Deployments after {CLOSED:?} closed, {flag}: all done in {last:.1} s");

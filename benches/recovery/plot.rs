@@ -10,7 +10,7 @@ const WORKING: &str = "#2f9e6e";
 const OUTAGE: &str = "#c9ced6";
 const IDLE: &str = "#d9483b";
 
-/// An SVG with a lane for each contestant, through an outage of `length` seconds.
+/// An SVG with a lane for each compared, through an outage of `length` seconds.
 pub(crate) fn timeline(length: f64, lanes: &[(&str, &Outcome)]) -> String {
     let slowest = lanes.iter().map(|(_, outcome)| outcome.first_reconcile).fold(0.0, f64::max);
     let end = length + slowest + 2.0 * LEAD_IN;

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::{Process, Scene, binaries, unique, until};
+use super::{Fixture, Process, binaries, unique, until};
 
 /// A controller's own election: short, and so is the outage that would end it.
 pub const TIMINGS: [&str; 3] = [
@@ -44,8 +44,8 @@ pub enum Work {
     Echo,
 }
 
-impl Scene<'_> {
-    /// kube-controller-manager, electing on this scene's Lease.
+impl Fixture<'_> {
+    /// kube-controller-manager, electing on this fixture's Lease.
     pub fn controller_manager(&self, kubeconfig: &Path, args: &[&str]) -> Process {
         let lease = [
             "--leader-elect-resource-name",
@@ -56,7 +56,7 @@ impl Scene<'_> {
         self.cluster.controller_manager(kubeconfig, &[&lease, args].concat())
     }
 
-    /// kube-scheduler, electing on this scene's Lease.
+    /// kube-scheduler, electing on this fixture's Lease.
     pub fn scheduler(&self, kubeconfig: &Path) -> Process {
         let mut command = self.cluster.program("kube-scheduler", kubeconfig);
         command.args(["--secure-port=0", "--leader-elect-resource-name", self.name]).args(TIMINGS);
@@ -64,7 +64,7 @@ impl Scene<'_> {
         self.cluster.sandbox.spawn("kube-scheduler", command)
     }
 
-    /// The controller-runtime example, as built by [`go_build`], in this scene's namespace.
+    /// The controller-runtime example, as built by [`go_build`], in this fixture's namespace.
     pub fn operator(&self, program: &Path, kubeconfig: &Path, args: &[&str]) -> Process {
         let mut command = self.cluster.sandbox.command(program);
         command.env("KUBECONFIG", kubeconfig).arg("--health-probe-bind-address=0").args(TIMINGS);

@@ -3,29 +3,29 @@
 
 pub mod binaries;
 mod cluster;
-pub mod contest;
+pub mod comparison;
 pub mod controllers;
+mod fixture;
 pub mod http;
 mod link;
 pub mod mock;
 pub mod netns;
 mod pki;
 mod process;
-mod scene;
 mod sidecar;
 mod wait;
 
 pub use self::{
     cluster::{AuditEvent, Cluster, ClusterOptions, User},
+    fixture::{Fixture, Replica},
     link::{Fault, Link},
     pki::{Ca, Pem},
     process::{Port, Process, Sandbox},
-    scene::{Replica, Scene},
     sidecar::{
-        ENDLESS, LEASE_DURATION, REJECTIONS, RENEW_DEADLINE, RETRY_PERIOD, Sidecar, metric,
+        HOUR_LONG_LEASE, LEASE_DURATION, REJECTIONS, RENEW_DEADLINE, RETRY_PERIOD, Sidecar, metric,
         writegate,
     },
-    wait::{PATIENCE, holds_for, until, until_some, within},
+    wait::{WAIT_LIMIT, holds_for, until, until_some, within},
 };
 
 pub fn median(mut values: Vec<f64>) -> f64 {

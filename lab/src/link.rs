@@ -81,12 +81,12 @@ impl Link {
     }
 
     /// Silences the connections that exist, while new ones work: a NAT that lost its table.
-    pub fn sever(&self) {
-        self.sever_from(0);
+    pub fn blackhole_existing(&self) {
+        self.blackhole_existing_from(0);
     }
 
     /// Likewise, but spares the `first` few.
-    pub fn sever_from(&self, first: u64) {
+    pub fn blackhole_existing_from(&self, first: u64) {
         self.state.send_modify(|state| state.severed = (first, state.accepted));
     }
 

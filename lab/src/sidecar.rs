@@ -18,7 +18,7 @@ pub const RENEW_DEADLINE: Duration = Duration::from_secs(3);
 pub const RETRY_PERIOD: Duration = Duration::from_millis(500);
 
 /// So long that a takeover within a test's patience can only follow a release.
-pub const ENDLESS: &str = "--leader-elect-lease-duration=1h";
+pub const HOUR_LONG_LEASE: &str = "--leader-elect-lease-duration=1h";
 
 pub const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
 

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 /// Only a failing test waits this long, so it is generous enough for a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const WAIT_LIMIT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(50);
 
 /// Awaits `future`, and fails if that takes too long.
 pub async fn within<T>(what: &str, future: impl Future<Output = T>) -> T {
-    let outcome = tokio::time::timeout(PATIENCE, future).await;
+    let outcome = tokio::time::timeout(WAIT_LIMIT, future).await;
     outcome.unwrap_or_else(|_| panic!("timed out waiting until {what}"))
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lab::{
-    Cluster, REJECTIONS, Scene,
+    Cluster, Fixture, REJECTIONS,
     controllers::{TIMINGS, Work},
     holds_for, until,
 };
@@ -16,28 +16,30 @@ mod pausing;
 async fn deployments_created_behind_a_closed_gate_are_all_reconciled() {
     let cluster = Cluster::start().await;
     for pause in [false, true] {
-        let (scene, renewing) = Scene::revocable(&cluster).await;
-        let binding = cluster.grant(&scene.user.name, renewing.clone()).await;
-        let host = scene.host(&[&format!("--pause-writes={pause}")]).await;
+        let (fixture, renewing) = Fixture::revocable(&cluster).await;
+        let binding = cluster.grant(&fixture.user.name, renewing.clone()).await;
+        let host = fixture.controller_sidecar(&[&format!("--pause-writes={pause}")]).await;
         let args = [&TIMINGS[..], &["--controllers=deployment-controller"]].concat();
-        let manager = scene.controller_manager(&host.kubeconfig(), &args);
-        scene.reconciles(Work::Deployment).await;
+        let manager = fixture.controller_manager(&host.kubeconfig(), &args);
+        fixture.reconciles(Work::Deployment).await;
 
-        scene.api.delete(&binding).await.ok();
+        fixture.api.delete(&binding).await.ok();
         host.reaches("recovering").await;
         let mut backlog = Vec::new();
         for _ in 0..10 {
-            backlog.push(scene.assign(Work::Deployment).await);
+            backlog.push(fixture.assign(Work::Deployment).await);
         }
         // Longer than client-go's ten retries, so that the failures reach the work queue.
-        holds_for(Duration::from_secs(13), "it waits", async || !scene.is_done(&backlog[0]).await)
-            .await;
+        holds_for(Duration::from_secs(13), "it waits", async || {
+            !fixture.is_done(&backlog[0]).await
+        })
+        .await;
         let waiting = if pause { "writegate_writes_held" } else { REJECTIONS };
         assert!(host.metric(waiting).await >= 5.0);
 
-        cluster.grant(&scene.user.name, renewing).await;
+        cluster.grant(&fixture.user.name, renewing).await;
         for path in &backlog {
-            scene.done(path).await;
+            fixture.done(path).await;
         }
         assert!(manager.is_running());
     }
@@ -45,31 +47,31 @@ async fn deployments_created_behind_a_closed_gate_are_all_reconciled() {
 
 #[tokio::test]
 async fn the_kube_rs_example_dequeues_nothing_until_the_gate_reopens() {
-    let (scene, renewing) = Scene::revocable(Cluster::shared().await).await;
-    let binding = scene.cluster.grant(&scene.user.name, renewing.clone()).await;
-    let sidecar = scene.leader(&[]).await;
+    let (fixture, renewing) = Fixture::revocable(Cluster::shared().await).await;
+    let binding = fixture.cluster.grant(&fixture.user.name, renewing.clone()).await;
+    let sidecar = fixture.leader(&[]).await;
     let kubeconfig = kube::config::Kubeconfig::read_from(sidecar.kubeconfig()).unwrap();
     let mut config = kube::Config::try_from(kubeconfig).unwrap();
     config.proxy_url = None;
-    let api = kube::Api::namespaced(config.try_into().unwrap(), &scene.namespace);
+    let api = kube::Api::namespaced(config.try_into().unwrap(), &fixture.namespace);
     let gate = writegate::pause::Gate::connect(&format!("http://{}", sidecar.admin())).unwrap();
     tokio::spawn(pausing::run(api, gate.clone()));
-    scene.reconciles(Work::Echo).await;
+    fixture.reconciles(Work::Echo).await;
 
-    scene.api.delete(&binding).await.ok();
+    fixture.api.delete(&binding).await.ok();
     until("the helper sees it close", async || !gate.is_open()).await;
     let rejected = sidecar.metric(REJECTIONS).await;
     let mut backlog = Vec::new();
     for _ in 0..10 {
-        backlog.push(scene.assign(Work::Echo).await);
+        backlog.push(fixture.assign(Work::Echo).await);
     }
     holds_for(Duration::from_secs(2), "it tries nothing", async || {
         sidecar.metric(REJECTIONS).await == rejected
     })
     .await;
-    scene.cluster.grant(&scene.user.name, renewing).await;
+    fixture.cluster.grant(&fixture.user.name, renewing).await;
     for path in &backlog {
-        scene.done(path).await;
+        fixture.done(path).await;
     }
 
     sidecar.process.kill();

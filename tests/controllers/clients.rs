@@ -3,7 +3,7 @@
 use std::{path::PathBuf, process::Command};
 
 use lab::{
-    LEASE_DURATION, Process, Replica, Scene, binaries::run, controllers::source, holds_for, until,
+    Fixture, LEASE_DURATION, Process, Replica, binaries::run, controllers::source, holds_for, until,
 };
 use serde_json::json;
 
@@ -12,11 +12,11 @@ fn scratch(name: &str) -> PathBuf {
 }
 
 /// Starts the client behind a sidecar, while a rival holds the Lease.
-async fn stand_by(scene: &Scene<'_>, mut command: Command) -> (Replica, Replica, Process) {
-    let rival = scene.leader(&[]).await;
-    let host = scene.host(&[]).await;
-    command.args([&scene.namespace, scene.name]).env("KUBECONFIG", host.kubeconfig());
-    let client = scene.cluster.sandbox.spawn("client", command);
+async fn stand_by(fixture: &Fixture<'_>, mut command: Command) -> (Replica, Replica, Process) {
+    let rival = fixture.leader(&[]).await;
+    let host = fixture.controller_sidecar(&[]).await;
+    command.args([&fixture.namespace, fixture.name]).env("KUBECONFIG", host.kubeconfig());
+    let client = fixture.cluster.sandbox.spawn("client", command);
     client.logged("campaigning").await;
     holds_for(2 * LEASE_DURATION, "it stands by", async || {
         !client.log().contains("started leading")
@@ -26,17 +26,18 @@ async fn stand_by(scene: &Scene<'_>, mut command: Command) -> (Replica, Replica,
 }
 
 /// The client wins, rides out a partition, and exits when it has really lost.
-async fn lead_and_lose(scene: &Scene<'_>, (rival, host, client): (Replica, Replica, Process)) {
+async fn lead_and_lose(fixture: &Fixture<'_>, (rival, host, client): (Replica, Replica, Process)) {
     let writes = async || {
-        let written =
-            async || scene.api.get(&scene.config_maps()).await.text().matches("written-").count();
+        let written = async || {
+            fixture.api.get(&fixture.config_maps()).await.text().matches("written-").count()
+        };
         let before = written().await;
         until("it writes", async || client.is_running() && written().await > before).await;
     };
     rival.process.terminate();
     writes().await;
-    let term = scene.term().await;
-    assert_eq!(scene.holder().await, "client");
+    let term = fixture.term().await;
+    assert_eq!(fixture.holder().await, "client");
 
     host.link.partition();
     host.reaches("recovering").await;
@@ -44,13 +45,13 @@ async fn lead_and_lose(scene: &Scene<'_>, (rival, host, client): (Replica, Repli
     client.logged("refused with 503").await;
     host.link.heal();
     writes().await;
-    assert_eq!(scene.term().await, term);
+    assert_eq!(fixture.term().await, term);
 
-    scene.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 9})).await;
+    fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 9})).await;
     assert_eq!(client.exited().await.code(), Some(1));
     assert!(client.log().contains("stopped leading"));
     assert_eq!(client.log().matches("started leading").count(), 1);
-    assert_eq!(scene.holder().await, "");
+    assert_eq!(fixture.holder().await, "");
 }
 
 #[tokio::test]
@@ -62,10 +63,10 @@ async fn the_official_python_client() {
         ["install", "--quiet", "--disable-pip-version-check", "--requirement", "requirements.txt"];
     run(Command::new(venv.join("bin/pip")).args(install).current_dir(&folder)).unwrap();
 
-    let scene = Scene::shared().await;
-    let mut command = scene.cluster.sandbox.command(venv.join("bin/python"));
+    let fixture = Fixture::shared().await;
+    let mut command = fixture.cluster.sandbox.command(venv.join("bin/python"));
     command.arg(folder.join("elect.py"));
-    lead_and_lose(&scene, stand_by(&scene, command).await).await;
+    lead_and_lose(&fixture, stand_by(&fixture, command).await).await;
 }
 
 #[tokio::test]
@@ -83,15 +84,15 @@ async fn fabric8() {
     let lint = ["-Xlint:all,-classfile,-path", "-Werror", "-proc:none", "-cp", &classes, "-d"];
     run(Command::new("javac").args(lint).arg(&out).arg(folder.join("Elect.java"))).unwrap();
 
-    let scene = Scene::shared().await;
-    let mut command = scene.cluster.sandbox.command("java");
+    let fixture = Fixture::shared().await;
+    let mut command = fixture.cluster.sandbox.command("java");
     command.args(["-XX:TieredStopAtLevel=1", "-cp", &classes, "Elect"]);
-    let standby = stand_by(&scene, command).await;
+    let standby = stand_by(&fixture, command).await;
 
     // Its watch is a WebSocket. Had the gate refused that, it would have fallen back to HTTP.
-    scene.create(&scene.api, "while-closed").await.ok();
+    fixture.create(&fixture.api, "while-closed").await.ok();
     standby.2.logged("saw while-closed").await;
     assert_eq!(standby.1.metric("leader_election_write_gate_rejections_total").await, 0.0);
     assert_eq!(standby.1.metric("writegate_requests_total{class=\"watch\"}").await, 1.0);
-    lead_and_lose(&scene, standby).await;
+    lead_and_lose(&fixture, standby).await;
 }

@@ -1,31 +1,31 @@
 //! The Lease follows the controller's life, not the sidecar's.
 
 use lab::{
-    ENDLESS, LEASE_DURATION, Process, Replica, Scene,
+    Fixture, HOUR_LONG_LEASE, LEASE_DURATION, Process, Replica,
     controllers::{TIMINGS, Work, go_build},
     holds_for, unique, until,
 };
 use serde_json::json;
 
 /// A controller manager that elects, and does nothing that other tests would notice.
-pub(crate) fn idle_manager(scene: &Scene<'_>, host: &Replica) -> Process {
+pub(crate) fn idle_manager(fixture: &Fixture<'_>, host: &Replica) -> Process {
     let args = [&TIMINGS[..], &["--controllers=ttl-after-finished-controller"]].concat();
-    scene.controller_manager(&host.kubeconfig(), &args)
+    fixture.controller_manager(&host.kubeconfig(), &args)
 }
 
-async fn leading(scene: &Scene<'_>, args: &[&str]) -> (Replica, Process) {
-    let host = scene.host(args).await;
-    let manager = idle_manager(scene, &host);
+async fn leading(fixture: &Fixture<'_>, args: &[&str]) -> (Replica, Process) {
+    let host = fixture.controller_sidecar(args).await;
+    let manager = idle_manager(fixture, &host);
     manager.logged("Started controller").await;
     (host, manager)
 }
 
 #[tokio::test]
 async fn the_lease_moves_when_the_controller_is_killed_or_frozen() {
-    let scene = Scene::shared().await;
-    let (first, first_manager) = leading(&scene, &[ENDLESS]).await;
-    let second = scene.host(&[ENDLESS]).await;
-    let second_manager = idle_manager(&scene, &second);
+    let fixture = Fixture::shared().await;
+    let (first, first_manager) = leading(&fixture, &[HOUR_LONG_LEASE]).await;
+    let second = fixture.controller_sidecar(&[HOUR_LONG_LEASE]).await;
+    let second_manager = idle_manager(&fixture, &second);
     second_manager.logged("attempting to acquire leader lease").await;
     holds_for(2 * LEASE_DURATION, "the standby is idle", async || {
         second_manager.is_running() && !second_manager.log().contains("successfully acquired")
@@ -33,7 +33,7 @@ async fn the_lease_moves_when_the_controller_is_killed_or_frozen() {
     .await;
 
     first_manager.kill();
-    scene.can_write(&second).await;
+    fixture.can_write(&second).await;
     assert_eq!(
         first.leader().await["lastTermEnded"],
         "the controller hung up and did not come back"
@@ -41,7 +41,7 @@ async fn the_lease_moves_when_the_controller_is_killed_or_frozen() {
 
     first_manager.restart();
     second_manager.freeze();
-    scene.can_write(&first).await;
+    fixture.can_write(&first).await;
     assert_eq!(second.leader().await["lastTermEnded"], "the controller stopped renewing its Lease");
     second_manager.thaw();
     assert!(!second_manager.exited().await.success());
@@ -49,14 +49,14 @@ async fn the_lease_moves_when_the_controller_is_killed_or_frozen() {
 
 #[tokio::test]
 async fn a_restarted_controller_leads_again_but_a_crash_loop_loses_to_a_standby() {
-    let scene = Scene::shared().await;
-    let (first, manager) = leading(&scene, &[ENDLESS]).await;
-    let old = scene.holder().await;
+    let fixture = Fixture::shared().await;
+    let (first, manager) = leading(&fixture, &[HOUR_LONG_LEASE]).await;
+    let old = fixture.holder().await;
     manager.restart();
-    until("the new process leads", async || ![&old, ""].contains(&&*scene.holder().await)).await;
+    until("the new process leads", async || ![&old, ""].contains(&&*fixture.holder().await)).await;
 
-    let second = scene.host(&[]).await;
-    let standby = idle_manager(&scene, &second);
+    let second = fixture.controller_sidecar(&[]).await;
+    let standby = idle_manager(&fixture, &second);
     standby.logged("attempting to acquire leader lease").await;
     until("the standby leads", async || {
         manager.restart();
@@ -64,41 +64,41 @@ async fn a_restarted_controller_leads_again_but_a_crash_loop_loses_to_a_standby(
         second.is("leading").await
     })
     .await;
-    scene.cannot_write(&first).await;
+    fixture.cannot_write(&first).await;
 }
 
 #[tokio::test]
 async fn the_controller_carries_on_when_only_the_sidecar_restarts() {
-    let scene = Scene::shared().await;
-    let (host, manager) = leading(&scene, &[]).await;
-    let term = scene.term().await;
+    let fixture = Fixture::shared().await;
+    let (host, manager) = leading(&fixture, &[]).await;
+    let term = fixture.term().await;
     for stop in [Process::kill, Process::terminate] {
         stop(&host.process);
         host.process.exited().await;
         host.process.restart();
         host.ready().await;
-        scene.can_write(&host).await;
+        fixture.can_write(&host).await;
     }
     holds_for(2 * LEASE_DURATION, "it runs", async || manager.is_running()).await;
-    assert_eq!(scene.term().await, term);
+    assert_eq!(fixture.term().await, term);
 }
 
 #[tokio::test]
 async fn a_deposed_controller_exits_although_the_lease_is_free() {
-    let scene = Scene::shared().await;
-    let (host, manager) = leading(&scene, &[]).await;
-    scene.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 9})).await;
+    let fixture = Fixture::shared().await;
+    let (host, manager) = leading(&fixture, &[]).await;
+    fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 9})).await;
     assert_eq!(manager.exited().await.code(), Some(1));
     assert!(manager.log().contains("leaderelection lost"));
-    assert_eq!(scene.holder().await, "");
+    assert_eq!(fixture.holder().await, "");
     assert!(host.process.is_running());
 }
 
 #[tokio::test]
 async fn a_controller_that_elects_on_another_lease_is_found_out() {
-    let scene = Scene::shared().await;
-    let host = scene.host(&[]).await;
-    let _manager = scene.cluster.controller_manager(&host.kubeconfig(), &[]);
+    let fixture = Fixture::shared().await;
+    let host = fixture.controller_sidecar(&[]).await;
+    let _manager = fixture.cluster.controller_manager(&host.kubeconfig(), &[]);
     let advice = "--controller-lease kube-system/kube-controller-manager";
     host.process.logged(advice).await;
     assert!(host.leader().await["warnings"].to_string().contains(advice));
@@ -108,9 +108,9 @@ async fn a_controller_that_elects_on_another_lease_is_found_out() {
 #[ignore = "needs Go"]
 async fn a_rollout_to_sidecars_and_back_never_has_two_writers() {
     let program = go_build("examples/operator");
-    let mut scene = Scene::shared().await;
-    let (cluster, prefix) = (scene.cluster, unique("rollout"));
-    scene.assign(Work::Echo).await;
+    let mut fixture = Fixture::shared().await;
+    let (cluster, prefix) = (fixture.cluster, unique("rollout"));
+    fixture.assign(Work::Echo).await;
     // Who has written, in the apiserver's order, with repeats left out.
     let writers = || {
         let writes = cluster
@@ -129,11 +129,11 @@ async fn a_rollout_to_sidecars_and_back_never_has_two_writers() {
             .into_iter()
             .enumerate()
     {
-        scene.user = cluster.superuser_named(&format!("{prefix}-{i}")).await;
-        let host = if injected { Some(scene.host(&[]).await) } else { None };
-        let direct = || cluster.kubeconfig(&scene.user, cluster.address());
+        fixture.user = cluster.superuser_named(&format!("{prefix}-{i}")).await;
+        let host = if injected { Some(fixture.controller_sidecar(&[]).await) } else { None };
+        let direct = || cluster.kubeconfig(&fixture.user, cluster.address());
         let kubeconfig = host.as_ref().map_or_else(direct, |host| host.kubeconfig());
-        let new = scene.operator(&program, &kubeconfig, &["--resync=50ms"]);
+        let new = fixture.operator(&program, &kubeconfig, &["--resync=50ms"]);
         new.logged("ttempting to acquire leader lease").await;
         if let Some((old, old_host)) = &old {
             holds_for(LEASE_DURATION, "the new one waits", async || writers() == expected).await;
@@ -144,8 +144,8 @@ async fn a_rollout_to_sidecars_and_back_never_has_two_writers() {
                 old.terminate();
             }
         }
-        expected.push(scene.user.name.clone());
-        until("the new one writes", async || writers().contains(&scene.user.name)).await;
+        expected.push(fixture.user.name.clone());
+        until("the new one writes", async || writers().contains(&fixture.user.name)).await;
         old = Some((new, host));
     }
     assert_eq!(writers(), expected);

@@ -8,7 +8,7 @@ use std::{
 
 use futures::future::join_all;
 use lab::{
-    Cluster, ClusterOptions, Fault, LEASE_DURATION, Process, RETRY_PERIOD, Replica, Scene, User,
+    Cluster, ClusterOptions, Fault, Fixture, LEASE_DURATION, Process, RETRY_PERIOD, Replica, User,
     controllers::{TIMINGS, Work, go_build},
     holds_for, until,
 };
@@ -16,7 +16,7 @@ use serde_json::json;
 
 /// A controller with its own election on, behind a sidecar.
 struct Subject<'a> {
-    scene: Scene<'a>,
+    fixture: Fixture<'a>,
     host: Replica,
     process: Process,
     work: Work,
@@ -24,26 +24,26 @@ struct Subject<'a> {
 
 impl<'a> Subject<'a> {
     async fn start(
-        scene: Scene<'a>,
+        fixture: Fixture<'a>,
         work: Work,
-        run: impl FnOnce(&Scene<'_>, &Path) -> Process,
+        run: impl FnOnce(&Fixture<'_>, &Path) -> Process,
     ) -> Self {
-        let host = scene.host(&[]).await;
-        let process = run(&scene, &host.kubeconfig());
-        scene.reconciles(work).await;
-        Self { scene, host, process, work }
+        let host = fixture.controller_sidecar(&[]).await;
+        let process = run(&fixture, &host.kubeconfig());
+        fixture.reconciles(work).await;
+        Self { fixture, host, process, work }
     }
 }
 
 /// A part of the control plane, with its stock identity, rights and Lease.
-fn stock<'a>(cluster: &'a Cluster, name: &'static str) -> Scene<'a> {
+fn stock<'a>(cluster: &'a Cluster, name: &'static str) -> Fixture<'a> {
     let user: User = cluster.user(&format!("system:{name}"));
-    Scene { cluster, api: cluster.api(), namespace: "kube-system".to_owned(), user, name }
+    Fixture { cluster, api: cluster.api(), namespace: "kube-system".to_owned(), user, name }
 }
 
 async fn ride_out(cluster: &Cluster, subjects: &[Subject<'_>]) {
-    let lists = || subjects.iter().map(|s| cluster.lists(&s.scene.user.name)).collect::<Vec<_>>();
-    let terms = async || join_all(subjects.iter().map(|s| s.scene.term())).await;
+    let lists = || subjects.iter().map(|s| cluster.lists(&s.fixture.user.name)).collect::<Vec<_>>();
+    let terms = async || join_all(subjects.iter().map(|s| s.fixture.term())).await;
     let mut settled = (lists(), Instant::now());
     until("every informer has started", async || {
         if settled.0 != lists() {
@@ -65,7 +65,7 @@ async fn ride_out(cluster: &Cluster, subjects: &[Subject<'_>]) {
     };
     let back = async || {
         cluster.ready().await;
-        join_all(subjects.iter().map(|s| s.scene.reconciles(s.work))).await;
+        join_all(subjects.iter().map(|s| s.fixture.reconciles(s.work))).await;
         assert_eq!(terms().await, terms_before);
         assert!(subjects.iter().all(|s| s.process.is_running()));
     };
@@ -102,14 +102,14 @@ async fn the_controller_manager_and_the_scheduler_ride_out_every_outage() {
     let manager = Subject::start(
         stock(&cluster, "kube-controller-manager"),
         Work::Deployment,
-        |scene, config| {
+        |fixture, config| {
             let args = [&TIMINGS[..], &["--use-service-account-credentials"]].concat();
-            scene.controller_manager(config, &args)
+            fixture.controller_manager(config, &args)
         },
     );
     let scheduler =
-        Subject::start(stock(&cluster, "kube-scheduler"), Work::Pod, |scene, config| {
-            scene.scheduler(config)
+        Subject::start(stock(&cluster, "kube-scheduler"), Work::Pod, |fixture, config| {
+            fixture.scheduler(config)
         });
     let subjects: [_; 2] = tokio::join!(manager, scheduler).into();
     ride_out(&cluster, &subjects).await;
@@ -126,23 +126,23 @@ async fn controllers_with_streaming_lists_ride_out_every_outage() {
     let cluster =
         Cluster::start_with(ClusterOptions { etcd: Some(etcd), ..Default::default() }).await;
     let subjects = [
-        Subject::start(Scene::on(&cluster).await, Work::Echo, |scene, config| {
-            scene.operator(&program, config, &[])
+        Subject::start(Fixture::on(&cluster).await, Work::Echo, |fixture, config| {
+            fixture.operator(&program, config, &[])
         })
         .await,
-        Subject::start(Scene::on(&cluster).await, Work::Deployment, |scene, config| {
+        Subject::start(Fixture::on(&cluster).await, Work::Deployment, |fixture, config| {
             let args =
                 ["--controllers=deployment-controller", "--feature-gates=WatchListClient=true"];
-            scene.controller_manager(config, &[&TIMINGS[..], &args].concat())
+            fixture.controller_manager(config, &[&TIMINGS[..], &args].concat())
         })
         .await,
     ];
     for subject in &subjects {
-        let requests = cluster.audit(&subject.scene.user.name);
+        let requests = cluster.audit(&subject.fixture.user.name);
         assert!(requests.iter().any(|event| event.uri.contains("sendInitialEvents=true")));
         assert!(requests.iter().all(|event| event.verb != "list"), "{requests:?}");
     }
-    let labels = &subjects[0].scene.lease().await["metadata"]["labels"];
+    let labels = &subjects[0].fixture.lease().await["metadata"]["labels"];
     assert_eq!(labels["app.kubernetes.io/name"], "example-operator");
     ride_out(&cluster, &subjects).await;
 }
@@ -150,33 +150,33 @@ async fn controllers_with_streaming_lists_ride_out_every_outage() {
 #[tokio::test]
 async fn a_controller_manager_without_an_election_resumes_behind_lease() {
     let cluster = Cluster::start().await;
-    let scene = Scene::on(&cluster).await;
-    let sidecar = scene.leader(&[]).await;
+    let fixture = Fixture::on(&cluster).await;
+    let sidecar = fixture.leader(&[]).await;
     let args = ["--leader-elect=false", "--controllers=deployment-controller"];
     let manager = cluster.controller_manager(&sidecar.kubeconfig(), &args);
-    scene.reconciles(Work::Deployment).await;
+    fixture.reconciles(Work::Deployment).await;
     sidecar.link.set(Fault::Refuse);
     sidecar.reaches("recovering").await;
-    let waiting = scene.assign(Work::Deployment).await;
+    let waiting = fixture.assign(Work::Deployment).await;
     sidecar.link.heal();
-    scene.done(&waiting).await;
+    fixture.done(&waiting).await;
     assert!(manager.is_running());
 }
 
 #[tokio::test]
 async fn of_three_replicas_the_leader_is_still_the_leader_after_ten_outages() {
-    let scene = Scene::shared().await;
+    let fixture = Fixture::shared().await;
     let mut replicas = Vec::new();
     for _ in 0..3 {
-        let host = scene.host(&[]).await;
-        let manager = crate::lifecycle::idle_manager(&scene, &host);
+        let host = fixture.controller_sidecar(&[]).await;
+        let manager = crate::lifecycle::idle_manager(&fixture, &host);
         manager.logged("attempting to acquire leader lease").await;
         if replicas.is_empty() {
             host.reaches("leading").await;
         }
         replicas.push((host, manager));
     }
-    let (term, leader) = (scene.term().await, &replicas[0].0);
+    let (term, leader) = (fixture.term().await, &replicas[0].0);
     for round in 0..10 {
         let fault = [Fault::Partition, Fault::Refuse][round % 2];
         replicas.iter().for_each(|(host, _)| host.link.set(fault));
@@ -185,8 +185,8 @@ async fn of_three_replicas_the_leader_is_still_the_leader_after_ten_outages() {
         replicas[1..].iter().for_each(|(host, _)| host.link.heal());
         tokio::time::sleep(RETRY_PERIOD).await;
         leader.link.heal();
-        scene.can_write(leader).await;
-        assert_eq!(scene.term().await, term, "after outage {round}");
+        fixture.can_write(leader).await;
+        assert_eq!(fixture.term().await, term, "after outage {round}");
     }
     assert!(replicas.iter().all(|(_, manager)| manager.is_running()));
 }
@@ -195,8 +195,8 @@ async fn of_three_replicas_the_leader_is_still_the_leader_after_ten_outages() {
 async fn the_stock_node_controller_condemns_only_the_dead_node_after_an_outage() {
     const GRACE: Duration = Duration::from_secs(6);
     let cluster = Cluster::start().await;
-    let scene = Scene::on(&cluster).await;
-    let (api, nodes) = (&scene.api, ["dead", "healthy-1", "healthy-2", "healthy-3"]);
+    let fixture = Fixture::on(&cluster).await;
+    let (api, nodes) = (&fixture.api, ["dead", "healthy-1", "healthy-2", "healthy-3"]);
     for name in nodes {
         api.post("/api/v1/nodes", &json!({"metadata": {"name": name}})).await.ok();
     }
@@ -214,14 +214,14 @@ async fn the_stock_node_controller_condemns_only_the_dead_node_after_an_outage()
         }
     };
     let story = async {
-        let host = scene.host(&["--node-status-settle=12s"]).await;
+        let host = fixture.controller_sidecar(&["--node-status-settle=12s"]).await;
         let args = [
             "--controllers=node-lifecycle-controller",
             "--node-monitor-period=500ms",
             "--node-monitor-grace-period=6s",
         ];
         let _manager =
-            scene.controller_manager(&host.kubeconfig(), &[&TIMINGS[..], &args].concat());
+            fixture.controller_manager(&host.kubeconfig(), &[&TIMINGS[..], &args].concat());
         until("it knows the nodes", async || {
             api.get("/api/v1/events").await.text().contains("RegisteredNode")
         })

@@ -5,7 +5,7 @@ use std::time::Duration;
 use base64::prelude::*;
 use http_body_util::BodyExt;
 use lab::{
-    Scene, holds_for,
+    Fixture, holds_for,
     mock::{Mock, reply},
     until, within,
 };
@@ -31,15 +31,16 @@ async fn a_capped_write_is_abandoned_where_an_uncapped_one_commits_under_the_suc
 }
 
 /// Returns once a successor leads and the webhook has let the old leader's write go.
-async fn strand(cap: bool) -> (Scene<'static>, impl Sized) {
-    let scene = Scene::shared().await;
+async fn strand(cap: bool) -> (Fixture<'static>, impl Sized) {
+    let fixture = Fixture::shared().await;
     let webhook = watch::Sender::new(Webhook::Unused);
-    let mock = install(&scene, webhook.clone()).await;
-    let leader = scene.leader(&["--on-loss=standby", &format!("--cap-write-timeout={cap}")]).await;
-    let successor = scene.standby(&[]).await;
+    let mock = install(&fixture, webhook.clone()).await;
+    let leader =
+        fixture.leader(&["--on-loss=standby", &format!("--cap-write-timeout={cap}")]).await;
+    let successor = fixture.standby(&[]).await;
 
     // The client's own timeout must not lift the cap.
-    let (api, path) = (leader.api(), format!("{}?timeout=50s", scene.config_maps()));
+    let (api, path) = (leader.api(), format!("{}?timeout=50s", fixture.config_maps()));
     let write = async {
         // On a busy machine the gate may be closed, or the cap may run out, before the webhook.
         while *webhook.borrow() < Webhook::Stalling {
@@ -53,14 +54,14 @@ async fn strand(cap: bool) -> (Scene<'static>, impl Sized) {
     };
     within("the write is stranded", futures::future::join(write, partition)).await;
     successor.reaches("leading").await;
-    assert!(!scene.exists("slow").await);
+    assert!(!fixture.exists("slow").await);
     webhook.send_replace(Webhook::Released);
-    (scene, (mock, leader))
+    (fixture, (mock, leader))
 }
 
 /// Registers a webhook that stalls the ConfigMap `slow`, and waits until it is being called.
-async fn install(scene: &Scene<'_>, state: watch::Sender<Webhook>) -> Mock {
-    let (ca, shared) = (&scene.cluster.ca, state.clone());
+async fn install(fixture: &Fixture<'_>, state: watch::Sender<Webhook>) -> Mock {
+    let (ca, shared) = (&fixture.cluster.ca, state.clone());
     let pem = ca.issue("webhook", None, &["127.0.0.1"]);
     let mock = Mock::serve(Some((&pem, "h2")), move |request| {
         let state = shared.clone();
@@ -79,21 +80,21 @@ async fn install(scene: &Scene<'_>, state: watch::Sender<Webhook>) -> Mock {
     })
     .await;
     let url = format!("https://{}/", mock.address);
-    let configuration = json!({"metadata": {"name": scene.namespace}, "webhooks": [{
+    let configuration = json!({"metadata": {"name": fixture.namespace}, "webhooks": [{
         "name": "slow.writegate.io", "admissionReviewVersions": ["v1"], "sideEffects": "None",
         "timeoutSeconds": 30, "failurePolicy": "Ignore",
         "clientConfig": {"url": url, "caBundle": BASE64_STANDARD.encode(&ca.pem.cert)},
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": scene.namespace}},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": fixture.namespace}},
         "rules": [{
             "operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"],
             "resources": ["configmaps"],
         }],
     }]});
     let path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
-    scene.api.post(path, &configuration).await.ok();
-    let probe = format!("{}?dryRun=All", scene.config_maps());
+    fixture.api.post(path, &configuration).await.ok();
+    let probe = format!("{}?dryRun=All", fixture.config_maps());
     until("the webhook is called", async || {
-        scene.api.post(&probe, &json!({"metadata": {"name": "probe"}})).await;
+        fixture.api.post(&probe, &json!({"metadata": {"name": "probe"}})).await;
         *state.borrow() == Webhook::Probed
     })
     .await;

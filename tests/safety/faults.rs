@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use lab::{Cluster, ClusterOptions, Fault, Replica, Scene, http::Api, until, until_some};
+use lab::{Cluster, ClusterOptions, Fault, Fixture, Replica, http::Api, until, until_some};
 use serde_json::{Value, json};
 use tokio::{
     task::JoinSet,
@@ -49,22 +49,22 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
 
     let apiserver_args = History::APISERVER_ARGS.map(str::to_owned).into();
     let cluster = Cluster::start_with(ClusterOptions { etcd: None, apiserver_args }).await;
-    let scene = Scene::on(&cluster).await;
-    let history = History::begin(&scene).await;
+    let fixture = Fixture::on(&cluster).await;
+    let history = History::begin(&fixture).await;
     let (mut replicas, mut writers) = (Vec::new(), JoinSet::new());
     for name in NAMES {
-        scene.create(&scene.api, name).await.ok();
+        fixture.create(&fixture.api, name).await.ok();
         let (identity, pause) =
             (format!("--identity={name}"), format!("--pause-writes={}", name != "a"));
         let flags = [&FLAGS[..], &[&pause]].concat();
         let replica = if name == "c" {
-            let host = scene.host(&flags).await;
-            writers.spawn(renew(host.api(), scene.lease_path(), name, 3));
+            let host = fixture.controller_sidecar(&flags).await;
+            writers.spawn(renew(host.api(), fixture.lease_path(), name, 3));
             host
         } else {
-            scene.replica(&[&flags[..], &[&identity, "--on-loss=standby"]].concat()).await
+            fixture.replica(&[&flags[..], &[&identity, "--on-loss=standby"]].concat()).await
         };
-        let (api, path) = (replica.api(), format!("{}/{name}", scene.config_maps()));
+        let (api, path) = (replica.api(), format!("{}/{name}", fixture.config_maps()));
         for writer in 0..WRITERS {
             writers.spawn(write(if writer == 0 { api.http1() } else { api.clone() }, path.clone()));
         }
@@ -75,13 +75,13 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
     for round in 0.. {
         for blow in deck(round, &mut random) {
             let leader =
-                until_some("somebody leads", async || leader(&scene, &replicas).await).await;
+                until_some("somebody leads", async || leader(&fixture, &replicas).await).await;
             takeovers += u64::from(last.replace(leader).is_some_and(|last| last != leader));
             let bystander = &replicas[(leader + random.usize(1..3)) % 3].link;
             bystander.set(Fault::Delay(Duration::from_millis(random.u64(..100))));
             sleep(Duration::from_millis(random.u64(100..400))).await;
             println!("{blow:?} while {} leads", NAMES[leader]);
-            strike(blow, &scene, &replicas[leader], &mut random).await;
+            strike(blow, &fixture, &replicas[leader], &mut random).await;
             bystander.heal();
         }
         if takeovers >= wanted {
@@ -117,9 +117,9 @@ fn deck(round: usize, random: &mut fastrand::Rng) -> Vec<Blow> {
     deck
 }
 
-async fn strike(blow: Blow, scene: &Scene<'_>, leader: &Replica, random: &mut fastrand::Rng) {
-    let before = transitions(scene).await;
-    let takeover = until("the Lease changes hands", async || transitions(scene).await > before);
+async fn strike(blow: Blow, fixture: &Fixture<'_>, leader: &Replica, random: &mut fastrand::Rng) {
+    let before = transitions(fixture).await;
+    let takeover = until("the Lease changes hands", async || transitions(fixture).await > before);
     match blow {
         Blow::Cut(fault) => {
             leader.link.set(fault);
@@ -129,7 +129,7 @@ async fn strike(blow: Blow, scene: &Scene<'_>, leader: &Replica, random: &mut fa
             leader.link.set(fault);
             sleep(Duration::from_millis(random.u64(1000..3000))).await;
         }
-        Blow::Sever => leader.link.sever(),
+        Blow::Sever => leader.link.blackhole_existing(),
         Blow::Freeze => {
             leader.process.freeze();
             takeover.await;
@@ -141,29 +141,29 @@ async fn strike(blow: Blow, scene: &Scene<'_>, leader: &Replica, random: &mut fa
             leader.process.exited().await;
             leader.process.restart();
         }
-        Blow::RestartApiserver => scene.cluster.apiserver.restart(),
-        Blow::RestartEtcd => scene.cluster.etcd.restart(),
+        Blow::RestartApiserver => fixture.cluster.apiserver.restart(),
+        Blow::RestartEtcd => fixture.cluster.etcd.restart(),
     }
     leader.link.heal();
     leader.ready().await;
-    scene.cluster.ready().await;
+    fixture.cluster.ready().await;
 }
 
 /// The Lease has the last word, since a broken sidecar may go on saying that it leads.
-async fn leader(scene: &Scene<'_>, replicas: &[Replica]) -> Option<usize> {
-    let spec = lease_spec(scene).await?;
+async fn leader(fixture: &Fixture<'_>, replicas: &[Replica]) -> Option<usize> {
+    let spec = lease_spec(fixture).await?;
     let index = NAMES.iter().position(|name| spec["holderIdentity"] == *name)?;
     replicas[index].is("leading").await.then_some(index)
 }
 
-async fn transitions(scene: &Scene<'_>) -> u64 {
-    let read = async || lease_spec(scene).await?["leaseTransitions"].as_u64();
+async fn transitions(fixture: &Fixture<'_>) -> u64 {
+    let read = async || lease_spec(fixture).await?["leaseTransitions"].as_u64();
     until_some("the Lease can be read", read).await
 }
 
 /// `None` while the apiserver is away.
-async fn lease_spec(scene: &Scene<'_>) -> Option<Value> {
-    let reply = scene.api.try_call("GET", &scene.lease_path(), &Value::Null).await.ok()?;
+async fn lease_spec(fixture: &Fixture<'_>) -> Option<Value> {
+    let reply = fixture.api.try_call("GET", &fixture.lease_path(), &Value::Null).await.ok()?;
     Some(reply.json()["spec"].take())
 }
 

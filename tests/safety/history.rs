@@ -5,13 +5,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lab::Scene;
+use lab::Fixture;
 use serde_json::{Value, json};
 
 const END: &str = "end-of-history";
 
 pub(crate) struct History<'a> {
-    scene: &'a Scene<'a>,
+    fixture: &'a Fixture<'a>,
     /// Watches on the Leases and the ConfigMaps, from before there were any.
     watches: [String; 2],
 }
@@ -30,9 +30,9 @@ impl<'a> History<'a> {
     pub(crate) const APISERVER_ARGS: [&'static str; 2] =
         ["--etcd-compaction-interval=0", "--watch-cache=false"];
 
-    pub(crate) async fn begin(scene: &'a Scene<'a>) -> Self {
-        let leases = scene.api.watch_path(&scene.leases()).await;
-        Self { scene, watches: [leases, scene.api.watch_path(&scene.config_maps()).await] }
+    pub(crate) async fn begin(fixture: &'a Fixture<'a>) -> Self {
+        let leases = fixture.api.watch_path(&fixture.leases()).await;
+        Self { fixture, watches: [leases, fixture.api.watch_path(&fixture.config_maps()).await] }
     }
 
     pub(crate) async fn check(self) -> Verdict {
@@ -47,7 +47,7 @@ impl<'a> History<'a> {
 
     /// One field of every event so far, by revision.
     async fn replay(&self, watch: &str, field: fn(&Value) -> &Value) -> BTreeMap<u64, String> {
-        let (api, (collection, _)) = (&self.scene.api, watch.split_once('?').unwrap());
+        let (api, (collection, _)) = (&self.fixture.api, watch.split_once('?').unwrap());
         api.post(collection, &json!({"metadata": {"name": END}})).await.ok();
         let (mut events, mut found) = (api.stream(watch).await, BTreeMap::new());
         loop {

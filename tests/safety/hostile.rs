@@ -14,7 +14,7 @@ use http::{Method, Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use lab::{
-    Fault, Scene, Sidecar,
+    Fault, Fixture, Sidecar,
     mock::{
         Mock, reply, {self},
     },
@@ -30,20 +30,20 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{cap_memory, is_unharmed, limit};
 
-async fn is_renewed(scene: &Scene<'_>) {
-    let version = async || scene.lease().await["metadata"]["resourceVersion"].take();
+async fn is_renewed(fixture: &Fixture<'_>) {
+    let version = async || fixture.lease().await["metadata"]["resourceVersion"].take();
     let before = version().await;
     until("the Lease is renewed", async || version().await != before).await;
 }
 
 #[tokio::test]
 async fn stalled_handshakes_lose_their_slots_and_leave_descriptors_for_the_election() {
-    let scene = Scene::shared().await;
-    let (sandbox, link) = (&scene.cluster.sandbox, scene.cluster.link());
+    let fixture = Fixture::shared().await;
+    let (sandbox, link) = (&fixture.cluster.sandbox, fixture.cluster.link());
     let mut command = sandbox.command("sh");
     command.args(["-c", r#"ulimit -n 128 && ulimit -d 524288 && exec "$@""#, "sh"]);
-    command.arg(lab::writegate()).args(["proxy", "--lease", &scene.lease_name(), "--kubeconfig"]);
-    command.arg(scene.cluster.kubeconfig(&scene.user, link.address()));
+    command.arg(lab::writegate()).args(["proxy", "--lease", &fixture.lease_name(), "--kubeconfig"]);
+    command.arg(fixture.cluster.kubeconfig(&fixture.user, link.address()));
     let leader = Sidecar::launch(sandbox, command).await;
     leader.reaches("leading").await;
 
@@ -59,18 +59,18 @@ async fn stalled_handshakes_lose_their_slots_and_leave_descriptors_for_the_elect
     link.set(Fault::Refuse);
     until("the election dials", async || link.connections() > dialled).await;
     link.heal();
-    is_renewed(&scene).await;
+    is_renewed(&fixture).await;
     for mut client in stalled {
         let _ = within("it is dropped", client.read_to_end(&mut Vec::new())).await;
     }
-    scene.can_write(&leader).await;
+    fixture.can_write(&leader).await;
     assert!(!leader.process.log().contains("Too many open files"));
 }
 
 #[tokio::test]
 async fn idle_clients_cannot_crowd_the_probes_out() {
-    let scene = Scene::shared().await;
-    let sidecar = scene.replica(&[]).await;
+    let fixture = Fixture::shared().await;
+    let sidecar = fixture.replica(&[]).await;
     let mut idle = Vec::new();
     for _ in 0..300 {
         let mut client = TcpStream::connect(sidecar.admin()).await.unwrap();
@@ -83,9 +83,9 @@ async fn idle_clients_cannot_crowd_the_probes_out() {
 #[tokio::test]
 async fn a_throttled_election_closes_the_gate_and_keeps_its_term() {
     const API: &str = "/apis/flowcontrol.apiserver.k8s.io/v1";
-    let scene = Scene::shared().await;
-    let leader = scene.leader(&["--allow=verb=create,resource=secrets"]).await;
-    let (term, name, all) = (scene.term().await, &scene.namespace, json!(["*"]));
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&["--allow=verb=create,resource=secrets"]).await;
+    let (term, name, all) = (fixture.term().await, &fixture.namespace, json!(["*"]));
     let no_seats = json!({"metadata": {"name": name}, "spec": {"type": "Limited", "limited": {
         "nominalConcurrencyShares": 0, "borrowingLimitPercent": 0,
         "limitResponse": {"type": "Reject"},
@@ -93,12 +93,12 @@ async fn a_throttled_election_closes_the_gate_and_keeps_its_term() {
     let flow = json!({"metadata": {"name": name}, "spec": {
         "priorityLevelConfiguration": {"name": name}, "matchingPrecedence": 2,
         "rules": [{
-            "subjects": [{"kind": "User", "user": {"name": scene.user.name}}],
+            "subjects": [{"kind": "User", "user": {"name": fixture.user.name}}],
             "resourceRules": [{"apiGroups": all, "resources": all, "verbs": all, "namespaces": all}],
         }],
     }});
-    scene.api.post(&format!("{API}/prioritylevelconfigurations"), &no_seats).await.ok();
-    scene.api.post(&format!("{API}/flowschemas"), &flow).await.ok();
+    fixture.api.post(&format!("{API}/prioritylevelconfigurations"), &no_seats).await.ok();
+    fixture.api.post(&format!("{API}/flowschemas"), &flow).await.ok();
     // Even a level without seats runs one request, so writes whose bodies never come take that.
     let kubeconfig: Value =
         serde_json::from_slice(&fs::read(leader.kubeconfig()).unwrap()).unwrap();
@@ -116,18 +116,18 @@ async fn a_throttled_election_closes_the_gate_and_keeps_its_term() {
     })
     .await;
     assert!(leader.leader().await["reason"].to_string().contains("429"));
-    scene.cannot_write(&leader).await;
+    fixture.cannot_write(&leader).await;
 
-    scene.api.delete(&format!("{API}/flowschemas/{name}")).await.ok();
-    scene.can_write(&leader).await;
-    assert_eq!(scene.term().await, term);
+    fixture.api.delete(&format!("{API}/flowschemas/{name}")).await.ok();
+    fixture.can_write(&leader).await;
+    assert_eq!(fixture.term().await, term);
 }
 
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_state_file_that_another_user_planted_is_refused() {
-    let scene = Scene::shared().await;
-    let sidecar = scene.replica(&[]).await;
+    let fixture = Fixture::shared().await;
+    let sidecar = fixture.replica(&[]).await;
     std::os::unix::fs::chown(sidecar.state_dir.join("state.json"), Some(65534), None).unwrap();
     sidecar.process.restart();
     assert!(!sidecar.process.exited().await.success());
@@ -136,44 +136,45 @@ async fn a_state_file_that_another_user_planted_is_refused() {
 
 #[tokio::test]
 async fn without_descriptors_the_gate_closes_and_with_them_it_reopens() {
-    let scene = Scene::shared().await;
-    let leader = scene.leader(&[]).await;
-    let (api, term) = (leader.api(), scene.term().await);
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&[]).await;
+    let (api, term) = (leader.api(), fixture.term().await);
     api.get("/version").await;
 
     limit(&leader.process, Resource::Nofile, Some(0));
     let _unaccepted = TcpStream::connect(leader.address()).await.unwrap();
     leader.process.logged("cannot accept a connection").await;
-    leader.link.sever();
-    until("writes are rejected", async || scene.create(&api, "starved").await.is_rejection()).await;
+    leader.link.blackhole_existing();
+    until("writes are rejected", async || fixture.create(&api, "starved").await.is_rejection())
+        .await;
 
     limit(&leader.process, Resource::Nofile, getrlimit(Resource::Nofile).current);
-    scene.can_write(&leader).await;
-    assert_eq!(scene.term().await, term);
+    fixture.can_write(&leader).await;
+    assert_eq!(fixture.term().await, term);
     is_unharmed(&leader);
 }
 
 #[tokio::test]
 async fn a_term_that_could_not_be_saved_is_not_resumed() {
-    let scene = Scene::shared().await;
-    let host = scene.host(&[]).await;
+    let fixture = Fixture::shared().await;
+    let host = fixture.controller_sidecar(&[]).await;
     // Permissions do not stop root, but a folder in the place of the draft does.
     fs::create_dir(host.state_dir.join(".term.json.new")).unwrap();
     let set_mode = |mode| fs::set_permissions(&host.state_dir, PermissionsExt::from_mode(mode));
     set_mode(0o555).unwrap();
     let lease = json!({"spec": {"holderIdentity": "controller", "leaseDurationSeconds": 600}});
-    let wins = async || host.api().put(&scene.lease_path(), &lease).await.status == 200;
+    let wins = async || host.api().put(&fixture.lease_path(), &lease).await.status == 200;
     until("the controller leads", wins).await;
     host.process.logged("will not survive a restart").await;
-    scene.can_write(&host).await;
+    fixture.can_write(&host).await;
 
     host.process.kill();
-    scene.edit_lease(json!({"leaseDurationSeconds": 3600})).await;
+    fixture.edit_lease(json!({"leaseDurationSeconds": 3600})).await;
     host.process.restart();
     host.ready().await;
     until("it has read the Lease", async || host.leader().await["holder"] == "controller").await;
     assert!(!wins().await);
-    scene.cannot_write(&host).await;
+    fixture.cannot_write(&host).await;
     is_unharmed(&host);
     set_mode(0o755).unwrap();
 }
@@ -203,8 +204,8 @@ async fn garbage(request: Request<Incoming>, claims: Arc<AtomicUsize>) -> Respon
 
 #[tokio::test]
 async fn a_garbage_upstream_never_opens_the_gate() {
-    let scene = Scene::shared().await;
-    let pem = scene.cluster.ca.issue("garbage", None, &["127.0.0.1"]);
+    let fixture = Fixture::shared().await;
+    let pem = fixture.cluster.ca.issue("garbage", None, &["127.0.0.1"]);
     let counts = [(); 2].map(|()| Arc::new(AtomicUsize::new(0)));
     let [claims, dials] = counts.clone();
     let http = Mock::serve(Some((&pem, "h2")), move |r| garbage(r, claims.clone())).await;
@@ -219,11 +220,12 @@ async fn a_garbage_upstream_never_opens_the_gate() {
     }));
 
     for (address, count) in addresses.into_iter().zip(counts) {
-        let kubeconfig = scene.cluster.kubeconfig(&scene.user, address);
-        let sidecar = scene.sidecar_with(&kubeconfig, &["--leader-elect-retry-period=100ms"]).await;
+        let kubeconfig = fixture.cluster.kubeconfig(&fixture.user, address);
+        let sidecar =
+            fixture.sidecar_with(&kubeconfig, &["--leader-elect-retry-period=100ms"]).await;
         cap_memory(&sidecar);
         until("it has had all kinds", async || count.load(SeqCst) > 2 * KINDS_OF_GARBAGE).await;
-        scene.cannot_write(&sidecar).await;
+        fixture.cannot_write(&sidecar).await;
         assert_eq!(sidecar.metric("writegate_terms_total").await, 0.0);
         is_unharmed(&sidecar);
     }

@@ -1,15 +1,15 @@
 //! A kubeconfig whose server is an IPv6 address.
 
-use lab::Scene;
+use lab::Fixture;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
 
 #[tokio::test]
 async fn the_certificate_is_checked_against_the_address_without_its_brackets() {
-    let scene = Scene::shared().await;
+    let fixture = Fixture::shared().await;
     let listener = TcpListener::bind("[::1]:0").await.expect("this test needs IPv6 on loopback");
-    let kubeconfig = scene.cluster.kubeconfig(&scene.user, listener.local_addr().unwrap());
-    let apiserver = scene.cluster.address();
+    let kubeconfig = fixture.cluster.kubeconfig(&fixture.user, listener.local_addr().unwrap());
+    let apiserver = fixture.cluster.address();
     let _relay = AbortOnDropHandle::new(tokio::spawn(async move {
         while let Ok((mut client, _)) = listener.accept().await {
             let mut server = TcpStream::connect(apiserver).await.unwrap();
@@ -18,5 +18,5 @@ async fn the_certificate_is_checked_against_the_address_without_its_brackets() {
             );
         }
     }));
-    scene.can_write(&scene.sidecar_with(&kubeconfig, &[]).await).await;
+    fixture.can_write(&fixture.sidecar_with(&kubeconfig, &[]).await).await;
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Request;
 use lab::{
-    Fault, Replica, Scene, holds_for,
+    Fault, Fixture, Replica, holds_for,
     http::{Api, Reply},
     mock::Mock,
     until, within,
@@ -19,8 +19,8 @@ use tokio::{
 use crate::{cap_memory, knob};
 
 /// A sidecar that holds writes.
-async fn recovering(scene: &Scene<'_>) -> Replica {
-    let leader = scene.leader(&["--pause-writes"]).await;
+async fn recovering(fixture: &Fixture<'_>) -> Replica {
+    let leader = fixture.leader(&["--pause-writes"]).await;
     cap_memory(&leader);
     leader.link.set(Fault::Refuse);
     leader.reaches("recovering").await;
@@ -48,14 +48,14 @@ async fn next(replies: &mut JoinSet<Reply>) -> Reply {
 
 #[tokio::test]
 async fn held_writes_are_bounded_in_size_and_in_number() {
-    let scene = Scene::shared().await;
-    let leader = recovering(&scene).await;
+    let fixture = Fixture::shared().await;
+    let leader = recovering(&fixture).await;
     let held = async || leader.metric("writegate_writes_held").await as usize;
     // With its head, each large one takes a little more than 2 MiB of the 64.
     let mut cases = vec![(json!("x".repeat(2 << 20)), 31)];
     cases.extend(knob("FULL_LOAD").map(|_| (json!({}), 8192)));
     for (body, room) in cases {
-        let mut writes = flood(&leader.api(), room + 3, "POST", &scene.config_maps(), &body);
+        let mut writes = flood(&leader.api(), room + 3, "POST", &fixture.config_maps(), &body);
         for _ in 0..3 {
             assert!(next(&mut writes).await.is_rejection());
         }
@@ -65,14 +65,14 @@ async fn held_writes_are_bounded_in_size_and_in_number() {
         until("clients that leave make room", async || held().await == 0).await;
     }
     leader.link.heal();
-    scene.can_write(&leader).await;
+    fixture.can_write(&leader).await;
 }
 
 #[tokio::test]
 async fn a_body_or_a_head_that_is_too_large_is_refused() {
-    let scene = Scene::shared().await;
-    let leader = recovering(&scene).await;
-    let path = scene.config_maps();
+    let fixture = Fixture::shared().await;
+    let leader = recovering(&fixture).await;
+    let path = fixture.config_maps();
     for (method, size) in [("POST", 3 << 20), ("GET", 16 << 10)] {
         let request = Request::builder().method(method).uri(&path);
         let request = request.body(Bytes::from(vec![b' '; size + 1])).unwrap();
@@ -93,11 +93,11 @@ async fn a_body_or_a_head_that_is_too_large_is_refused() {
 /// `FULL_LOAD=1` adds the two large limits.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn each_class_of_request_has_a_limit_of_its_own() {
-    let scene = Scene::shared().await;
-    let pem = scene.cluster.ca.issue("silent", None, &["127.0.0.1"]);
+    let fixture = Fixture::shared().await;
+    let pem = fixture.cluster.ca.issue("silent", None, &["127.0.0.1"]);
     let silent = Mock::serve(Some((&pem, "h2")), |_| std::future::pending()).await;
-    let kubeconfig = scene.cluster.kubeconfig(&scene.user, silent.address);
-    let sidecar = scene.sidecar_with(&kubeconfig, &["--allow=events"]).await;
+    let kubeconfig = fixture.cluster.kubeconfig(&fixture.user, silent.address);
+    let sidecar = fixture.sidecar_with(&kubeconfig, &["--allow=events"]).await;
     cap_memory(&sidecar);
 
     let mut classes = vec![("GET", "", 2_000)];
@@ -120,11 +120,11 @@ async fn each_class_of_request_has_a_limit_of_its_own() {
 #[tokio::test]
 async fn readers_that_do_not_read_hold_up_nobody_else() {
     const STUCK: u64 = 40;
-    let scene = Scene::shared().await;
-    let leader = scene.leader(&[]).await;
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&[]).await;
     cap_memory(&leader);
-    let (term, before) = (scene.term().await, leader.process.kilobytes("VmHWM"));
-    let watch = scene.api.watch_path(&scene.config_maps()).await;
+    let (term, before) = (fixture.term().await, leader.process.kilobytes("VmHWM"));
+    let watch = fixture.api.watch_path(&fixture.config_maps()).await;
     let (api, mut stuck) = (leader.api(), Vec::new());
     for _ in 0..STUCK {
         stuck.push(api.stream(&watch).await);
@@ -133,14 +133,14 @@ async fn readers_that_do_not_read_hold_up_nobody_else() {
     let data = json!({"padding": "x".repeat(500_000)});
     for index in 0..8 {
         let object = json!({"metadata": {"name": format!("large-{index}")}, "data": data});
-        scene.api.post(&scene.config_maps(), &object).await.ok();
+        fixture.api.post(&fixture.config_maps(), &object).await.ok();
     }
-    assert!(leader.api().get(&scene.config_maps()).await.body.len() > 4_000_000);
-    scene.can_write(&leader).await;
+    assert!(leader.api().get(&fixture.config_maps()).await.body.len() > 4_000_000);
+    fixture.can_write(&leader).await;
     holds_for(Duration::from_secs(2), "each costs under 1.5 MB", async || {
         leader.process.kilobytes("VmHWM") < before + STUCK * 1500
     })
     .await;
     println!("{} kB for each", (leader.process.kilobytes("VmHWM") - before) / STUCK);
-    assert_eq!(scene.term().await, term);
+    assert_eq!(fixture.term().await, term);
 }

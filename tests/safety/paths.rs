@@ -8,7 +8,7 @@ use std::sync::{
 use bytes::Bytes;
 use http::Request;
 use lab::{
-    Replica, Scene,
+    Fixture, Replica,
     http::Api,
     mock::{Mock, reply},
     within,
@@ -17,19 +17,19 @@ use serde_json::json;
 
 #[tokio::test]
 async fn no_odd_path_reaches_a_container_through_a_closed_gate() {
-    let scene = Scene::shared().await;
+    let fixture = Fixture::shared().await;
     let sessions = Arc::new(AtomicUsize::new(0));
-    let _kubelet = pod_on_a_node(&scene, sessions.clone()).await;
-    let standby = closed(&scene).await;
+    let _kubelet = pod_on_a_node(&fixture, sessions.clone()).await;
+    let standby = closed(&fixture).await;
 
     let (mut tried, mut effective) = (0, 0);
     for word in ["exec", "attach", "portforward"] {
-        for path in disguises(&scene.namespace, word) {
+        for path in disguises(&fixture.namespace, word) {
             for upgrade in [false, true] {
                 let before = sessions.load(SeqCst);
                 get(&standby.api(), &path, upgrade).await;
                 assert_eq!(sessions.load(SeqCst), before, "{path} passed the gate");
-                get(&scene.api, &path, upgrade).await;
+                get(&fixture.api, &path, upgrade).await;
                 effective += usize::from(sessions.load(SeqCst) > before);
                 tried += 1;
             }
@@ -41,10 +41,10 @@ async fn no_odd_path_reaches_a_container_through_a_closed_gate() {
 
 #[tokio::test]
 async fn no_safe_method_is_talked_into_a_write() {
-    let scene = Scene::shared().await;
-    let before = scene.create(&scene.api, "subject").await.ok();
-    let standby = closed(&scene).await;
-    let (api, subject) = (standby.api(), format!("{}/subject", scene.config_maps()));
+    let fixture = Fixture::shared().await;
+    let before = fixture.create(&fixture.api, "subject").await.ok();
+    let standby = closed(&fixture).await;
+    let (api, subject) = (standby.api(), format!("{}/subject", fixture.config_maps()));
     let mut passed = 0;
     for method in ["GET", "HEAD", "OPTIONS", "TRACE", "get", "delete"] {
         for tail in ["", "/", "?_method=DELETE", "?verb=delete&watch=false", "/../subject"] {
@@ -58,14 +58,17 @@ async fn no_safe_method_is_talked_into_a_write() {
         }
     }
     assert!(passed > 0);
-    assert_eq!(scene.api.get(&subject).await.ok(), before);
+    assert_eq!(fixture.api.get(&subject).await.ok(), before);
 }
 
 /// A standby behind a Lease that will not expire.
-async fn closed(scene: &Scene<'_>) -> Replica {
+async fn closed(fixture: &Fixture<'_>) -> Replica {
     let spec = json!({"holderIdentity": "rival", "leaseDurationSeconds": 3600});
-    scene.api.post(&scene.leases(), &json!({"metadata": {"name": scene.name}, "spec": spec})).await;
-    scene.standby(&[]).await
+    fixture
+        .api
+        .post(&fixture.leases(), &json!({"metadata": {"name": fixture.name}, "spec": spec}))
+        .await;
+    fixture.standby(&[]).await
 }
 
 fn disguises(namespace: &str, word: &str) -> Vec<String> {
@@ -110,21 +113,22 @@ async fn get(api: &Api, path: &str, upgrade: bool) {
 }
 
 /// Creates the pod `p`, on a node whose kubelet counts every call but those for logs.
-async fn pod_on_a_node(scene: &Scene<'_>, sessions: Arc<AtomicUsize>) -> Mock {
-    let pem = scene.cluster.ca.issue("kubelet", None, &["127.0.0.1"]);
+async fn pod_on_a_node(fixture: &Fixture<'_>, sessions: Arc<AtomicUsize>) -> Mock {
+    let pem = fixture.cluster.ca.issue("kubelet", None, &["127.0.0.1"]);
     let kubelet = Mock::serve(Some((&pem, "http/1.1")), move |request| {
         sessions
             .fetch_add(usize::from(!request.uri().path().starts_with("/containerLogs/")), SeqCst);
         async { reply(400, "no such container") }
     })
     .await;
-    let node = json!({"metadata": {"name": scene.namespace}, "status": {
+    let node = json!({"metadata": {"name": fixture.namespace}, "status": {
         "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.address.port()}},
     }});
-    scene.api.post("/api/v1/nodes", &node).await.ok();
-    let spec = json!({"nodeName": scene.namespace, "containers": [{"name": "c", "image": "none"}]});
-    let pods = format!("/api/v1/namespaces/{}/pods", scene.namespace);
-    scene.api.post(&pods, &json!({"metadata": {"name": "p"}, "spec": spec})).await.ok();
+    fixture.api.post("/api/v1/nodes", &node).await.ok();
+    let spec =
+        json!({"nodeName": fixture.namespace, "containers": [{"name": "c", "image": "none"}]});
+    let pods = format!("/api/v1/namespaces/{}/pods", fixture.namespace);
+    fixture.api.post(&pods, &json!({"metadata": {"name": "p"}, "spec": spec})).await.ok();
     kubelet
 }

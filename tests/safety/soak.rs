@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Request;
 use http_body_util::BodyExt;
-use lab::{Fault, Process, Scene, http::Api, until};
+use lab::{Fault, Fixture, Process, http::Api, until};
 use serde_json::{Value, json};
 use tokio::{
     task::JoinSet,
@@ -24,30 +24,30 @@ const SLACK_KILOBYTES: u64 = 2048;
 #[tokio::test]
 async fn outages_leak_no_memory_sockets_or_tasks() {
     let (rounds, period) = knob("SOAK_MINUTES").map_or((3, 0), |minutes| (minutes, 60));
-    let scene = Scene::shared().await;
-    let replica = scene.host(&["--pause-writes"]).await;
+    let fixture = Fixture::shared().await;
+    let replica = fixture.controller_sidecar(&["--pause-writes"]).await;
     let (process, link) = (&replica.process, &replica.link);
     let tasks = async || replica.metric("writegate_tasks").await as usize;
     let (idle_descriptors, idle_tasks) = (descriptors(process), tasks().await);
     let _controller = AbortOnDropHandle::new(tokio::spawn(renew(
         replica.api(),
-        scene.lease_path(),
+        fixture.lease_path(),
         "controller",
         60,
     )));
     replica.reaches("leading").await;
-    scene.can_write(&replica).await;
-    scene.create(&scene.api, "subject").await.ok();
-    let term = scene.term().await;
+    fixture.can_write(&replica).await;
+    fixture.create(&fixture.api, "subject").await.ok();
+    let term = fixture.term().await;
 
     let (start, mut memory) = (Instant::now(), Vec::new());
     for round in 0..rounds {
         let mut traffic = JoinSet::new();
-        let watch = scene.api.watch_path(&scene.config_maps()).await;
+        let watch = fixture.api.watch_path(&fixture.config_maps()).await;
         for api in [replica.api(), replica.api().http1()] {
-            let subject = format!("{}/subject", scene.config_maps());
+            let subject = format!("{}/subject", fixture.config_maps());
             traffic.spawn(repeat(api.clone(), "PATCH", subject));
-            traffic.spawn(repeat(api.clone(), "GET", scene.config_maps()));
+            traffic.spawn(repeat(api.clone(), "GET", fixture.config_maps()));
             traffic.spawn(repeat(api, "GET", watch.clone()));
         }
         link.set([Fault::Partition, Fault::Refuse, Fault::LoseReplies][round as usize % 3]);
@@ -55,7 +55,7 @@ async fn outages_leak_no_memory_sockets_or_tasks() {
         sleep(Duration::from_secs(1 + period / 4)).await;
         link.heal();
         replica.reaches("leading").await;
-        scene.can_write(&replica).await;
+        fixture.can_write(&replica).await;
         sleep_until(start + Duration::from_secs(period * (round + 1))).await;
 
         traffic.shutdown().await;
@@ -74,7 +74,7 @@ async fn outages_leak_no_memory_sockets_or_tasks() {
         memory.push(resident);
     }
 
-    assert_eq!(scene.term().await, term);
+    assert_eq!(fixture.term().await, term);
     let (warm, last) = (memory[memory.len() / 3], memory[memory.len() - 1]);
     assert!(last <= warm + SLACK_KILOBYTES, "memory grows: {memory:?}");
 }

@@ -1,6 +1,6 @@
 //! `--allow` and `--audit`.
 
-use lab::Scene;
+use lab::Fixture;
 use serde_json::{Value, json};
 
 const TOKEN_REVIEWS: &str = "/apis/authentication.k8s.io/v1/tokenreviews";
@@ -11,40 +11,40 @@ fn review() -> Value {
 
 #[tokio::test]
 async fn only_what_is_allowed_passes_a_closed_gate() {
-    let scene = Scene::shared().await;
-    let _leader = scene.leader(&[]).await;
-    let events = format!("/api/v1/namespaces/{}/events", scene.namespace);
+    let fixture = Fixture::shared().await;
+    let _leader = fixture.leader(&[]).await;
+    let events = format!("/api/v1/namespaces/{}/events", fixture.namespace);
     let event =
-        json!({"metadata": {"name": "e"}, "involvedObject": {"namespace": scene.namespace}});
+        json!({"metadata": {"name": "e"}, "involvedObject": {"namespace": fixture.namespace}});
 
-    let strict = scene.standby(&[]).await;
+    let strict = fixture.standby(&[]).await;
     assert!(strict.api().post(TOKEN_REVIEWS, &review()).await.is_rejection());
     assert!(strict.api().post(&events, &event).await.is_rejection());
 
-    let rule = format!("verb=patch,resource=configmaps,namespace={},name=ours", scene.namespace);
-    let lenient = scene.standby(&["--allow=reviews;events", "--allow", &rule]).await;
+    let rule = format!("verb=patch,resource=configmaps,namespace={},name=ours", fixture.namespace);
+    let lenient = fixture.standby(&["--allow=reviews;events", "--allow", &rule]).await;
     let api = lenient.api();
     api.post(TOKEN_REVIEWS, &review()).await.ok();
     api.post(&events, &event).await.ok();
     for (name, status) in [("ours", 200), ("theirs", 503)] {
-        scene.create(&scene.api, name).await.ok();
-        let reply = api.patch(&format!("{}/{name}", scene.config_maps()), &json!({})).await;
+        fixture.create(&fixture.api, name).await.ok();
+        let reply = api.patch(&format!("{}/{name}", fixture.config_maps()), &json!({})).await;
         assert_eq!(reply.status, status);
     }
-    scene.cannot_write(&lenient).await;
+    fixture.cannot_write(&lenient).await;
 }
 
 #[tokio::test]
 async fn audit_blocks_nothing_and_reports_rules_that_suffice() {
-    let scene = Scene::shared().await;
-    let _leader = scene.leader(&[]).await;
+    let fixture = Fixture::shared().await;
+    let _leader = fixture.leader(&[]).await;
     let work = async |api: lab::http::Api| {
         api.post(TOKEN_REVIEWS, &review()).await.ok();
-        scene.create(&api, "cm").await.ok();
-        api.delete(&format!("{}/cm", scene.config_maps())).await.ok();
+        fixture.create(&api, "cm").await.ok();
+        api.delete(&format!("{}/cm", fixture.config_maps())).await.ok();
     };
 
-    let audited = scene.standby(&["--audit"]).await;
+    let audited = fixture.standby(&["--audit"]).await;
     work(audited.api()).await;
     let page = audited.leader().await;
     let rules: Vec<String> = serde_json::from_value(page["neededRules"].clone()).unwrap();
@@ -54,5 +54,5 @@ async fn audit_blocks_nothing_and_reports_rules_that_suffice() {
     assert!(log.contains("NO WRITE IS BLOCKED"));
     assert!(rules.iter().all(|rule| log.contains(&format!("--allow {rule}"))), "{log}");
 
-    work(scene.standby(&["--allow", &rules.join(";")]).await.api()).await;
+    work(fixture.standby(&["--allow", &rules.join(";")]).await.api()).await;
 }

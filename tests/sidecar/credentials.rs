@@ -9,7 +9,7 @@ use std::{
 use base64::prelude::*;
 use hyper_util::rt::TokioIo;
 use lab::{
-    Ca, Cluster, Fault, Scene, Sidecar, User,
+    Ca, Cluster, Fault, Fixture, Sidecar, User,
     http::Api,
     mock::{
         Mock, {self},
@@ -36,12 +36,12 @@ async fn becomes(sidecar: &Sidecar, name: &str) {
 }
 
 /// Starts a sidecar whose kubeconfig has `auth` for its user, and `cluster` merged into its cluster.
-async fn start(scene: &Scene<'_>, auth: Value, cluster: Value) -> Sidecar {
+async fn start(fixture: &Fixture<'_>, auth: Value, cluster: Value) -> Sidecar {
     let user = User { name: String::new(), auth };
-    let mut kubeconfig = scene.cluster.kubeconfig_json(&user, scene.cluster.address());
+    let mut kubeconfig = fixture.cluster.kubeconfig_json(&user, fixture.cluster.address());
     json_patch::merge(&mut kubeconfig["clusters"][0]["cluster"], &cluster);
-    let path = scene.cluster.sandbox.write(unique("config"), kubeconfig.to_string());
-    scene.sidecar_with(&path, REVIEWS).await
+    let path = fixture.cluster.sandbox.write(unique("config"), kubeconfig.to_string());
+    fixture.sidecar_with(&path, REVIEWS).await
 }
 
 fn token(user: &User) -> &str {
@@ -50,18 +50,18 @@ fn token(user: &User) -> &str {
 
 #[tokio::test]
 async fn only_the_local_token_borrows_the_sidecars_certificate() {
-    let scene = Scene::shared().await;
-    let account = scene.cluster.service_account(&scene.namespace, "caller").await;
-    let sidecar = scene.leader(REVIEWS).await;
+    let fixture = Fixture::shared().await;
+    let account = fixture.cluster.service_account(&fixture.namespace, "caller").await;
+    let sidecar = fixture.leader(REVIEWS).await;
     for api in [sidecar.api(), sidecar.api().http1()] {
-        assert_eq!(whoami(&api).await, scene.user.name);
+        assert_eq!(whoami(&api).await, fixture.user.name);
         assert_eq!(whoami(&api.with_token(Some(token(&account)))).await, account.name);
         assert!(whoami(&api.with_token(None)).await.contains("system:anonymous"));
         assert_eq!(api.with_token(Some("guess")).get("/api").await.status, 401);
-        let watch = format!("{}?watch=true", scene.config_maps());
+        let watch = format!("{}?watch=true", fixture.config_maps());
         assert_eq!(api.with_token(None).upgrade("GET", &watch, "websocket").await.status(), 403);
         until("a stranger's write is refused upstream", async || {
-            scene.create(&api.with_token(None), "stranger").await.status == 403
+            fixture.create(&api.with_token(None), "stranger").await.status == 403
         })
         .await;
     }
@@ -77,21 +77,22 @@ async fn only_the_local_token_borrows_the_sidecars_certificate() {
 
 #[tokio::test]
 async fn kubectl_works_through_the_generated_kubeconfig_across_a_restart() {
-    let scene = Scene::shared().await;
-    let (cluster, leader) = (scene.cluster, scene.leader(&["--identity=first"]).await);
+    let fixture = Fixture::shared().await;
+    let (cluster, leader) = (fixture.cluster, fixture.leader(&["--identity=first"]).await);
     let mode =
         |name| fs::metadata(leader.state_dir.join(name)).unwrap().permissions().mode() & 0o777;
     assert_eq!(["kubeconfig", "state.json", "ca.crt"].map(mode), [0o600, 0o600, 0o644]);
     let kubeconfig = cluster.sandbox.write(unique("copy"), fs::read(leader.kubeconfig()).unwrap());
-    let create = ["create", "configmap", "made", "--namespace", &scene.namespace];
+    let create = ["create", "configmap", "made", "--namespace", &fixture.namespace];
     let output = cluster.kubectl(&kubeconfig, &create).await;
-    assert!(output.status.success() && scene.exists("made").await, "{output:?}");
+    assert!(output.status.success() && fixture.exists("made").await, "{output:?}");
 
     leader.process.kill();
-    scene.edit_lease(json!({"holderIdentity": "rival", "leaseDurationSeconds": 3600})).await;
+    fixture.edit_lease(json!({"holderIdentity": "rival", "leaseDurationSeconds": 3600})).await;
     leader.process.restart();
     leader.ready().await;
-    let output = cluster.kubectl(&kubeconfig, &["get", "configmaps", "-n", &scene.namespace]).await;
+    let output =
+        cluster.kubectl(&kubeconfig, &["get", "configmaps", "-n", &fixture.namespace]).await;
     assert!(String::from_utf8_lossy(&output.stdout).contains("made"), "{output:?}");
     let output = cluster.kubectl(&kubeconfig, &create).await;
     assert!(
@@ -102,12 +103,12 @@ async fn kubectl_works_through_the_generated_kubeconfig_across_a_restart() {
 
 #[tokio::test]
 async fn a_token_swapped_by_symlink_in_mid_outage_is_used_by_the_election() {
-    let scene = Scene::shared().await;
-    let (cluster, link) = (scene.cluster, scene.cluster.link());
+    let fixture = Fixture::shared().await;
+    let (cluster, link) = (fixture.cluster, fixture.cluster.link());
     let rule = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "create", "update"]}]);
     let current = cluster.sandbox.path(unique("token"));
     let swap_to = async |name| {
-        let account = cluster.service_account(&scene.namespace, name).await;
+        let account = cluster.service_account(&fixture.namespace, name).await;
         cluster.grant(&account.name, rule.clone()).await;
         let file = cluster.sandbox.write(unique("token"), format!("{}\r\n", token(&account)));
         let draft = cluster.sandbox.path(unique("link"));
@@ -117,7 +118,7 @@ async fn a_token_swapped_by_symlink_in_mid_outage_is_used_by_the_election() {
     };
     swap_to("old").await;
     let server = json!({"server": format!("https://{}", link.address())});
-    let sidecar = start(&scene, json!({"tokenFile": current}), server).await;
+    let sidecar = start(&fixture, json!({"tokenFile": current}), server).await;
     sidecar.reaches("leading").await;
 
     link.set(Fault::Refuse);
@@ -134,7 +135,7 @@ async fn a_token_swapped_by_symlink_in_mid_outage_is_used_by_the_election() {
 #[tokio::test]
 async fn a_new_client_certificate_and_a_new_cluster_ca_are_picked_up() {
     let cluster = Cluster::start().await;
-    let (scene, sandbox) = (Scene::on(&cluster).await, &cluster.sandbox);
+    let (fixture, sandbox) = (Fixture::on(&cluster).await, &cluster.sandbox);
     let issue = |name| {
         let pem = cluster.ca.issue(name, Some("system:masters"), &[]);
         sandbox.write("client.pem", pem.cert + &pem.key);
@@ -144,7 +145,7 @@ async fn a_new_client_certificate_and_a_new_cluster_ca_are_picked_up() {
     // The paths are relative to the kubeconfig.
     let auth = json!({"client-certificate": "client.pem", "client-key": "client.pem"});
     let trust = json!({"certificate-authority-data": null, "certificate-authority": "trusted.crt"});
-    let sidecar = start(&scene, auth, trust).await;
+    let sidecar = start(&fixture, auth, trust).await;
     sidecar.reaches("leading").await;
     becomes(&sidecar, "old").await;
 
@@ -165,13 +166,13 @@ async fn a_new_client_certificate_and_a_new_cluster_ca_are_picked_up() {
     })
     .await;
     sandbox.write("trusted.crt", &next_ca.pem.cert);
-    scene.can_write(&sidecar).await;
+    fixture.can_write(&sidecar).await;
 }
 
 #[tokio::test]
 async fn an_exec_plugin_gives_tokens_and_certificates_and_runs_again_when_they_fail() {
-    let scene = Scene::shared().await;
-    let cluster = scene.cluster;
+    let fixture = Fixture::shared().await;
+    let cluster = fixture.cluster;
     let (file, version) = (unique("credential"), "client.authentication.k8s.io/v1");
     let answer = |status| {
         let credential = json!({"apiVersion": version, "kind": "ExecCredential", "status": status});
@@ -185,7 +186,7 @@ async fn an_exec_plugin_gives_tokens_and_certificates_and_runs_again_when_they_f
         "apiVersion": version, "command": "sh", "args": ["-c", script], "provideClusterInfo": true,
         "env": [{"name": "ANSWER", "value": path}], "interactiveMode": "Never",
     });
-    let sidecar = start(&scene, json!({"exec": exec}), json!({})).await;
+    let sidecar = start(&fixture, json!({"exec": exec}), json!({})).await;
     assert_eq!(whoami(&sidecar.api()).await, "admin");
 
     answer(json!({"token": "revoked, and good for ever"}));
@@ -198,33 +199,33 @@ async fn an_exec_plugin_gives_tokens_and_certificates_and_runs_again_when_they_f
 
 #[tokio::test]
 async fn the_kubeconfigs_tls_settings_and_impersonation_are_obeyed() {
-    let scene = Scene::shared().await;
-    let admin = || scene.cluster.admin().auth;
-    let by_name = format!("https://localhost:{}", scene.cluster.address().port());
+    let fixture = Fixture::shared().await;
+    let admin = || fixture.cluster.admin().auth;
+    let by_name = format!("https://localhost:{}", fixture.cluster.address().port());
     let other_ca = BASE64_STANDARD.encode(Ca::generate().pem.cert);
     for cluster in [json!({"server": by_name}), json!({"certificate-authority-data": other_ca})] {
-        let sidecar = start(&scene, admin(), cluster).await;
+        let sidecar = start(&fixture, admin(), cluster).await;
         assert!(whoami(&sidecar.api()).await.contains("invalid peer certificate"));
     }
     for cluster in [
         json!({"server": by_name, "tls-server-name": "kubernetes"}),
         json!({"certificate-authority-data": null, "insecure-skip-tls-verify": true}),
     ] {
-        assert_eq!(whoami(&start(&scene, admin(), cluster).await.api()).await, "admin");
+        assert_eq!(whoami(&start(&fixture, admin(), cluster).await.api()).await, "admin");
     }
     let disguised =
-        json!({"token": scene.cluster.admin_token, "as": "someone", "as-groups": ["a"]});
-    assert_eq!(whoami(&start(&scene, disguised, json!({})).await.api()).await, "someone");
+        json!({"token": fixture.cluster.admin_token, "as": "someone", "as-groups": ["a"]});
+    assert_eq!(whoami(&start(&fixture, disguised, json!({})).await.api()).await, "someone");
 }
 
 #[tokio::test]
 async fn the_upstream_is_reached_through_a_proxy_url() {
-    let scene = Scene::shared().await;
-    let (cluster, apiserver) = (scene.cluster, scene.cluster.address());
+    let fixture = Fixture::shared().await;
+    let (cluster, apiserver) = (fixture.cluster, fixture.cluster.address());
     // Only the proxies know where this is.
     let through = async |proxy_url: String| {
         let settings = json!({"server": "https://127.0.0.1:1", "proxy-url": proxy_url});
-        whoami(&start(&scene, cluster.admin().auth, settings).await.api()).await
+        whoami(&start(&fixture, cluster.admin().auth, settings).await.api()).await
     };
 
     let cert = cluster.ca.issue("proxy", None, &["127.0.0.1"]);
@@ -263,8 +264,8 @@ async fn the_upstream_is_reached_through_a_proxy_url() {
 
 #[tokio::test]
 async fn kubeconfigs_load_as_people_have_them() {
-    let scene = Scene::shared().await;
-    let (cluster, sandbox) = (scene.cluster, &scene.cluster.sandbox);
+    let fixture = Fixture::shared().await;
+    let (cluster, sandbox) = (fixture.cluster, &fixture.cluster.sandbox);
     let folder = unique("with space");
     let file = |name: &str, text: String| sandbox.write(format!("{folder}/{name}"), text);
     file("pki/ca.crt", cluster.ca.pem.cert.replace('\n', "\r\n"));
@@ -281,7 +282,7 @@ async fn kubeconfigs_load_as_people_have_them() {
     let mut command = sandbox.command(lab::writegate());
     command.env("KUBECONFIG", std::env::join_paths(paths).unwrap());
     command
-        .env("WRITEGATE_LEASE", scene.lease_name())
+        .env("WRITEGATE_LEASE", fixture.lease_name())
         .env("WRITEGATE_ALLOW", "events;reviews")
         .arg("proxy");
     let sidecar = Sidecar::launch(sandbox, command).await;

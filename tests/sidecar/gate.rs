@@ -1,39 +1,39 @@
 //! What a write gets in each state, and how that shows from outside.
 
-use lab::{Fault, REJECTIONS, RENEW_DEADLINE, Scene, holds_for, http, until, within};
+use lab::{Fault, Fixture, REJECTIONS, RENEW_DEADLINE, holds_for, http, until, within};
 use serde_json::{Value, json};
 
 #[tokio::test]
 async fn a_standby_reads_but_does_not_write() {
-    let scene = Scene::shared().await;
-    let _leader = scene.leader(&["--identity=the \"leader\"\n"]).await;
-    let standby = scene.standby(&[]).await;
+    let fixture = Fixture::shared().await;
+    let _leader = fixture.leader(&["--identity=the \"leader\"\n"]).await;
+    let standby = fixture.standby(&[]).await;
 
-    let rejection = scene.cannot_write(&standby).await;
+    let rejection = fixture.cannot_write(&standby).await;
     let status = rejection.json();
     assert_eq!(rejection.header("retry-after"), None);
     assert_eq!((&status["kind"], &status["code"]), (&json!("Status"), &json!(503)));
     assert_eq!(status["reason"], "ServiceUnavailable");
     assert_eq!(status["details"]["causes"][0]["reason"], "WriteGateClosed");
-    let names = format!("Lease {}, state standby, holder the \"leader\"\n", scene.lease_name());
+    let names = format!("Lease {}, state standby, holder the \"leader\"\n", fixture.lease_name());
     assert!(status["message"].as_str().unwrap().contains(&names), "{status}");
 
     for api in [standby.api(), standby.api().http1()] {
-        assert_eq!(api.get(&scene.config_maps()).await.ok()["kind"], "ConfigMapList");
+        assert_eq!(api.get(&fixture.config_maps()).await.ok()["kind"], "ConfigMapList");
         for method in ["HEAD", "OPTIONS", "TRACE"] {
-            let direct = scene.api.call(method, "/version", &Value::Null).await;
+            let direct = fixture.api.call(method, "/version", &Value::Null).await;
             assert_eq!(api.call(method, "/version", &Value::Null).await.status, direct.status);
         }
         let large = json!({"data": "x".repeat(2 << 20)});
         for method in ["PUT", "PATCH", "DELETE", "PURGE"] {
             assert!(
-                api.call(method, &scene.config_maps(), &large).await.is_rejection(),
+                api.call(method, &fixture.config_maps(), &large).await.is_rejection(),
                 "{method}"
             );
         }
     }
     for (method, count) in [("POST", 1.0), ("PUT", 2.0), ("other", 2.0), ("GET", 0.0)] {
-        let series = format!("{REJECTIONS}{{method=\"{method}\",name=\"{}\"}}", scene.name);
+        let series = format!("{REJECTIONS}{{method=\"{method}\",name=\"{}\"}}", fixture.name);
         assert_eq!(standby.metric(&series).await, count);
     }
     let log = standby.process.log();
@@ -43,22 +43,22 @@ async fn a_standby_reads_but_does_not_write() {
 
 #[tokio::test]
 async fn closing_cuts_the_write_in_flight_and_reopening_lets_the_next_pass() {
-    let scene = Scene::shared().await;
-    let leader = scene.leader(&["--log-format=json"]).await;
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&["--log-format=json"]).await;
     let api = leader.api();
-    until("a write passes", async || scene.create(&api, "before").await.status != 503).await;
+    until("a write passes", async || fixture.create(&api, "before").await.status != 503).await;
 
     leader.link.partition();
-    let cut = scene.create(&api, "in-flight").await;
+    let cut = fixture.create(&api, "in-flight").await;
     assert_eq!((cut.status, cut.header("retry-after")), (504, None), "{cut:?}");
     assert!(cut.text().contains("the gate closed"), "{cut:?}");
-    assert_eq!(scene.cannot_write(&leader).await.header("retry-after"), Some("1"));
+    assert_eq!(fixture.cannot_write(&leader).await.header("retry-after"), Some("1"));
 
     leader.link.heal();
-    scene.can_write(&leader).await;
-    holds_for(RENEW_DEADLINE / 2, "it is not resent", async || !scene.exists("in-flight").await)
+    fixture.can_write(&leader).await;
+    holds_for(RENEW_DEADLINE / 2, "it is not resent", async || !fixture.exists("in-flight").await)
         .await;
-    assert!(scene.exists("before").await);
+    assert!(fixture.exists("before").await);
     assert_eq!(leader.metric("writegate_writes_cut_total").await, 1.0);
 
     let log = leader.process.log();
@@ -71,22 +71,22 @@ async fn closing_cuts_the_write_in_flight_and_reopening_lets_the_next_pass() {
 
 #[tokio::test]
 async fn a_write_that_never_left_is_invited_to_retry() {
-    let scene = Scene::shared().await;
+    let fixture = Fixture::shared().await;
     let timings = ["--leader-elect-lease-duration=2h", "--leader-elect-renew-deadline=1h"];
-    let leader = scene.leader(&timings).await;
+    let leader = fixture.leader(&timings).await;
     leader.link.set(Fault::Refuse);
-    let reply = scene.create(&leader.api(), "unsent").await;
+    let reply = fixture.create(&leader.api(), "unsent").await;
     assert_eq!((reply.status, reply.header("retry-after")), (503, Some("1")));
     assert!(!reply.is_rejection());
 }
 
 #[tokio::test]
 async fn the_page_the_metrics_and_the_status_command_agree() {
-    let scene = Scene::shared().await;
-    let leader = scene.leader(&["--identity=me"]).await;
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&["--identity=me"]).await;
     let admin = leader.admin();
     let status = || {
-        let mut command = scene.cluster.sandbox.command(lab::writegate());
+        let mut command = fixture.cluster.sandbox.command(lab::writegate());
         command
             .env("PATH", "")
             .args(["status", "--admin-listen", &admin.to_string()])
@@ -106,7 +106,7 @@ async fn the_page_the_metrics_and_the_status_command_agree() {
     );
     assert!(closed.json()["reason"].is_string());
     assert_eq!(leader.metric("leader_election_master_status").await, 0.0);
-    let state = format!("writegate_state{{name=\"{}\",state=\"recovering\"}}", scene.name);
+    let state = format!("writegate_state{{name=\"{}\",state=\"recovering\"}}", fixture.name);
     assert_eq!(leader.metric(&state).await, 1.0);
     let shown = String::from_utf8(status().stdout).unwrap();
     assert!(shown.contains("State:     recovering (the gate is closed)\n"), "{shown}");
@@ -128,10 +128,10 @@ async fn the_page_the_metrics_and_the_status_command_agree() {
 
 #[tokio::test]
 async fn node_status_is_neither_held_nor_invited_and_settles_after_a_recovery() {
-    let scene = Scene::shared().await;
-    let node = format!("/api/v1/nodes/{}", scene.namespace);
-    scene.api.post("/api/v1/nodes", &json!({"metadata": {"name": scene.namespace}})).await.ok();
-    let leader = scene.leader(&["--pause-writes", "--node-status-settle=8s"]).await;
+    let fixture = Fixture::shared().await;
+    let node = format!("/api/v1/nodes/{}", fixture.namespace);
+    fixture.api.post("/api/v1/nodes", &json!({"metadata": {"name": fixture.namespace}})).await.ok();
+    let leader = fixture.leader(&["--pause-writes", "--node-status-settle=8s"]).await;
     let (api, status) = (leader.api(), format!("{node}/status"));
     let verdict = json!({"status": {"phase": "Running"}});
     let is_refused = async || {

@@ -3,78 +3,80 @@
 use std::time::Duration;
 
 use lab::{
-    LEASE_DURATION, RETRY_PERIOD, Replica, Scene, holds_for,
+    Fixture, LEASE_DURATION, RETRY_PERIOD, Replica, holds_for,
     http::{Api, Reply},
     unique, until,
 };
 use serde_json::{Value, json};
 
 /// A Lease as a controller writes it.
-fn bid(scene: &Scene<'_>, identity: &str, seconds: u32) -> Value {
+fn bid(fixture: &Fixture<'_>, identity: &str, seconds: u32) -> Value {
     json!({
-        "metadata": {"name": scene.name, "labels": {"app": "mine"}},
+        "metadata": {"name": fixture.name, "labels": {"app": "mine"}},
         "spec": {"holderIdentity": identity, "leaseDurationSeconds": seconds},
     })
 }
 
-async fn renew(scene: &Scene<'_>, api: &Api, identity: &str) -> Reply {
-    api.put(&scene.lease_path(), &bid(scene, identity, 600)).await
+async fn renew(fixture: &Fixture<'_>, api: &Api, identity: &str) -> Reply {
+    api.put(&fixture.lease_path(), &bid(fixture, identity, 600)).await
 }
 
-async fn until_free(scene: &Scene<'_>, api: &Api) {
+async fn until_free(fixture: &Fixture<'_>, api: &Api) {
     until("the Lease looks free", async || {
-        api.get(&scene.lease_path()).await.ok()["spec"]["holderIdentity"].is_null()
+        api.get(&fixture.lease_path()).await.ok()["spec"]["holderIdentity"].is_null()
     })
     .await;
 }
 
-async fn win(scene: &Scene<'_>, api: &Api, identity: &str, seconds: u32) {
-    let lease = bid(scene, identity, seconds);
-    until("the claim succeeds", async || api.put(&scene.lease_path(), &lease).await.status == 200)
-        .await;
+async fn win(fixture: &Fixture<'_>, api: &Api, identity: &str, seconds: u32) {
+    let lease = bid(fixture, identity, seconds);
+    until("the claim succeeds", async || {
+        api.put(&fixture.lease_path(), &lease).await.status == 200
+    })
+    .await;
 }
 
-async fn leading(scene: &Scene<'_>, args: &[&str]) -> (Replica, Api) {
-    let host = scene.host(args).await;
+async fn leading(fixture: &Fixture<'_>, args: &[&str]) -> (Replica, Api) {
+    let host = fixture.controller_sidecar(args).await;
     let api = host.api();
-    win(scene, &api, "controller", 600).await;
+    win(fixture, &api, "controller", 600).await;
     (host, api)
 }
 
 #[tokio::test]
 async fn the_sidecar_campaigns_only_when_the_controller_does_and_in_its_name() {
-    let scene = Scene::shared().await;
-    let host = scene.host(&[]).await;
+    let fixture = Fixture::shared().await;
+    let host = fixture.controller_sidecar(&[]).await;
     let api = host.api();
-    until_free(&scene, &api).await;
-    let dry_run = format!("{}?dryRun=All", scene.lease_path());
-    api.put(&dry_run, &bid(&scene, "controller", 600)).await.ok();
+    until_free(&fixture, &api).await;
+    let dry_run = format!("{}?dryRun=All", fixture.lease_path());
+    api.put(&dry_run, &bid(&fixture, "controller", 600)).await.ok();
     holds_for(3 * RETRY_PERIOD, "there is no Lease", async || {
-        scene.api.get(&scene.lease_path()).await.status == 404
+        fixture.api.get(&fixture.lease_path()).await.status == 404
     })
     .await;
 
     // A create has the name in its body, and only that name is answered here.
     let other = json!({"metadata": {"name": "other"}});
-    assert!(api.post(&scene.leases(), &other).await.is_rejection());
-    let lease = bid(&scene, "controller", 600);
-    until("it is created", async || api.post(&scene.leases(), &lease).await.status == 201).await;
-    let real = scene.lease().await;
+    assert!(api.post(&fixture.leases(), &other).await.is_rejection());
+    let lease = bid(&fixture, "controller", 600);
+    until("it is created", async || api.post(&fixture.leases(), &lease).await.status == 201).await;
+    let real = fixture.lease().await;
     assert_eq!(real["spec"]["holderIdentity"], "controller");
     assert_eq!(real["spec"]["leaseDurationSeconds"], LEASE_DURATION.as_secs());
     assert_eq!(real["metadata"]["labels"], json!({"app": "mine"}));
-    until("the other is created", async || api.post(&scene.leases(), &other).await.status == 201)
+    until("the other is created", async || api.post(&fixture.leases(), &other).await.status == 201)
         .await;
-    assert_eq!(api.get(&scene.leases()).await.ok()["items"].as_array().unwrap().len(), 2);
+    assert_eq!(api.get(&fixture.leases()).await.ok()["items"].as_array().unwrap().len(), 2);
 }
 
 #[tokio::test]
 async fn a_standby_sees_the_lease_held_and_cannot_claim_or_release_it() {
-    let scene = Scene::shared().await;
-    let _leader = scene.leader(&["--identity=rival"]).await;
-    let host = scene.host(&[]).await;
+    let fixture = Fixture::shared().await;
+    let _leader = fixture.leader(&["--identity=rival"]).await;
+    let host = fixture.controller_sidecar(&[]).await;
     let api = host.api();
-    let shown = async || api.get(&scene.lease_path()).await.ok()["spec"].clone();
+    let shown = async || api.get(&fixture.lease_path()).await.ok()["spec"].clone();
     until("it sees the rival", async || shown().await["holderIdentity"] == "rival").await;
 
     // Even when the sidecar is blind, the Lease must not look as if it were running out.
@@ -82,19 +84,19 @@ async fn a_standby_sees_the_lease_held_and_cannot_claim_or_release_it() {
     let before = shown().await;
     assert_ne!(shown().await["renewTime"], before["renewTime"]);
     for identity in ["controller", "rival", ""] {
-        assert_eq!(renew(&scene, &api, identity).await.status, 409);
+        assert_eq!(renew(&fixture, &api, identity).await.status, 409);
     }
-    let created = api.post(&scene.leases(), &bid(&scene, "controller", 600)).await;
+    let created = api.post(&fixture.leases(), &bid(&fixture, "controller", 600)).await;
     assert_eq!(created.json()["reason"], "AlreadyExists");
-    assert_eq!(scene.holder().await, "rival");
+    assert_eq!(fixture.holder().await, "rival");
 }
 
 #[tokio::test]
 async fn every_kind_of_patch_renews_and_bad_bodies_are_explained() {
-    let scene = Scene::shared().await;
-    let (_host, api) = leading(&scene, &[]).await;
+    let fixture = Fixture::shared().await;
+    let (_host, api) = leading(&fixture, &[]).await;
     let send = async |kind: &str, body: String| {
-        let request = http::Request::patch(scene.lease_path()).header("content-type", kind);
+        let request = http::Request::patch(fixture.lease_path()).header("content-type", kind);
         Reply::read(api.send(request.body(body.into()).unwrap()).await.unwrap()).await.unwrap()
     };
     let time = |second| format!("2030-01-01T00:00:0{second}.000000Z");
@@ -124,144 +126,145 @@ async fn every_kind_of_patch_renews_and_bad_bodies_are_explained() {
     assert_eq!(send("application/json", " ".repeat(1 << 20)).await.status, 413);
     let coordinated = json!({"spec": {"strategy": "OldestEmulationVersion"}}).to_string();
     assert!(send("application/merge-patch+json", coordinated).await.text().contains("coordinated"));
-    assert_eq!(scene.holder().await, "controller");
+    assert_eq!(fixture.holder().await, "controller");
 }
 
 #[tokio::test]
 async fn renewals_pass_while_thousands_of_writes_are_held() {
-    let scene = Scene::shared().await;
-    let (host, api) = leading(&scene, &["--pause-writes"]).await;
+    let fixture = Fixture::shared().await;
+    let (host, api) = leading(&fixture, &["--pause-writes"]).await;
     host.link.partition();
     host.reaches("recovering").await;
     // All on the one connection that the renewals use, and far beyond any usual window.
     let body = json!("x".repeat(4_000));
     let mut held =
-        crate::pause::hold(&host, &api, &scene.config_maps(), 5_000, |_| body.clone()).await;
-    renew(&scene, &api, "controller").await.ok();
+        crate::pause::hold(&host, &api, &fixture.config_maps(), 5_000, |_| body.clone()).await;
+    renew(&fixture, &api, "controller").await.ok();
     held.shutdown().await;
     until("they are dropped", async || host.metric("writegate_writes_held").await == 0.0).await;
-    renew(&scene, &api, "controller").await.ok();
+    renew(&fixture, &api, "controller").await.ok();
 }
 
 #[tokio::test]
 async fn a_release_or_silence_ends_the_term_and_frees_the_real_lease() {
-    let scene = Scene::shared().await;
-    let (host, api) = leading(&scene, &["--leader-elect-lease-duration=1h"]).await;
-    renew(&scene, &api, "").await.ok();
-    scene.cannot_write(&host).await;
-    until("it is released", async || scene.holder().await.is_empty()).await;
+    let fixture = Fixture::shared().await;
+    let (host, api) = leading(&fixture, &["--leader-elect-lease-duration=1h"]).await;
+    renew(&fixture, &api, "").await.ok();
+    fixture.cannot_write(&host).await;
+    until("it is released", async || fixture.holder().await.is_empty()).await;
 
     // This one keeps asking for the Lease, as a program does that neither exits nor campaigns.
-    win(&scene, &api, "idle", 4).await;
+    win(&fixture, &api, "idle", 4).await;
     until("it is released again", async || {
-        api.get(&scene.lease_path()).await.ok();
-        scene.holder().await.is_empty()
+        api.get(&fixture.lease_path()).await.ok();
+        fixture.holder().await.is_empty()
     })
     .await;
     assert_eq!(host.leader().await["lastTermEnded"], "the controller stopped renewing its Lease");
     host.reaches("standby").await;
-    holds_for(3 * RETRY_PERIOD, "nobody campaigns", async || scene.holder().await.is_empty()).await;
+    holds_for(3 * RETRY_PERIOD, "nobody campaigns", async || fixture.holder().await.is_empty())
+        .await;
 }
 
 #[tokio::test]
 async fn a_deposed_identity_is_refused_for_its_duration_from_its_next_call() {
     const DECLARED: Duration = Duration::from_secs(4);
-    let scene = Scene::shared().await;
-    let host = scene.host(&[]).await;
+    let fixture = Fixture::shared().await;
+    let host = fixture.controller_sidecar(&[]).await;
     let api = host.api();
-    win(&scene, &api, "deposed", DECLARED.as_secs() as u32).await;
-    scene.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 3})).await;
-    until_free(&scene, &api).await;
+    win(&fixture, &api, "deposed", DECLARED.as_secs() as u32).await;
+    fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 3})).await;
+    until_free(&fixture, &api).await;
 
     // It was frozen all this while, and the sidecar has restarted too.
     host.process.restart();
     host.ready().await;
-    holds_for(DECLARED, "the Lease is free", async || scene.holder().await.is_empty()).await;
+    holds_for(DECLARED, "the Lease is free", async || fixture.holder().await.is_empty()).await;
     let first_call = std::time::Instant::now();
-    win(&scene, &host.api(), "deposed", 600).await;
+    win(&fixture, &host.api(), "deposed", 600).await;
     assert!(first_call.elapsed() >= DECLARED);
 }
 
 #[tokio::test]
 async fn a_restarted_sidecar_starts_closed_and_resumes_only_an_unchanged_term() {
-    let scene = Scene::shared().await;
-    let (host, api) = leading(&scene, &[]).await;
-    let term = scene.term().await;
+    let fixture = Fixture::shared().await;
+    let (host, api) = leading(&fixture, &[]).await;
+    let term = fixture.term().await;
     host.process.terminate();
     assert!(host.process.exited().await.success());
     host.process.restart();
     host.ready().await;
-    scene.cannot_write(&host).await;
-    renew(&scene, &api, "controller").await.ok();
-    scene.can_write(&host).await;
-    assert_eq!(scene.term().await, term);
+    fixture.cannot_write(&host).await;
+    renew(&fixture, &api, "controller").await.ok();
+    fixture.can_write(&host).await;
+    assert_eq!(fixture.term().await, term);
 
     host.process.kill();
-    scene.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 3})).await;
+    fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 3})).await;
     host.process.restart();
     host.ready().await;
-    until("renewals fail", async || renew(&scene, &api, "controller").await.status == 409).await;
-    assert_eq!(scene.holder().await, "");
+    until("renewals fail", async || renew(&fixture, &api, "controller").await.status == 409).await;
+    assert_eq!(fixture.holder().await, "");
     assert!(!host.process.log().rsplit("serving").next().unwrap().contains("state=leading"));
 }
 
 #[tokio::test]
 async fn a_restarted_sidecar_does_not_release_over_writes_that_it_has_forgotten() {
-    let scene = Scene::shared().await;
-    let (host, api) = leading(&scene, &[]).await;
+    let fixture = Fixture::shared().await;
+    let (host, api) = leading(&fixture, &[]).await;
     host.process.restart();
     host.ready().await;
-    renew(&scene, &api.http1(), "controller").await.ok();
+    renew(&fixture, &api.http1(), "controller").await.ok();
     host.reaches("leading").await;
-    renew(&scene, &api.http1(), "").await.ok();
+    renew(&fixture, &api.http1(), "").await.ok();
     host.process.logged("leaving the Lease to expire").await;
-    assert_eq!(scene.holder().await, "controller");
+    assert_eq!(fixture.holder().await, "controller");
 }
 
 #[tokio::test]
 async fn a_sidecar_that_stops_before_its_controller_lets_writes_finish_and_keeps_the_lease() {
-    let scene = Scene::shared().await;
+    let fixture = Fixture::shared().await;
     let patient = ["--leader-elect-lease-duration=60s", "--leader-elect-renew-deadline=40s"];
-    let host = scene.host(&patient).await;
+    let host = fixture.controller_sidecar(&patient).await;
     // A client that hangs up after every call is not gone for that.
-    win(&scene, &host.api().http1(), "controller", 600).await;
-    crate::election::finishes_its_write_on_sigterm(&scene, &host).await;
-    assert_eq!(scene.holder().await, "controller");
+    win(&fixture, &host.api().http1(), "controller", 600).await;
+    crate::election::finishes_its_write_on_sigterm(&fixture, &host).await;
+    assert_eq!(fixture.holder().await, "controller");
 }
 
 #[tokio::test]
 async fn strangers_cannot_campaign_with_the_sidecars_credentials() {
-    let scene = Scene::shared().await;
-    let (cluster, host) = (scene.cluster, scene.host(&[]).await);
-    until_free(&scene, &host.api()).await;
-    let account = cluster.service_account(&scene.namespace, "controller").await;
+    let fixture = Fixture::shared().await;
+    let (cluster, host) = (fixture.cluster, fixture.controller_sidecar(&[]).await);
+    until_free(&fixture, &host.api()).await;
+    let account = cluster.service_account(&fixture.namespace, "controller").await;
     let token = account.auth["token"].as_str();
     let caller = |token| host.api().http1().with_token(token);
     for (token, status) in [(None, 401), (Some("guess"), 401), (token, 403)] {
-        assert_eq!(renew(&scene, &caller(token), "stranger").await.status, status);
+        assert_eq!(renew(&fixture, &caller(token), "stranger").await.status, status);
     }
-    assert_eq!(scene.api.get(&scene.lease_path()).await.status, 404);
+    assert_eq!(fixture.api.get(&fixture.lease_path()).await.status, 404);
 
     let rule = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["update"]}]);
     cluster.grant(&account.name, rule).await;
-    win(&scene, &caller(token), "controller", 600).await;
+    win(&fixture, &caller(token), "controller", 600).await;
     host.link.partition();
-    renew(&scene, &caller(token), "controller").await.ok();
+    renew(&fixture, &caller(token), "controller").await.ok();
 }
 
 #[tokio::test]
 async fn it_warns_of_no_traffic_and_of_an_election_on_another_lease() {
-    let scene = Scene::shared().await;
-    let host = scene.host(&["--leader-elect-lease-duration=4s"]).await;
+    let fixture = Fixture::shared().await;
+    let host = fixture.controller_sidecar(&["--leader-elect-lease-duration=4s"]).await;
     let warnings = async || host.leader().await["warnings"].to_string();
     host.process.logged("no traffic has arrived from the controller").await;
     assert!(warnings().await.contains("no traffic"));
 
     let other = unique("other");
     for _ in 0..3 {
-        host.api().get(&format!("{}/{other}", scene.leases())).await;
+        host.api().get(&format!("{}/{other}", fixture.leases())).await;
     }
-    let named = format!("--controller-lease {}/{other}", scene.namespace);
+    let named = format!("--controller-lease {}/{other}", fixture.namespace);
     host.process.logged(&named).await;
     assert!(warnings().await.contains(&named) && !warnings().await.contains("no traffic"));
 }

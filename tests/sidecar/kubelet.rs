@@ -1,38 +1,38 @@
 //! `writegate kubelet-proxy`, call by call. The real kubelet is in `tests/heartbeats`.
 
 use base64::prelude::*;
-use lab::{Scene, Sidecar, User};
+use lab::{Fixture, Sidecar, User};
 use serde_json::json;
 
 const OFF: [&str; 2] =
     ["--enable-node-lease=false", "--feature-gates=ExternalNodeLivenessDetection=true"];
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
-fn command(scene: &Scene<'_>, args: &[&str]) -> std::process::Command {
-    let cluster = scene.cluster;
+fn command(fixture: &Fixture<'_>, args: &[&str]) -> std::process::Command {
+    let cluster = fixture.cluster;
     let mut command = cluster.sandbox.command(lab::writegate());
-    command.args(["kubelet-proxy", "--node-name", &scene.namespace]).args(args);
-    command.arg("--kubeconfig").arg(cluster.kubeconfig(&scene.user, cluster.address()));
+    command.args(["kubelet-proxy", "--node-name", &fixture.namespace]).args(args);
+    command.arg("--kubeconfig").arg(cluster.kubeconfig(&fixture.user, cluster.address()));
     command
 }
 
 #[tokio::test]
 async fn only_this_nodes_lease_is_absorbed_and_only_when_asked() {
-    let scene = Scene::shared().await;
-    let refused = command(&scene, &OFF[..1]).output().unwrap();
+    let fixture = Fixture::shared().await;
+    let refused = command(&fixture, &OFF[..1]).output().unwrap();
     assert!(!refused.status.success() && String::from_utf8_lossy(&refused.stderr).contains(OFF[1]));
 
-    let (node, other) = (&scene.namespace, &lab::unique("other"));
+    let (node, other) = (&fixture.namespace, &lab::unique("other"));
     for (args, name, absorbed) in
         [(&OFF[..], node, true), (&OFF[..], other, false), (&OFF[1..], node, false)]
     {
-        let proxy = Sidecar::launch(&scene.cluster.sandbox, command(&scene, args)).await;
+        let proxy = Sidecar::launch(&fixture.cluster.sandbox, command(&fixture, args)).await;
         let lease = json!({"metadata": {"name": name}, "spec": {"holderIdentity": name}});
         proxy.api().post(LEASES, &lease).await.ok();
         let path = format!("{LEASES}/{name}");
         let stored = proxy.api().get(&path).await.ok();
         assert_eq!(proxy.api().put(&path, &stored).await.ok()["spec"], lease["spec"]);
-        assert_eq!(scene.api.get(&path).await.status, if absorbed { 404 } else { 200 });
+        assert_eq!(fixture.api.get(&path).await.status, if absorbed { 404 } else { 200 });
         let count = proxy.metric("writegate_node_heartbeats_absorbed_total").await;
         assert_eq!(count, if absorbed { 2.0 } else { 0.0 });
     }
@@ -40,9 +40,9 @@ async fn only_this_nodes_lease_is_absorbed_and_only_when_asked() {
 
 #[tokio::test]
 async fn a_client_certificate_counts_only_if_it_is_the_proxys_own() {
-    let scene = Scene::shared().await;
-    let cluster = scene.cluster;
-    let proxy = Sidecar::launch(&cluster.sandbox, command(&scene, &[])).await;
+    let fixture = Fixture::shared().await;
+    let cluster = fixture.cluster;
+    let proxy = Sidecar::launch(&cluster.sandbox, command(&fixture, &[])).await;
     let whoami = async |user: &User| {
         let mut kubeconfig = cluster.kubeconfig_json(user, proxy.address());
         let ca = BASE64_STANDARD.encode(std::fs::read(proxy.state_dir.join("ca.crt")).unwrap());
@@ -51,6 +51,6 @@ async fn a_client_certificate_counts_only_if_it_is_the_proxys_own() {
         let output = cluster.kubectl(&kubeconfig, &["auth", "whoami"]).await;
         output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
     };
-    assert!(whoami(&scene.user).await.unwrap().contains(&scene.user.name));
-    assert_eq!(whoami(&cluster.user(&scene.user.name)).await, None);
+    assert!(whoami(&fixture.user).await.unwrap().contains(&fixture.user.name));
+    assert_eq!(whoami(&cluster.user(&fixture.user.name)).await, None);
 }

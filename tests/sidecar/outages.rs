@@ -1,14 +1,14 @@
 //! The control plane itself goes away, for longer than the Lease lasts.
 
-use lab::{Cluster, ClusterOptions, LEASE_DURATION, Scene, holds_for, http, until};
+use lab::{Cluster, ClusterOptions, Fixture, LEASE_DURATION, holds_for, http, until};
 use serde_json::json;
 
 #[tokio::test]
 async fn the_leader_keeps_its_term_through_a_frozen_etcd_and_a_killed_apiserver() {
     let cluster = Cluster::start().await;
-    let scene = Scene::on(&cluster).await;
-    let (leader, standby) = (scene.leader(&[]).await, scene.standby(&[]).await);
-    let term = scene.term().await;
+    let fixture = Fixture::on(&cluster).await;
+    let (leader, standby) = (fixture.leader(&[]).await, fixture.standby(&[]).await);
+    let term = fixture.term().await;
 
     let outage = async || {
         leader.reaches("recovering").await;
@@ -19,14 +19,14 @@ async fn the_leader_keeps_its_term_through_a_frozen_etcd_and_a_killed_apiserver(
             {
                 assert_eq!(http::get(replica.admin(), probe).await.unwrap().status, 200);
             }
-            scene.create(&api, "never").await.is_rejection() && standby.is("standby").await
+            fixture.create(&api, "never").await.is_rejection() && standby.is("standby").await
         })
         .await;
     };
     let back = async || {
         cluster.ready().await;
-        scene.can_write(&leader).await;
-        assert_eq!(scene.term().await, term);
+        fixture.can_write(&leader).await;
+        assert_eq!(fixture.term().await, term);
         assert!(standby.is("standby").await);
     };
 
@@ -39,7 +39,7 @@ async fn the_leader_keeps_its_term_through_a_frozen_etcd_and_a_killed_apiserver(
     outage().await;
     cluster.apiserver.restart();
     back().await;
-    assert!(!scene.exists("never").await);
+    assert!(!fixture.exists("never").await);
 }
 
 #[tokio::test]
@@ -50,20 +50,20 @@ async fn a_lease_under_coordinated_election_is_refused() {
     ];
     let cluster =
         Cluster::start_with(ClusterOptions { apiserver_args, ..Default::default() }).await;
-    let scene = Scene::on(&cluster).await;
+    let fixture = Fixture::on(&cluster).await;
     let lease =
-        json!({"metadata": {"name": scene.name}, "spec": {"strategy": "OldestEmulationVersion"}});
-    scene.api.post(&scene.leases(), &lease).await.ok();
+        json!({"metadata": {"name": fixture.name}, "spec": {"strategy": "OldestEmulationVersion"}});
+    fixture.api.post(&fixture.leases(), &lease).await.ok();
 
-    let replica = scene.replica(&[]).await;
+    let replica = fixture.replica(&[]).await;
     replica.process.logged("coordinated leader election").await;
     let reason = replica.leader().await["reason"].clone();
     assert!(reason.as_str().unwrap().contains("not supported"), "{reason}");
     holds_for(LEASE_DURATION / 2, "the Lease is left alone", async || {
-        scene.holder().await.is_empty()
+        fixture.holder().await.is_empty()
     })
     .await;
 
-    scene.edit_lease(json!({"strategy": null})).await;
+    fixture.edit_lease(json!({"strategy": null})).await;
     until("it leads", async || replica.is("leading").await).await;
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lab::{
-    Cluster, Scene, holds_for,
+    Cluster, Fixture, holds_for,
     http::Api,
     netns::{in_namespace, nft},
     until,
@@ -24,13 +24,13 @@ async fn writes_stranded_in_a_partition_never_commit() {
     for (fate, lease) in
         [("closes", patient), ("killed", patient), ("frozen", "--leader-elect-lease-duration=5s")]
     {
-        let scene = Scene::on(&cluster).await;
-        let leader = scene.leader(&[lease]).await;
+        let fixture = Fixture::on(&cluster).await;
+        let leader = fixture.leader(&[lease]).await;
         // The same writes from a client with no sidecar show that this partition does strand them.
         let bare =
             Api::new(leader.link.address(), &cluster.ca.pem.cert, Some(&cluster.admin_token));
-        scene.create(&bare, "warm").await.ok();
-        scene.can_write(&leader).await;
+        fixture.create(&bare, "warm").await.ok();
+        fixture.can_write(&leader).await;
         let before = leader.metric("writegate_requests_total").await;
 
         let port = leader.link.address().port();
@@ -41,7 +41,7 @@ async fn writes_stranded_in_a_partition_never_commit() {
         let mut writes = JoinSet::new();
         for (api, prefix) in [(leader.api(), "stranded"), (bare, "bare")] {
             for i in 0..40 {
-                let (api, path) = (api.clone(), scene.config_maps());
+                let (api, path) = (api.clone(), fixture.config_maps());
                 let body = json!({"metadata": {"name": format!("{prefix}-{i}")}});
                 writes.spawn(async move { api.try_call("POST", &path, &body).await });
             }
@@ -55,14 +55,14 @@ async fn writes_stranded_in_a_partition_never_commit() {
             "killed" => leader.process.kill(),
             _ => {
                 leader.process.freeze();
-                let _successor = scene.leader(&[]).await;
+                let _successor = fixture.leader(&[]).await;
             }
         }
         nft("delete table ip cut");
 
-        until("the bare writes commit", async || scene.exists("bare-39").await).await;
+        until("the bare writes commit", async || fixture.exists("bare-39").await).await;
         holds_for(Duration::from_secs(4), &format!("none commits when it {fate}"), async || {
-            !scene.api.get(&scene.config_maps()).await.text().contains("stranded")
+            !fixture.api.get(&fixture.config_maps()).await.text().contains("stranded")
         })
         .await;
     }

@@ -1,6 +1,6 @@
 //! `--pause-writes`.
 
-use lab::{Replica, Scene, http::Reply, until, within};
+use lab::{Fixture, Replica, http::Reply, until, within};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
@@ -26,8 +26,8 @@ fn named(i: usize) -> Value {
     json!({"metadata": {"name": format!("held-{i}")}})
 }
 
-async fn recovering(scene: &Scene<'_>) -> Replica {
-    let leader = scene.leader(&["--pause-writes", "--on-loss=standby"]).await;
+async fn recovering(fixture: &Fixture<'_>) -> Replica {
+    let leader = fixture.leader(&["--pause-writes", "--on-loss=standby"]).await;
     leader.link.partition();
     leader.reaches("recovering").await;
     leader
@@ -35,9 +35,9 @@ async fn recovering(scene: &Scene<'_>) -> Replica {
 
 #[tokio::test]
 async fn held_writes_go_through_when_the_term_goes_on() {
-    let scene = Scene::shared().await;
-    let leader = recovering(&scene).await;
-    let writes = hold(&leader, &leader.api(), &scene.config_maps(), 20, named).await;
+    let fixture = Fixture::shared().await;
+    let leader = recovering(&fixture).await;
+    let writes = hold(&leader, &leader.api(), &fixture.config_maps(), 20, named).await;
     leader.link.heal();
     for reply in within("they are answered", writes.join_all()).await {
         assert_eq!(reply.status, 201, "{reply:?}");
@@ -47,35 +47,35 @@ async fn held_writes_go_through_when_the_term_goes_on() {
 
 #[tokio::test]
 async fn held_writes_never_cross_into_the_next_term() {
-    let scene = Scene::shared().await;
-    let leader = recovering(&scene).await;
-    let writes = hold(&leader, &leader.api(), &scene.config_maps(), 5, named).await;
-    scene.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 5})).await;
+    let fixture = Fixture::shared().await;
+    let leader = recovering(&fixture).await;
+    let writes = hold(&leader, &leader.api(), &fixture.config_maps(), 5, named).await;
+    fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 5})).await;
     leader.link.heal();
     for reply in within("they are answered", writes.join_all()).await {
         assert!(reply.is_rejection() && reply.header("retry-after").is_none(), "{reply:?}");
     }
-    scene.can_write(&leader).await;
-    assert!(!scene.exists("held-0").await);
+    fixture.can_write(&leader).await;
+    assert!(!fixture.exists("held-0").await);
 }
 
 #[tokio::test]
 async fn a_held_write_is_dropped_when_its_client_gives_up() {
-    let scene = Scene::shared().await;
-    let leader = recovering(&scene).await;
+    let fixture = Fixture::shared().await;
+    let leader = recovering(&fixture).await;
     for api in [leader.api(), leader.api().http1()] {
-        hold(&leader, &api, &scene.config_maps(), 1, named).await.shutdown().await;
+        hold(&leader, &api, &fixture.config_maps(), 1, named).await.shutdown().await;
         until("it is dropped", async || leader.metric("writegate_writes_held").await == 0.0).await;
     }
     leader.link.heal();
-    scene.can_write(&leader).await;
-    assert!(!scene.exists("held-0").await);
+    fixture.can_write(&leader).await;
+    assert!(!fixture.exists("held-0").await);
 }
 
 #[tokio::test]
 async fn past_the_memory_for_held_writes_they_are_rejected() {
-    let scene = Scene::shared().await;
-    let (leader, path) = (recovering(&scene).await, scene.config_maps());
+    let fixture = Fixture::shared().await;
+    let (leader, path) = (recovering(&fixture).await, fixture.config_maps());
     let large = json!("x".repeat(3_000_000));
     let mut held = Vec::new();
     for _ in 0..22 {

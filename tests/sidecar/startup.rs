@@ -2,7 +2,7 @@
 
 use std::{fs, net::TcpListener, sync::Arc};
 
-use lab::{Fault, Port, Sandbox, Scene, Sidecar, until};
+use lab::{Fault, Fixture, Port, Sandbox, Sidecar, until};
 use serde_json::{Value, json};
 
 fn kubeconfig(cluster: Value, user: Value) -> String {
@@ -153,15 +153,15 @@ async fn the_state_folder_is_never_shared_overwritten_or_looped_back_to() {
 /// Format 1, spelt out, so that no later change to the code can change it unnoticed.
 #[tokio::test]
 async fn a_state_folder_of_format_1_opens_whole() {
-    let scene = Scene::shared().await;
-    let host = scene.host(&[]).await;
+    let fixture = Fixture::shared().await;
+    let host = fixture.controller_sidecar(&[]).await;
     host.process.kill();
     let spec = json!({
         "holderIdentity": "old", "leaseDurationSeconds": 3600, "leaseTransitions": 4,
         "acquireTime": "1970-01-01T00:00:01.000002Z",
     });
-    let lease = json!({"metadata": {"name": scene.name}, "spec": spec});
-    let uid = scene.api.post(&scene.leases(), &lease).await.ok()["metadata"]["uid"].clone();
+    let lease = json!({"metadata": {"name": fixture.name}, "spec": spec});
+    let uid = fixture.api.post(&fixture.leases(), &lease).await.ok()["metadata"]["uid"].clone();
     let (ca, token) = (lab::Ca::generate().pem, "t".repeat(40));
     let term = json!({"holder": "old", "transitions": 4, "acquired": 1_000_002});
     for (name, contents) in [
@@ -171,32 +171,33 @@ async fn a_state_folder_of_format_1_opens_whole() {
             json!({"version": 1, "tenure": {"uid": uid, "term": term}, "declaredSeconds": 600, "ended": false}),
         ),
     ] {
-        scene.cluster.sandbox.write(host.state_dir.join(name), contents.to_string());
+        fixture.cluster.sandbox.write(host.state_dir.join(name), contents.to_string());
     }
     host.process.restart();
     host.ready().await;
     let api = lab::http::Api::new(host.address(), &ca.cert, Some(&token));
-    api.put(&scene.lease_path(), &lease).await.ok();
+    api.put(&fixture.lease_path(), &lease).await.ok();
     host.reaches("leading").await;
-    assert_eq!(scene.lease().await["spec"]["leaseTransitions"], 4);
+    assert_eq!(fixture.lease().await["spec"]["leaseTransitions"], 4);
 }
 
 #[tokio::test]
 async fn an_apiserver_that_is_down_is_waited_for_on_ports_of_the_systems_choosing() {
-    let scene = Scene::shared().await;
-    let (cluster, link) = (scene.cluster, scene.cluster.link());
+    let fixture = Fixture::shared().await;
+    let (cluster, link) = (fixture.cluster, fixture.cluster.link());
     link.set(Fault::Refuse);
     let mut command = cluster.sandbox.command(lab::writegate());
     command.args(["proxy", "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0", "--lease"]);
     command
-        .arg(scene.lease_name())
-        .env("KUBECONFIG", cluster.kubeconfig(&scene.user, link.address()));
+        .arg(fixture.lease_name())
+        .env("KUBECONFIG", cluster.kubeconfig(&fixture.user, link.address()));
     let process = cluster.sandbox.spawn("writegate", command);
     process.logged("cannot reach the apiserver").await;
     link.heal();
-    until("it leads", async || !scene.holder().await.is_empty()).await;
+    until("it leads", async || !fixture.holder().await.is_empty()).await;
 
-    let folder = format!(".local/state/writegate/{}_{}/kubeconfig", scene.namespace, scene.name);
+    let folder =
+        format!(".local/state/writegate/{}_{}/kubeconfig", fixture.namespace, fixture.name);
     let output = cluster.kubectl(&cluster.sandbox.path(folder), &["get", "--raw=/api"]).await;
     assert!(output.status.success(), "{output:?}");
 }

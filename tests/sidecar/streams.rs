@@ -9,7 +9,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use lab::{
-    Fault, Scene,
+    Fault, Fixture,
     http::Reply,
     mock::{
         Mock, {self},
@@ -21,18 +21,18 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 #[tokio::test]
 async fn large_lists_arrive_byte_for_byte_in_every_encoding() {
-    let scene = Scene::shared().await;
-    let leader = scene.leader(&[]).await;
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&[]).await;
     for i in 0..8 {
         let data: String = std::iter::repeat_with(fastrand::alphanumeric).take(500_000).collect();
         let large = json!({"metadata": {"name": format!("large-{i}")}, "data": {"a": data}});
-        scene.api.post(&scene.config_maps(), &large).await.ok();
+        fixture.api.post(&fixture.config_maps(), &large).await.ok();
     }
     let version =
-        scene.api.get(&scene.config_maps()).await.ok()["metadata"]["resourceVersion"].clone();
+        fixture.api.get(&fixture.config_maps()).await.ok()["metadata"]["resourceVersion"].clone();
     let path = format!(
         "{}?resourceVersionMatch=Exact&resourceVersion={}",
-        scene.config_maps(),
+        fixture.config_maps(),
         version.as_str().unwrap()
     );
     for (accept, encoding) in [
@@ -41,7 +41,7 @@ async fn large_lists_arrive_byte_for_byte_in_every_encoding() {
         ("application/vnd.kubernetes.protobuf", "identity"),
     ] {
         let mut replies = Vec::new();
-        for api in [scene.api.clone(), leader.api(), leader.api().http1()] {
+        for api in [fixture.api.clone(), leader.api(), leader.api().http1()] {
             let request =
                 Request::get(&path).header("accept", accept).header("accept-encoding", encoding);
             let response = api.send(request.body(Bytes::new()).unwrap()).await.unwrap();
@@ -57,10 +57,10 @@ async fn large_lists_arrive_byte_for_byte_in_every_encoding() {
 
 #[tokio::test]
 async fn more_watches_than_a_connection_carries_all_get_their_event() {
-    let scene = Scene::shared().await;
-    let _leader = scene.leader(&[]).await;
-    let standby = scene.standby(&[]).await;
-    let (api, path) = (standby.api(), scene.api.watch_path(&scene.config_maps()).await);
+    let fixture = Fixture::shared().await;
+    let _leader = fixture.leader(&[]).await;
+    let standby = fixture.standby(&[]).await;
+    let (api, path) = (standby.api(), fixture.api.watch_path(&fixture.config_maps()).await);
     let mut watches = vec![api.http1().stream(&path).await];
     for _ in 0..250 {
         watches.push(api.stream(&path).await);
@@ -68,7 +68,7 @@ async fn more_watches_than_a_connection_carries_all_get_their_event() {
     let websocket = api.upgrade("GET", &path, "websocket").await;
     let mut websocket = TokioIo::new(hyper::upgrade::on(websocket).await.unwrap());
 
-    scene.create(&scene.api, "tiny").await.ok();
+    fixture.create(&fixture.api, "tiny").await.ok();
     for watch in &mut watches {
         assert_eq!(watch.event().await["object"]["metadata"]["name"], "tiny");
     }
@@ -80,9 +80,9 @@ async fn more_watches_than_a_connection_carries_all_get_their_event() {
 
 #[tokio::test]
 async fn a_watch_ends_cleanly_and_the_next_one_waits_for_the_apiserver() {
-    let scene = Scene::shared().await;
-    let leader = scene.leader(&[]).await;
-    let (api, path) = (leader.api(), scene.api.watch_path(&scene.config_maps()).await);
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&[]).await;
+    let (api, path) = (leader.api(), fixture.api.watch_path(&fixture.config_maps()).await);
 
     let began = Instant::now();
     let mut watch = api.stream(&path).await;
@@ -96,36 +96,36 @@ async fn a_watch_ends_cleanly_and_the_next_one_waits_for_the_apiserver() {
         until("it waits", async || leader.metric("writegate_watches_waiting").await == 1.0).await;
         assert_eq!(leader.metric("writegate_upstream_up").await, 0.0);
         assert!(leader.leader().await["warnings"].to_string().contains("1 watches wait"));
-        scene.create(&scene.api, "meanwhile").await.ok();
+        fixture.create(&fixture.api, "meanwhile").await.ok();
         leader.link.heal();
     });
     assert_eq!(watch.event().await["object"]["metadata"]["name"], "meanwhile");
 
     // Nobody is told of this death: only our pings can find it.
-    leader.link.sever();
+    leader.link.blackhole_existing();
     assert_eq!(watch.next().await.unwrap(), None);
     assert_eq!(api.stream(&path).await.event().await["type"], "ADDED");
 }
 
 #[tokio::test]
 async fn a_dead_watch_is_found_while_the_election_works() {
-    let scene = Scene::shared().await;
-    let leader = scene.leader(&[]).await;
-    let (api, path) = (leader.api(), scene.api.watch_path(&scene.config_maps()).await);
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&[]).await;
+    let (api, path) = (leader.api(), fixture.api.watch_path(&fixture.config_maps()).await);
     let for_the_election = leader.link.connections();
     let mut watch = api.stream(&path).await;
-    leader.link.sever_from(for_the_election);
-    scene.can_write(&leader).await;
+    leader.link.blackhole_existing_from(for_the_election);
+    fixture.can_write(&leader).await;
     assert_eq!(watch.next().await.unwrap(), None);
     assert_eq!(api.stream(&path).await.event().await["type"], "ADDED");
 }
 
 #[tokio::test]
 async fn a_real_410_passes_through() {
-    let scene = Scene::shared().await;
-    let leader = scene.leader(&[]).await;
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&[]).await;
     // A kind that is new has a history that begins now.
-    let group = format!("{}.example.com", scene.namespace);
+    let group = format!("{}.example.com", fixture.namespace);
     let schema = json!({"openAPIV3Schema": {"type": "object"}});
     let definition = json!({
         "metadata": {"name": format!("things.{group}")},
@@ -134,13 +134,13 @@ async fn a_real_410_passes_through() {
             "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
         },
     });
-    scene
+    fixture
         .api
         .post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition)
         .await
         .ok();
     let ancient = format!("/apis/{group}/v1/things?watch=true&resourceVersion=1");
-    until("it is served", async || scene.api.get(&ancient).await.status == 200).await;
+    until("it is served", async || fixture.api.get(&ancient).await.status == 200).await;
     let expired = leader.api().stream(&ancient).await.event().await;
     assert_eq!((&expired["type"], &expired["object"]["code"]), (&json!("ERROR"), &json!(410)));
 }
@@ -165,28 +165,28 @@ async fn kubelet(request: Request<Incoming>) -> Response<mock::Body> {
 }
 
 /// Makes a pod on a node whose kubelet is `kubelet`, and returns its path.
-pub(crate) async fn pod_on(scene: &Scene<'_>, kubelet: &Mock) -> String {
+pub(crate) async fn pod_on(fixture: &Fixture<'_>, kubelet: &Mock) -> String {
     let node = json!({
-        "metadata": {"name": scene.namespace},
+        "metadata": {"name": fixture.namespace},
         "status": {
             "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.address.port()}},
         },
     });
-    scene.api.post("/api/v1/nodes", &node).await.ok();
-    let pods = format!("/api/v1/namespaces/{}/pods", scene.namespace);
-    let spec = json!({"nodeName": scene.namespace, "containers": [{"name": "c", "image": "i"}]});
-    scene.api.post(&pods, &json!({"metadata": {"name": "p"}, "spec": spec})).await.ok();
+    fixture.api.post("/api/v1/nodes", &node).await.ok();
+    let pods = format!("/api/v1/namespaces/{}/pods", fixture.namespace);
+    let spec = json!({"nodeName": fixture.namespace, "containers": [{"name": "c", "image": "i"}]});
+    fixture.api.post(&pods, &json!({"metadata": {"name": "p"}, "spec": spec})).await.ok();
     format!("{pods}/p")
 }
 
 #[tokio::test]
 async fn tunnels_answer_to_the_gate_and_logs_do_not() {
-    let scene = Scene::shared().await;
-    let cert = scene.cluster.ca.issue("kubelet", None, &["127.0.0.1"]);
+    let fixture = Fixture::shared().await;
+    let cert = fixture.cluster.ca.issue("kubelet", None, &["127.0.0.1"]);
     let kubelet = Mock::serve(Some((&cert, "http/1.1")), kubelet).await;
-    let pod = pod_on(&scene, &kubelet).await;
-    let leader = scene
+    let pod = pod_on(&fixture, &kubelet).await;
+    let leader = fixture
         .leader(&[
             "--on-loss=standby",
             "--leader-elect-lease-duration=1m",
@@ -212,7 +212,7 @@ async fn tunnels_answer_to_the_gate_and_logs_do_not() {
         tunnels.push(tunnel);
     }
 
-    scene.edit_lease(json!({"holderIdentity": "rival", "leaseDurationSeconds": 3600})).await;
+    fixture.edit_lease(json!({"holderIdentity": "rival", "leaseDurationSeconds": 3600})).await;
     for mut tunnel in tunnels {
         assert!(within("the tunnel is cut", tunnel.read_u8()).await.is_err());
     }
@@ -251,8 +251,8 @@ async fn witness(request: Request<Incoming>) -> Response<mock::Body> {
 
 #[tokio::test]
 async fn requests_and_failures_keep_their_shape_over_either_protocol() {
-    let scene = Scene::shared().await;
-    let cluster = scene.cluster;
+    let fixture = Fixture::shared().await;
+    let cluster = fixture.cluster;
     let cert = cluster.ca.issue("upstream", None, &["127.0.0.1"]);
     for protocol in ["h2", "http/1.1"] {
         let upstream = Mock::serve(Some((&cert, protocol)), witness).await;
@@ -261,7 +261,7 @@ async fn requests_and_failures_keep_their_shape_over_either_protocol() {
         kubeconfig["clusters"][0]["cluster"]["server"] =
             format!("https://{}/k8s/c-1/", link.address()).into();
         let kubeconfig = cluster.sandbox.write(lab::unique("config"), kubeconfig.to_string());
-        let sidecar = scene.sidecar_with(&kubeconfig, &[]).await;
+        let sidecar = fixture.sidecar_with(&kubeconfig, &[]).await;
 
         let odd = "/api//v1/a%2Fb/../%7e?x=%20+&x=2";
         let request = (Request::get(odd).header("connection", "x-hop").header("x-hop", "1"))

@@ -11,7 +11,7 @@ use super::{
 };
 
 #[derive(Clone)]
-pub struct Scene<'a> {
+pub struct Fixture<'a> {
     pub cluster: &'a Cluster,
     /// A direct connection as `admin`.
     pub api: Api,
@@ -35,31 +35,31 @@ impl Deref for Replica {
     }
 }
 
-impl Scene<'static> {
+impl Fixture<'static> {
     pub async fn shared() -> Self {
         Self::on(Cluster::shared().await).await
     }
 }
 
-impl<'a> Scene<'a> {
+impl<'a> Fixture<'a> {
     pub async fn on(cluster: &'a Cluster) -> Self {
         let (namespace, user) = (cluster.namespace().await, cluster.superuser().await);
         Self { cluster, api: cluster.api(), namespace, user, name: "example-operator" }
     }
 
-    /// A scene in which the right to renew can be withdrawn: that closes the gate while watches flow.
+    /// A fixture in which the right to renew can be withdrawn: that closes the gate while watches flow.
     /// Also returns the rules that grant that right.
     pub async fn revocable(cluster: &'a Cluster) -> (Self, Value) {
-        let mut scene = Self::on(cluster).await;
-        scene.user = cluster.user(&unique("user"));
+        let mut fixture = Self::on(cluster).await;
+        fixture.user = cluster.user(&unique("user"));
         let all = json!(["*"]);
         let rules = json!([
             {"apiGroups": ["", "apps"], "resources": all, "verbs": all},
             {"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["get", "create"]},
         ]);
-        cluster.grant(&scene.user.name, rules).await;
+        cluster.grant(&fixture.user.name, rules).await;
         (
-            scene,
+            fixture,
             json!([{"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["update"]}]),
         )
     }
@@ -102,7 +102,7 @@ impl<'a> Scene<'a> {
     }
 
     /// A sidecar with `--controller-lease`.
-    pub async fn host(&self, args: &[&str]) -> Replica {
+    pub async fn controller_sidecar(&self, args: &[&str]) -> Replica {
         self.launch("--controller-lease", args).await
     }
 
