@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::{BoxError, kubelet_proxy, sidecar, support::telemetry::Chain};
+use crate::{BoxError, kubelet_proxy, sidecar, support::telemetry::ErrorChain};
 
 /// Lets any Kubernetes controller ride out an apiserver outage, without a second writer.
 #[derive(Parser)]
@@ -56,9 +56,9 @@ fn block_on(command: impl Future<Output = Result<(), BoxError>>) -> Result<(), B
 fn finish(result: Result<(), BoxError>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     if tracing::dispatcher::has_been_set() {
-        tracing::error!(error = Chain(&*error).to_string(), "exiting");
+        tracing::error!(error = ErrorChain(&*error).to_string(), "exiting");
     } else {
-        eprintln!("error: {}", Chain(&*error));
+        eprintln!("error: {}", ErrorChain(&*error));
     }
     ExitCode::FAILURE
 }

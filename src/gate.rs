@@ -21,7 +21,7 @@ use crate::support::{
     clock::{
         Instant, {self},
     },
-    telemetry::lock,
+    sync::lock,
 };
 
 /// How long the apiserver may go on working at a write that nobody waits for.

@@ -3,5 +3,6 @@
 pub(crate) mod clock;
 pub(crate) mod server;
 pub(crate) mod state_dir;
+pub(crate) mod sync;
 pub(crate) mod telemetry;
 pub(crate) mod tls;

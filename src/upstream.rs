@@ -2,6 +2,7 @@
 
 mod credentials;
 mod dial;
+mod endpoint;
 mod exec;
 mod payload;
 mod pool;
@@ -24,7 +25,8 @@ use tracing::{info, warn};
 
 use self::credentials::{Credentials, Loader};
 pub(crate) use self::{
-    dial::{DialError, Endpoint, Link, tcp},
+    dial::{DialError, Link, tcp},
+    endpoint::Endpoint,
     payload::Payload,
     pool::{Pool, SendError, Stream},
     trust::insecure_client,
@@ -33,7 +35,10 @@ use crate::{
     k8s::kubeconfig::{
         Source, {self},
     },
-    support::telemetry::{Chain, Throttle, lock},
+    support::{
+        sync::lock,
+        telemetry::{ErrorChain, LogThrottle},
+    },
 };
 
 /// How often the kubeconfig, and every file that it names, is read again.
@@ -132,13 +137,13 @@ impl Upstream {
 
     /// Follows changes to tokens, client certificates and the cluster's CA.
     pub(crate) async fn keep_fresh(&self) -> Infallible {
-        let throttle = Throttle::default();
+        let throttle = LogThrottle::default();
         loop {
             tokio::time::sleep(RELOAD_PERIOD).await;
             if let Err(error) = self.reload().await
-                && throttle.pass().is_some()
+                && throttle.count_if_due().is_some()
             {
-                warn!(error = Chain(&error).to_string(), "keeping the last good credentials");
+                warn!(error = ErrorChain(&error).to_string(), "keeping the last good credentials");
             }
         }
     }

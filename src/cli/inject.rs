@@ -19,7 +19,7 @@ use crate::{
         pod::{Settings, Stage, service_account},
         webhook,
     },
-    support::telemetry::{Chain, LogOptions},
+    support::telemetry::{ErrorChain, LogOptions},
 };
 
 #[derive(clap::Subcommand)]
@@ -92,7 +92,7 @@ where
         (file.display().to_string(), Box::new(File::open(file).map_err(refuse)?))
     };
     let output = manifest::edit(input, |object| editor.edit(object))
-        .map_err(|error| format!("{name}: {}", Chain(&error)))?;
+        .map_err(|error| format!("{name}: {}", ErrorChain(&error)))?;
     let mut stdout = io::stdout().lock();
     let written = stdout.write_all(output.as_bytes()).and_then(|()| stdout.flush());
     written.map_err(|error| format!("cannot write the manifest: {error}").into())

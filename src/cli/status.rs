@@ -9,7 +9,7 @@ use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use crate::{
     BoxError,
     sidecar::{DEFAULT_ADMIN, Leader},
-    support::telemetry::Chain,
+    support::telemetry::ErrorChain,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ pub(super) async fn run(Options { admin_listen }: Options) -> Result<(), BoxErro
     let leader = (tokio::time::timeout(TIMEOUT, fetch(admin_listen)).await)
         .unwrap_or_else(|_| Err("timed out".into()))
         .map_err(|error| {
-            let error = Chain(&*error);
+            let error = ErrorChain(&*error);
             format!("no sidecar answers at {admin_listen} ({error}); pass its --admin-listen")
         })?;
     Ok(std::io::stdout().write_all(describe(&leader).as_bytes())?)

@@ -19,7 +19,7 @@ use crate::support::{
     clock::{
         Instant, {self},
     },
-    telemetry::lock,
+    sync::lock,
 };
 
 /// Once closed or past its deadline, an opening never opens again.

@@ -40,7 +40,7 @@ use crate::{
         server::{
             Server, {self},
         },
-        telemetry::{Chain, Throttle},
+        telemetry::{ErrorChain, LogThrottle},
     },
 };
 
@@ -63,7 +63,7 @@ pub(crate) async fn run(
         machine: Machine::new(config),
         client: Client(client),
         calls: FuturesUnordered::new(),
-        failures: Throttle::default(),
+        failures: LogThrottle::default(),
         synced: synced.clone(),
         gate,
         limit,
@@ -105,7 +105,7 @@ struct Driver {
     calls: FuturesUnordered<LocalBoxFuture<'static, Finished>>,
     recorder: Recorder,
     metrics: Metrics,
-    failures: Throttle,
+    failures: LogThrottle,
     synced: Arc<AtomicBool>,
 }
 
@@ -194,9 +194,9 @@ impl Driver {
     fn finish(&mut self, Call { node, request }: Call, outcome: Result<Reply, client::Error>) {
         let outcome = outcome.map_err(|error| {
             let (node, request, failure) = (&*node, request.name(), error.failure());
-            let error = Chain(&error).to_string();
+            let error = ErrorChain(&error).to_string();
             if matches!(failure, Failure::Refused | Failure::Unanswered | Failure::GateClosed)
-                && let Some(count) = self.failures.pass()
+                && let Some(count) = self.failures.count_if_due()
             {
                 warn!(node, request, count, error, "a request failed; the next pass tries again");
             } else {

@@ -23,7 +23,7 @@ use crate::{
         clock::{
             Instant, {self},
         },
-        telemetry::{Chain, Throttle},
+        telemetry::{ErrorChain, LogThrottle},
     },
 };
 
@@ -124,7 +124,7 @@ pub(super) struct Recorder {
     news: mpsc::Sender<Queued>,
     /// Every node is registered at each start; that must not delay word of a failure.
     registrations: mpsc::Sender<Queued>,
-    dropped: Throttle,
+    dropped: LogThrottle,
 }
 
 impl Recorder {
@@ -138,7 +138,7 @@ impl Recorder {
         let (registrations, mut queued_registrations) = mpsc::channel(MAX_QUEUED);
         let mut sender = Sender { client, gate, limit, series: HashMap::new() };
         let send = async move {
-            let failed = Throttle::default();
+            let failed = LogThrottle::default();
             loop {
                 let (event, at) = tokio::select! {
                     biased;
@@ -147,19 +147,19 @@ impl Recorder {
                     else => std::future::pending().await,
                 };
                 if let Err(error) = sender.send(&event, at).await
-                    && let Some(count) = failed.pass()
+                    && let Some(count) = failed.count_if_due()
                 {
-                    warn!(count, error = Chain(&error).to_string(), "cannot record an event");
+                    warn!(count, error = ErrorChain(&error).to_string(), "cannot record an event");
                 }
             }
         };
-        (Self { news, registrations, dropped: Throttle::default() }, send)
+        (Self { news, registrations, dropped: LogThrottle::default() }, send)
     }
 
     pub(super) fn record(&self, event: Event, now: Now) {
         let queue = if event.what == What::Registered { &self.registrations } else { &self.news };
         if queue.try_send((event, now.wall)).is_err()
-            && let Some(count) = self.dropped.pass()
+            && let Some(count) = self.dropped.count_if_due()
         {
             warn!(count, "dropping events, which come faster than --kube-api-qps lets them go");
         }

@@ -18,7 +18,7 @@ use super::{
     client::LEASE_NAMESPACE,
     objects::{Lease, Node, Pod, Version},
 };
-use crate::support::telemetry::{Chain, Throttle};
+use crate::support::telemetry::{ErrorChain, LogThrottle};
 
 /// A connection that died without a word is replaced this soon, in seconds.
 const WATCH_TIMEOUT: u32 = 60;
@@ -46,7 +46,7 @@ pub(super) fn pods(client: Client) -> Watch<Pod> {
 fn watch<T: Slim>(api: Api<Watched<T>>, config: watcher::Config) -> Watch<T> {
     let config = config.timeout(WATCH_TIMEOUT).page_size(PAGE_SIZE);
     let open = move || watcher::watcher(api.clone(), config.clone()).boxed();
-    let state = (open(), open, Throttle::default(), FIRST_RETRY);
+    let state = (open(), open, LogThrottle::default(), FIRST_RETRY);
     let changes =
         futures::stream::unfold(state, async |(mut events, open, throttle, mut delay)| {
             let change = loop {
@@ -58,8 +58,8 @@ fn watch<T: Slim>(api: Api<Watched<T>>, config: watcher::Config) -> Watch<T> {
                     Ok(Event::Init) => break Event::Init,
                     Err(error) => error,
                 };
-                if let Some(count) = throttle.pass() {
-                    let (resource, error) = (T::Full::plural(&()), Chain(&error).to_string());
+                if let Some(count) = throttle.count_if_due() {
+                    let (resource, error) = (T::Full::plural(&()), ErrorChain(&error).to_string());
                     warn!(%resource, count, error, "a watch failed; trying again");
                 }
                 if cannot_resume(&error) {

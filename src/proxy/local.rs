@@ -24,11 +24,7 @@ use crate::{
         },
         status::Failure,
     },
-    support::{
-        server,
-        telemetry::{Chain, lock},
-        tls,
-    },
+    support::{server, sync::lock, telemetry::ErrorChain, tls},
     upstream::{Identity, Payload},
 };
 
@@ -119,7 +115,7 @@ impl LocalLease {
         }
         if !client.proxy.upstream.is_own(credential.as_bytes()) {
             let review = self.review(&client.proxy, credential).await.map_err(|error| {
-                let error = Chain(&*error);
+                let error = ErrorChain(&*error);
                 Failure::unavailable(format_args!("cannot check the caller's token: {error}"))
             })?;
             review?;

@@ -15,7 +15,7 @@ use tracing::warn;
 use super::Rules;
 use crate::{
     k8s::{lease::LeaseName, request::RequestInfo},
-    support::{clock::Instant, telemetry::lock},
+    support::{clock::Instant, sync::lock},
 };
 
 /// So many calls in a row on another Lease, and none on ours, look like an election.

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     BoxError,
     k8s::{request, status::Failure},
-    support::telemetry::Chain,
+    support::telemetry::ErrorChain,
     upstream::{Identity, Link, Payload, SendError, Stream},
 };
 
@@ -36,7 +36,7 @@ impl Proxy {
         let client = exchange.take_upgrade();
         let Exchange { request, identity, upgrade, mut tethers } = exchange;
         let (response, stream) = (self.fetch(request.map(|_| body), identity, upgrade).await)
-            .map_err(|error| Failure::unavailable(Chain(&*error)).invite_retry(true))?;
+            .map_err(|error| Failure::unavailable(ErrorChain(&*error)).invite_retry(true))?;
         tethers.stream = Some(stream);
         Ok(relay::respond(response, client, tethers))
     }
@@ -63,7 +63,7 @@ impl Proxy {
                     }
                     Ok(answer) => return answer,
                     Err(error) => {
-                        problem = Chain(&*error).to_string();
+                        problem = ErrorChain(&*error).to_string();
                         REDIAL
                     }
                 };

@@ -28,7 +28,7 @@ use crate::{
     },
     support::{
         clock::Instant,
-        telemetry::{Chain, Throttle},
+        telemetry::{ErrorChain, LogThrottle},
     },
     upstream::{DialError, Link, SendError},
 };
@@ -54,7 +54,7 @@ pub(crate) struct Gating {
     policy: Policy,
     metrics: GateMetrics,
     held_bytes: Semaphore,
-    rejections: Throttle,
+    rejections: LogThrottle,
 }
 
 /// How one try at sending a write went.
@@ -192,7 +192,7 @@ impl Proxy {
                     Some(opening) if !opening.is_open() => {
                         Failure::outcome_unknown("the gate closed")
                     }
-                    _ => Failure::outcome_unknown(Chain(&error)),
+                    _ => Failure::outcome_unknown(ErrorChain(&error)),
                 }))
             }
         }
@@ -207,7 +207,7 @@ impl Gating {
     ) -> prometheus::Result<Self> {
         let metrics = GateMetrics::new(registry, &policy.lease.name)?;
         let held_bytes = Semaphore::new(HELD_BYTES);
-        Ok(Self { gate, policy, metrics, held_bytes, rejections: Throttle::default() })
+        Ok(Self { gate, policy, metrics, held_bytes, rejections: LogThrottle::default() })
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -263,7 +263,7 @@ impl Gating {
         };
         let (method, path) = (exchange.request.method(), exchange.request.uri().path());
         self.metrics.rejected(method);
-        if let Some(count) = self.rejections.pass() {
+        if let Some(count) = self.rejections.count_if_due() {
             warn!(count, %state, %method, path, "rejecting writes: {why}");
         }
         body::discard(exchange.request.into_body()).await;

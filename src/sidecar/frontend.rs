@@ -29,7 +29,7 @@ use crate::{
             StateDir, {self},
         },
         tls::{
-            Pair, {self},
+            PemPair, {self},
         },
     },
     upstream::Upstream,
@@ -153,7 +153,7 @@ impl Secrets {
             ],
             excluded_subtrees: Vec::new(),
         };
-        let ca = Pair::authority("writegate local CA", LIFETIME, Some(loopback_only))?;
+        let ca = PemPair::authority("writegate local CA", LIFETIME, Some(loopback_only))?;
         let mut random = [0; 32];
         SystemRandom::new().fill(&mut random).map_err(|_| "the system has no randomness")?;
         let token = format!("writegate-{}", BASE64_URL_SAFE_NO_PAD.encode(random));
@@ -161,7 +161,7 @@ impl Secrets {
     }
 
     fn server_config(&self, listen: SocketAddr) -> Result<ServerConfig, BoxError> {
-        let ca = Pair { cert: self.ca_cert.clone(), key: self.ca_key.clone() };
+        let ca = PemPair { cert: self.ca_cert.clone(), key: self.ca_key.clone() };
         ca.certified_key()?;
         if self.token.len() < 32 {
             return Err("the token is too short".into());

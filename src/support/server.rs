@@ -32,7 +32,7 @@ use tokio_util::either::Either;
 use tracing::{debug, warn};
 
 use self::coalesce::Coalesce;
-use crate::{BoxError, support::telemetry::Throttle};
+use crate::{BoxError, support::telemetry::LogThrottle};
 
 /// How long a client may take over the TLS handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -104,9 +104,9 @@ impl Server {
         let slots = Arc::new(Semaphore::new(self.max_connections));
         // A port without TLS serves the kubelet's probes, which idle clients must not crowd out.
         let mut probed = VecDeque::<JoinHandle<()>>::new();
-        let throttle = Throttle::default();
+        let throttle = LogThrottle::default();
         let refused = |reason: &dyn Display| {
-            if let Some(count) = throttle.pass() {
+            if let Some(count) = throttle.count_if_due() {
                 warn!(address = %self.address, count, %reason, "cannot accept a connection");
             }
         };

@@ -1,18 +1,12 @@
 //! Logging and metrics, shared by every daemon.
 
-use std::{
-    error::Error,
-    fmt,
-    io::IsTerminal,
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{error::Error, fmt, io::IsTerminal, sync::Mutex, time::Duration};
 
 use prometheus::{Registry, core::Collector};
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-use crate::support::clock::Instant;
+use crate::support::{clock::Instant, sync::lock};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Logging")]
@@ -51,9 +45,9 @@ impl LogOptions {
 }
 
 /// Shows an error followed by its causes, on one line.
-pub(crate) struct Chain<'a>(pub(crate) &'a (dyn Error + 'static));
+pub(crate) struct ErrorChain<'a>(pub(crate) &'a (dyn Error + 'static));
 
-impl fmt::Display for Chain<'_> {
+impl fmt::Display for ErrorChain<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut line = self.0.to_string();
         for cause in std::iter::successors(self.0.source(), |&error| error.source()) {
@@ -68,13 +62,13 @@ impl fmt::Display for Chain<'_> {
 
 /// Lets a repeating event into the log once in a while.
 #[derive(Debug, Default)]
-pub(crate) struct Throttle(Mutex<(Instant, u64)>);
+pub(crate) struct LogThrottle(Mutex<(Instant, u64)>);
 
-impl Throttle {
+impl LogThrottle {
     const PERIOD: Duration = Duration::from_secs(30);
 
     /// Counts an event. If it is to be logged, returns how many the line stands for.
-    pub(crate) fn pass(&self) -> Option<u64> {
+    pub(crate) fn count_if_due(&self) -> Option<u64> {
         let (next, count) = &mut *lock(&self.0);
         *count += 1;
         let now = Instant::now();
@@ -83,11 +77,6 @@ impl Throttle {
             std::mem::take(count)
         })
     }
-}
-
-/// Locks a mutex whose data is valid between any two statements, so that poison means nothing.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Registers a freshly built metric and hands it back.

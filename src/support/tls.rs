@@ -1,6 +1,6 @@
 //! The crypto provider, and small private certificate authorities.
 
-mod any_peer;
+mod any_certificate;
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ use rustls::{
 };
 use time::OffsetDateTime;
 
-pub(crate) use self::any_peer::AnyPeer;
+pub(crate) use self::any_certificate::AnyCertificate;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -44,7 +44,7 @@ pub(crate) fn same_secret(a: &[u8], b: &[u8]) -> bool {
 pub(crate) fn server_config(certs: Arc<dyn ResolvesServerCert>) -> Result<ServerConfig, Error> {
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
-        .with_client_cert_verifier(AnyPeer::new())
+        .with_client_cert_verifier(AnyCertificate::new())
         .with_cert_resolver(certs);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(config)
@@ -52,12 +52,12 @@ pub(crate) fn server_config(certs: Arc<dyn ResolvesServerCert>) -> Result<Server
 
 /// A certificate (or chain) and its private key, in PEM.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Pair {
+pub(crate) struct PemPair {
     pub(crate) cert: String,
     pub(crate) key: String,
 }
 
-impl Pair {
+impl PemPair {
     /// Makes a CA that can sign only leaves and, given `constraints`, only for those names.
     pub(crate) fn authority(
         name: &str,

@@ -1,39 +1,24 @@
 //! Makes one connection to the apiserver.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use http::{
-    Uri,
-    uri::{Authority, PathAndQuery, Scheme},
-};
-use hyper_util::{
-    client::{
-        legacy::connect::proxy::{SocksV5, Tunnel},
-        proxy::matcher::{Intercept, Matcher},
-    },
-    rt::TokioIo,
-};
-use kube::config::Cluster;
-use rustls::pki_types::ServerName;
+use http::Uri;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
-};
-use tokio_rustls::{TlsConnector, client::TlsStream};
-use tower::Service;
+use tokio::net::TcpStream;
+use tokio_rustls::client::TlsStream;
 
-use super::{Error, Identity, credentials::given, trust::Tls};
-use crate::{BoxError, gate::Opening, support::telemetry::Chain};
+use super::{
+    Identity,
+    endpoint::{Endpoint, Io, host, port},
+    trust::Tls,
+};
+use crate::{BoxError, gate::Opening, support::telemetry::ErrorChain};
 
 /// The kernel waits a second and more before it repeats a lost SYN; we send a new one sooner.
 const SYN_INTERVAL: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
-
-pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// How a connection's socket treats data that it has not yet delivered.
 #[derive(Clone, Debug, Default)]
@@ -57,71 +42,11 @@ impl From<BoxError> for DialError {
     fn from(error: BoxError) -> Self {
         let inner = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
         let answered = inner.is_some_and(|inner| inner.is::<rustls::Error>());
-        Self { message: Chain(&*error).to_string(), answered }
+        Self { message: ErrorChain(&*error).to_string(), answered }
     }
-}
-
-/// The apiserver's address. Unlike the credentials, it is fixed for the life of the process.
-#[derive(Debug)]
-pub(crate) struct Endpoint {
-    url: Uri,
-    authority: Authority,
-    server_name: ServerName<'static>,
-    proxy: Option<Intercept>,
 }
 
 impl Endpoint {
-    pub(super) fn new(cluster: &Cluster) -> Result<Self, Error> {
-        let unusable = |problem: &str| Error::invalid("cluster's server", problem);
-        let server = given(&cluster.server).ok_or_else(|| unusable("it is not set"))?;
-        let server =
-            if server.contains("://") { server.into() } else { format!("https://{server}") };
-        let url: Uri = server.parse().map_err(|_| unusable("it is not a URL"))?;
-        let authority = (url.authority().cloned())
-            .filter(|a| url.scheme() == Some(&Scheme::HTTPS) && !a.as_str().contains('@'))
-            .filter(|a| a.port().is_some() || a.as_str() == a.host())
-            .ok_or_else(|| unusable("it must have the form https://HOST[:PORT][/PREFIX]"))?;
-        let name = given(&cluster.tls_server_name).unwrap_or(host(&url)).to_owned();
-        let server_name = name.try_into().map_err(|e| Error::invalid("TLS server name", e))?;
-        let proxy = match given(&cluster.proxy_url) {
-            Some(proxy) => {
-                let intercept = Matcher::builder().all(proxy).build().intercept(&url);
-                Some(intercept.ok_or_else(|| Error::invalid("proxy-url", "it is not a URL"))?)
-            }
-            None if is_loopback(&url) => None,
-            None => Matcher::from_env().intercept(&url),
-        };
-        let scheme = proxy.as_ref().and_then(|proxy| proxy.uri().scheme_str());
-        if !matches!(scheme, None | Some("http" | "https" | "socks5" | "socks5h")) {
-            return Err(Error::invalid("proxy-url", "its scheme must be http, https or socks5"));
-        }
-        Ok(Self { url, authority, server_name, proxy })
-    }
-
-    pub(crate) fn url(&self) -> &Uri {
-        &self.url
-    }
-
-    /// Whether connections would arrive at our own `listener`.
-    pub(crate) fn is(&self, listener: SocketAddr) -> bool {
-        let ip = host(&self.url).parse().ok().filter(|ip: &std::net::IpAddr| !ip.is_unspecified());
-        let same_host = ip.map_or(is_loopback(&self.url), |ip| ip == listener.ip());
-        self.proxy.is_none() && same_host && port(&self.url) == listener.port()
-    }
-
-    pub(super) fn authority(&self) -> &Authority {
-        &self.authority
-    }
-
-    /// The request's path and query, byte for byte, behind the server's own prefix.
-    pub(super) fn path(&self, request: &Uri) -> Result<PathAndQuery, http::Error> {
-        let path = request.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
-        match self.url.path().trim_end_matches('/') {
-            "" => Ok(path),
-            prefix => Ok(format!("{prefix}{path}").try_into()?),
-        }
-    }
-
     pub(super) async fn dial(
         &self,
         tls: &Tls,
@@ -130,49 +55,12 @@ impl Endpoint {
         link: &Link,
     ) -> Result<TlsStream<Box<dyn Io>>, DialError> {
         let dial = async {
-            let socket = tcp(self.proxy.as_ref().map_or(&self.url, Intercept::uri)).await?;
-            let mut io = link.apply(socket)?;
-            if let Some(proxy) = &self.proxy {
-                io = self.tunnel(io, proxy, tls).await?;
-            }
-            let connector = TlsConnector::from(Arc::new(tls.config(identity, protocols)));
-            Ok::<_, BoxError>(connector.connect(self.server_name.clone(), io).await?)
+            let socket = tcp(self.first_hop()).await?;
+            self.handshake(link.apply(socket)?, tls, identity, protocols).await
         };
         // Boxed, or every request's future would be as large as a handshake.
         let outcome = Box::pin(tokio::time::timeout(DIAL_TIMEOUT, dial)).await;
         Ok(outcome.unwrap_or_else(|_| Err("the handshake timed out".into()))?)
-    }
-
-    async fn tunnel(
-        &self,
-        mut io: Box<dyn Io>,
-        proxy: &Intercept,
-        tls: &Tls,
-    ) -> Result<Box<dyn Io>, BoxError> {
-        let via = proxy.uri().clone();
-        if via.scheme() == Some(&Scheme::HTTPS) {
-            let connector = TlsConnector::from(Arc::new(tls.config(Identity::Caller, &[])));
-            io = Box::new(connector.connect(host(&via).to_owned().try_into()?, io).await?);
-        }
-        let mut io = Some(TokioIo::new(io));
-        let connected = tower::service_fn(move |_| {
-            std::future::ready(io.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
-        });
-        let target = self.url.clone();
-        let io = if matches!(via.scheme_str(), Some("http" | "https")) {
-            let mut tunnel = Tunnel::new(via, connected);
-            if let Some(auth) = proxy.basic_auth() {
-                tunnel = tunnel.with_auth(auth.clone());
-            }
-            tunnel.call(target).await?
-        } else {
-            let mut socks = SocksV5::new(via, connected);
-            if let Some((user, password)) = proxy.raw_auth() {
-                socks = socks.with_auth(user.to_owned(), password.to_owned());
-            }
-            socks.call(target).await.map_err(|error| error.to_string())?
-        };
-        Ok(io.into_inner())
     }
 }
 
@@ -212,21 +100,4 @@ pub(crate) async fn tcp(url: &Uri) -> io::Result<TcpStream> {
         Err(io::Error::other("its name has no address"))
     };
     tokio::time::timeout(CONNECT_TIMEOUT, race).await?
-}
-
-fn host(url: &Uri) -> &str {
-    url.host().unwrap_or_default().trim_matches(['[', ']'])
-}
-
-fn port(url: &Uri) -> u16 {
-    url.port_u16().unwrap_or(match url.scheme_str() {
-        Some("https") => 443,
-        Some("http") => 80,
-        _ => 1080,
-    })
-}
-
-fn is_loopback(url: &Uri) -> bool {
-    let ip = host(url).parse::<std::net::IpAddr>();
-    host(url) == "localhost" || ip.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
 }

@@ -21,7 +21,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use super::{DialError, Identity, Link, Payload, Upstream, trust::Tls};
 use crate::{
     BoxError,
-    support::{clock::Instant, telemetry::lock},
+    support::{clock::Instant, sync::lock},
 };
 
 /// The apiserver's default. A server that allows fewer says so, and is obeyed.

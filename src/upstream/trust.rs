@@ -71,7 +71,7 @@ fn builder(
         .with_safe_default_protocol_versions()?;
     Ok(match roots {
         Some(roots) => builder.with_root_certificates(roots),
-        None => builder.dangerous().with_custom_certificate_verifier(tls::AnyPeer::new()),
+        None => builder.dangerous().with_custom_certificate_verifier(tls::AnyCertificate::new()),
     })
 }
 

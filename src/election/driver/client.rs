@@ -19,7 +19,7 @@ use crate::{
     BoxError,
     election::machine::{Record, Reply, Request, Stamp, Term, Timings},
     k8s::lease::LeaseName,
-    support::telemetry::{Chain, lock},
+    support::{sync::lock, telemetry::ErrorChain},
     upstream::{DialError, Identity, Link, Payload, Pool, Upstream},
 };
 
@@ -53,7 +53,7 @@ impl LeaseClient {
             Ok(Err(error)) => {
                 let answered = error.downcast_ref::<DialError>().is_some_and(|e| e.answered);
                 let reply = if answered { Reply::Failed } else { Reply::Unreachable };
-                (reply, Chain(&*error).to_string())
+                (reply, ErrorChain(&*error).to_string())
             }
             Err(_) => (Reply::Failed, format!("the apiserver did not answer within {limit:?}")),
         };

@@ -11,7 +11,7 @@ use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
 use tracing::{info, warn};
 
-use crate::{BoxError, election::machine::Timings, support::telemetry::Chain, upstream};
+use crate::{BoxError, election::machine::Timings, support::telemetry::ErrorChain, upstream};
 
 /// As with the kubelet's probes, one slow answer is forgiven.
 const FAILURE_THRESHOLD: u32 = 3;
@@ -50,7 +50,7 @@ impl HealthUrl {
                         if failures == FAILURE_THRESHOLD {
                             let error = failure.ok().and_then(Result::err);
                             let error =
-                                error.map_or("timed out".into(), |e| Chain(&*e).to_string());
+                                error.map_or("timed out".into(), |e| ErrorChain(&*e).to_string());
                             warn!(error, "the application's health check fails");
                             sender.send_replace(false);
                         }

@@ -23,7 +23,7 @@ use crate::{
     support::{
         clock::Instant,
         state_dir::StateDir,
-        telemetry::{Chain, Throttle},
+        telemetry::{ErrorChain, LogThrottle},
     },
 };
 
@@ -44,7 +44,7 @@ pub(crate) struct Host {
     claim: Option<Answer>,
     state_dir: StateDir,
     saved: Option<Memory>,
-    failed_saves: Throttle,
+    failed_saves: LogThrottle,
     warning: Option<String>,
 }
 
@@ -67,7 +67,7 @@ impl Host {
             claim: None,
             state_dir,
             saved,
-            failed_saves: Throttle::default(),
+            failed_saves: LogThrottle::default(),
             warning: None,
         })
     }
@@ -103,8 +103,8 @@ impl Host {
         let Some(memory) = unsaved else { return };
         match self.state_dir.save(TERM_FILE, memory) {
             Ok(()) => self.saved = Some(memory.clone()),
-            Err(error) if self.failed_saves.pass().is_some() => {
-                let error = Chain(&error).to_string();
+            Err(error) if self.failed_saves.count_if_due().is_some() => {
+                let error = ErrorChain(&error).to_string();
                 warn!(error, "the controller's term will not survive a restart of the sidecar");
             }
             Err(_) => {}

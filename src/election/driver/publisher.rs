@@ -14,7 +14,7 @@ use crate::{
     k8s::lease::LeaseName,
     support::{
         clock::Instant,
-        telemetry::{Throttle, register},
+        telemetry::{LogThrottle, register},
     },
 };
 
@@ -33,7 +33,7 @@ pub(super) struct Publisher {
     /// A read that works says nothing about the writes that do not.
     writing: bool,
     write_problem: Option<String>,
-    problems: [Throttle; 2],
+    problems: [LogThrottle; 2],
     slow_paths: IntCounter,
     terms: IntCounter,
     recoveries: IntCounter,
@@ -84,7 +84,7 @@ impl Publisher {
         // Apart, so that an outage at the start cannot hide the missing rights that follow it.
         let needs_rights = problem.as_ref().is_some_and(|text| text.contains("apiGroups"));
         if let Some(problem) = &problem
-            && let Some(count) = self.problems[usize::from(needs_rights)].pass()
+            && let Some(count) = self.problems[usize::from(needs_rights)].count_if_due()
         {
             warn!(lease = self.lease, count, problem, "a request for the Lease failed");
         }

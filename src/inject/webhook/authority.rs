@@ -23,9 +23,9 @@ use tracing::{info, warn};
 use super::certificate::Certificate;
 use crate::support::{
     clock::Instant,
-    telemetry::{Chain, Throttle},
+    telemetry::{ErrorChain, LogThrottle},
     tls::{
-        Pair, {self},
+        PemPair, {self},
     },
 };
 
@@ -86,12 +86,14 @@ impl Authority {
 
     /// Keeps `certificate` valid and trusted. Whatever fails, the last one stays in use.
     pub(super) async fn maintain(mut self, certificate: &Certificate) -> Infallible {
-        let throttle = Throttle::default();
+        let throttle = LogThrottle::default();
         loop {
             let step = tokio::time::timeout(TIMEOUT, self.step(certificate)).await;
             match step.unwrap_or(Err(Error::Timeout)) {
-                Err(error) if !matches!(error, Error::Conflict) && throttle.pass().is_some() => {
-                    warn!(error = Chain(&error).to_string(), "cannot maintain the CA");
+                Err(error)
+                    if !matches!(error, Error::Conflict) && throttle.count_if_due().is_some() =>
+                {
+                    warn!(error = ErrorChain(&error).to_string(), "cannot maintain the CA");
                 }
                 _ => {}
             }
@@ -150,7 +152,7 @@ impl Authority {
     }
 
     /// What a bundle should hold when `ca` has been published for `age`.
-    fn bundle(&self, old: &str, ca: &Pair, age: Duration) -> String {
+    fn bundle(&self, old: &str, ca: &PemPair, age: Duration) -> String {
         let mut bundle = if age < self.overlap() { old.to_owned() } else { String::new() };
         for needed in self.serving.iter().map(|(serving, _)| serving).chain([&ca.cert]) {
             if !bundle.contains(needed) {
@@ -161,7 +163,7 @@ impl Authority {
     }
 
     /// The Secret's CA and the time that it has left, after replacing it if that is due.
-    async fn current_ca(&self) -> Result<(Pair, Duration), Error> {
+    async fn current_ca(&self) -> Result<(PemPair, Duration), Error> {
         let failed = api_error("Secret", self.secret.clone());
         let mut secret = self.secrets.get(&self.secret).await.map_err(&failed)?;
         let data = secret.data.take().unwrap_or_default();
@@ -170,7 +172,7 @@ impl Authority {
             return Err(Error::Format(self.secret.clone()));
         }
         if let Some((cert, key)) = text(CERT_KEY).zip(text(PRIVATE_KEY))
-            && let ca = (Pair { cert, key })
+            && let ca = (PemPair { cert, key })
             && let Some(left) = time_left(&ca).filter(|&left| left > self.lifetime / 2)
         {
             return Ok((ca, left));
@@ -178,7 +180,7 @@ impl Authority {
 
         // Its own name for each CA: some verifiers try only the first with a matching subject.
         let name = format!("writegate injector CA {:08x}", fastrand::u32(..));
-        let ca = Pair::authority(&name, self.lifetime, None)?;
+        let ca = PemPair::authority(&name, self.lifetime, None)?;
         let entries = [(FORMAT_KEY, FORMAT), (CERT_KEY, &ca.cert), (PRIVATE_KEY, &ca.key)];
         let entries = entries.map(|(key, value)| (key.to_owned(), ByteString(value.into())));
         secret.data = Some(BTreeMap::from(entries));
@@ -199,7 +201,7 @@ fn api_error(kind: &'static str, name: String) -> impl Fn(kube::Error) -> Error 
 }
 
 /// `None` if the CA is damaged or not valid now.
-fn time_left(ca: &Pair) -> Option<Duration> {
+fn time_left(ca: &PemPair) -> Option<Duration> {
     let key = ca.certified_key().ok()?;
     let (_, cert) = x509_parser::parse_x509_certificate(key.end_entity_cert().ok()?).ok()?;
     cert.validity().time_to_expiration().filter(|_| cert.is_ca())?.try_into().ok()

@@ -17,9 +17,10 @@ use tracing::{info, warn};
 use crate::{
     BoxError,
     support::{
-        telemetry::{Throttle, lock},
+        sync::lock,
+        telemetry::LogThrottle,
         tls::{
-            Pair, {self},
+            PemPair, {self},
         },
     },
 };
@@ -29,7 +30,7 @@ use crate::{
 pub(super) struct Certificate(Mutex<Option<Arc<CertifiedKey>>>);
 
 impl Certificate {
-    pub(super) fn set(&self, pair: &Pair) -> Result<(), tls::Error> {
+    pub(super) fn set(&self, pair: &PemPair) -> Result<(), tls::Error> {
         *lock(&self.0) = Some(Arc::new(pair.certified_key()?));
         info!("serving a new certificate");
         Ok(())
@@ -40,7 +41,7 @@ impl Certificate {
         let mut current = None;
         let mut load = || -> Result<(), BoxError> {
             let read = |name| fs::read_to_string(folder.join(name));
-            let pair = Pair { cert: read("tls.crt")?, key: read("tls.key")? };
+            let pair = PemPair { cert: read("tls.crt")?, key: read("tls.key")? };
             if current.as_ref() != Some(&pair) {
                 self.set(&pair)?;
                 current = Some(pair);
@@ -50,11 +51,11 @@ impl Certificate {
         load().map_err(|error| {
             format!("cannot use tls.crt and tls.key in {folder:?}: {error}; check --tls-dir")
         })?;
-        let throttle = Throttle::default();
+        let throttle = LogThrottle::default();
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             if let Err(error) = load()
-                && throttle.pass().is_some()
+                && throttle.count_if_due().is_some()
             {
                 warn!(?folder, error, "cannot use the new certificate; keeping the old one");
             }

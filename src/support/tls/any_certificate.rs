@@ -14,9 +14,9 @@ use rustls::{
 
 /// Accepts any certificate, provided that the peer proves that it has the key.
 #[derive(Debug)]
-pub(crate) struct AnyPeer(WebPkiSupportedAlgorithms);
+pub(crate) struct AnyCertificate(WebPkiSupportedAlgorithms);
 
-impl AnyPeer {
+impl AnyCertificate {
     pub(crate) fn new() -> Arc<Self> {
         Arc::new(Self(super::provider().signature_verification_algorithms))
     }
@@ -49,7 +49,7 @@ macro_rules! verify_signatures {
     };
 }
 
-impl ServerCertVerifier for AnyPeer {
+impl ServerCertVerifier for AnyCertificate {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,
@@ -64,7 +64,7 @@ impl ServerCertVerifier for AnyPeer {
     verify_signatures!();
 }
 
-impl ClientCertVerifier for AnyPeer {
+impl ClientCertVerifier for AnyCertificate {
     fn client_auth_mandatory(&self) -> bool {
         false
     }
