@@ -1,13 +1,13 @@
 //! The evidence behind docs/safety.md that needs the real binary. Runs are short unless an
 //! environment variable asks for more.
 
-mod accepted;
+mod environment;
 mod faults;
 mod history;
-mod hostile;
 mod ipv6;
 mod overload;
 mod paths;
+mod slow_admission;
 mod soak;
 
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};

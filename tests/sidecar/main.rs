@@ -1,12 +1,12 @@
 //! `writegate proxy` against a real control plane.
 
 mod allow;
+mod controller_lease;
 mod credentials;
 mod election;
 mod gate;
-mod hosting;
-mod install;
 mod kubelet;
+mod lab_setup;
 mod outages;
 mod partition;
 mod pause;

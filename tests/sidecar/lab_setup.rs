@@ -67,7 +67,7 @@ async fn a_killed_test_leaves_no_process_and_no_file() {
         unreachable!("the parent kills this process");
     }
     let mut child = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", "install::a_killed_test_leaves_no_process_and_no_file", "--nocapture"])
+        .args(["--exact", "lab_setup::a_killed_test_leaves_no_process_and_no_file", "--nocapture"])
         .env(CHILD, "1")
         .stdout(Stdio::null())
         .stderr(Stdio::piped())
