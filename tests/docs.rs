@@ -82,9 +82,9 @@ fn every_annotation_is_listed() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, pod.to_string()).unwrap();
     let mut inject = Command::new(env!("CARGO_BIN_EXE_writegate"));
-    let said = inject.args(["inject", "--image=i"]).arg(file.path()).output().unwrap().stderr;
-    let said = String::from_utf8(said).unwrap();
-    let (_, known) = said.split_once("writegate.io/ are ").expect(&said);
+    let stderr = inject.args(["inject", "--image=i"]).arg(file.path()).output().unwrap().stderr;
+    let stderr = String::from_utf8(stderr).unwrap();
+    let (_, known) = stderr.split_once("writegate.io/ are ").expect(&stderr);
     let known: BTreeSet<_> = known.trim().split(", ").map(str::to_owned).collect();
     assert_eq!(known, names(&table("injection.md", "Annotations")));
 }

@@ -21,7 +21,7 @@ const WATCHES: usize = 20;
 const EVENTS: usize = 100;
 
 /// Objects to read: one of 2 KB, and namespaces that hold 10 MB and 100 MB.
-struct Data<'a> {
+struct Workload<'a> {
     fixture: Fixture<'a>,
     small: String,
     lists: Vec<String>,
@@ -32,25 +32,25 @@ async fn main() {
     let wanted =
         |part| !std::env::args().any(|arg| ["cpu", "memory"].contains(&&*arg) && arg != part);
     let cluster = Cluster::start().await;
-    let data = Data::create(&cluster).await;
+    let data = Workload::create(&cluster).await;
     println!("| | writegate | haproxy | nginx | kubectl proxy | writegate / best peer |");
     println!("|---|---|---|---|---|---|");
     if wanted("cpu") {
-        cpu(&cluster, &data).await;
+        compare_cpu(&cluster, &data).await;
     }
     if wanted("memory") {
-        memory(&cluster, &data).await;
+        compare_memory(&cluster, &data).await;
         open_watches(&cluster, &data).await;
     }
 }
 
-fn row(title: &str, values: &[f64]) {
+fn print_row(title: &str, values: &[f64]) {
     let best = values[1..].iter().copied().fold(f64::INFINITY, f64::min);
     let cells: Vec<_> = values.iter().map(|value| format!("{value:.1}")).collect();
     println!("| {title} | {} | {:.2} |", cells.join(" | "), values[0] / best);
 }
 
-async fn cpu(cluster: &Cluster, data: &Data<'_>) {
+async fn compare_cpu(cluster: &Cluster, data: &Workload<'_>) {
     const TITLES: [&str; 5] = [
         "CPU per 2 KB read, one at a time (µs)",
         "CPU per 2 KB read, 16 at a time (µs)",
@@ -65,17 +65,17 @@ async fn cpu(cluster: &Cluster, data: &Data<'_>) {
         for (i, peer) in peers.iter().enumerate() {
             let api = &peer.api;
             let costs = [
-                cost(peer, data.read(api, 1)).await,
-                cost(peer, data.read(api, 16)).await,
-                cost(peer, data.write(api)).await,
+                cpu_per_unit(peer, data.read(api, 1)).await,
+                cpu_per_unit(peer, data.read(api, 16)).await,
+                cpu_per_unit(peer, data.write(api)).await,
                 data.watch(peer).await,
-                cost(peer, list(api, &data.lists[1])).await,
+                cpu_per_unit(peer, list(api, &data.lists[1])).await,
             ];
             samples.iter_mut().zip(costs).for_each(|(samples, cost)| samples[i].push(cost));
         }
     }
     for (title, samples) in TITLES.iter().zip(samples) {
-        row(title, &samples.map(median));
+        print_row(title, &samples.map(median));
     }
 
     eprintln!("measuring latency");
@@ -92,19 +92,19 @@ async fn cpu(cluster: &Cluster, data: &Data<'_>) {
     {
         let mut at: Vec<_> = times.iter().map(|times| times[times.len() * percent / 100]).collect();
         let direct = at.pop().unwrap();
-        row(title, &at.iter().map(|time| time - direct).collect::<Vec<_>>());
+        print_row(title, &at.iter().map(|time| time - direct).collect::<Vec<_>>());
         eprintln!("direct, at the {percent}th percentile: {direct:.0} µs");
     }
 }
 
 /// The peer's CPU time for each of the units that `work` says it has done.
-async fn cost(peer: &Peer, work: impl Future<Output = f64>) -> f64 {
-    let before = peer.cpu();
+async fn cpu_per_unit(peer: &Peer, work: impl Future<Output = f64>) -> f64 {
+    let before = peer.cpu_micros();
     let units = work.await;
-    (peer.cpu() - before) / units
+    (peer.cpu_micros() - before) / units
 }
 
-async fn memory(cluster: &Cluster, data: &Data<'_>) {
+async fn compare_memory(cluster: &Cluster, data: &Workload<'_>) {
     let mut peaks = [const { Vec::new() }; 3];
     for kind in KINDS {
         eprintln!("running kube-controller-manager through {kind:?}");
@@ -124,10 +124,13 @@ async fn memory(cluster: &Cluster, data: &Data<'_>) {
         "… and after a 10 MB list",
         "… and after a 100 MB list",
     ];
-    titles.iter().zip(peaks).for_each(|(title, peaks)| row(&format!("{title} (MiB)"), &peaks));
+    titles
+        .iter()
+        .zip(peaks)
+        .for_each(|(title, peaks)| print_row(&format!("{title} (MiB)"), &peaks));
 }
 
-async fn open_watches(cluster: &Cluster, data: &Data<'_>) {
+async fn open_watches(cluster: &Cluster, data: &Workload<'_>) {
     let path = data.fixture.api.watch_path(&data.fixture.leases()).await;
     println!();
     for count in [100, 1_000, 10_000] {
@@ -153,7 +156,7 @@ async fn list(api: &Api, path: &str) -> f64 {
     size as f64 / 1e6
 }
 
-impl<'a> Data<'a> {
+impl<'a> Workload<'a> {
     async fn create(cluster: &'a Cluster) -> Self {
         eprintln!("filling the cluster");
         let fixture = Fixture::on(cluster).await;
@@ -207,6 +210,6 @@ impl<'a> Data<'a> {
             }
             (WATCHES * EVENTS) as f64
         };
-        cost(peer, events).await
+        cpu_per_unit(peer, events).await
     }
 }

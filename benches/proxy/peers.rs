@@ -82,7 +82,7 @@ impl Peer {
     }
 
     /// The CPU time of all of its threads, in microseconds.
-    pub(crate) fn cpu(&self) -> f64 {
+    pub(crate) fn cpu_micros(&self) -> f64 {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.process().pid())).unwrap();
         let stats =
             threads.filter_map(|t| std::fs::read_to_string(t.ok()?.path().join("schedstat")).ok());

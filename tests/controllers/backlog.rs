@@ -16,15 +16,15 @@ mod pausing;
 async fn deployments_created_behind_a_closed_gate_are_all_reconciled() {
     let cluster = Cluster::start().await;
     for pause in [false, true] {
-        let (fixture, renewing) = Fixture::revocable(&cluster).await;
-        let binding = cluster.grant(&fixture.user.name, renewing.clone()).await;
-        let host = fixture.controller_sidecar(&[&format!("--pause-writes={pause}")]).await;
+        let (fixture, renewal_rules) = Fixture::revocable(&cluster).await;
+        let binding = cluster.grant(&fixture.user.name, renewal_rules.clone()).await;
+        let sidecar = fixture.controller_sidecar(&[&format!("--pause-writes={pause}")]).await;
         let args = [&TIMINGS[..], &["--controllers=deployment-controller"]].concat();
-        let manager = fixture.controller_manager(&host.kubeconfig(), &args);
+        let manager = fixture.controller_manager(&sidecar.kubeconfig(), &args);
         fixture.reconciles(Work::Deployment).await;
 
         fixture.api.delete(&binding).await.ok();
-        host.reaches("recovering").await;
+        sidecar.reaches("recovering").await;
         let mut backlog = Vec::new();
         for _ in 0..10 {
             backlog.push(fixture.assign(Work::Deployment).await);
@@ -34,10 +34,10 @@ async fn deployments_created_behind_a_closed_gate_are_all_reconciled() {
             !fixture.is_done(&backlog[0]).await
         })
         .await;
-        let waiting = if pause { "writegate_writes_held" } else { REJECTIONS };
-        assert!(host.metric(waiting).await >= 5.0);
+        let blocked_writes_metric = if pause { "writegate_writes_held" } else { REJECTIONS };
+        assert!(sidecar.metric(blocked_writes_metric).await >= 5.0);
 
-        cluster.grant(&fixture.user.name, renewing).await;
+        cluster.grant(&fixture.user.name, renewal_rules).await;
         for path in &backlog {
             fixture.done(path).await;
         }
@@ -47,8 +47,8 @@ async fn deployments_created_behind_a_closed_gate_are_all_reconciled() {
 
 #[tokio::test]
 async fn the_kube_rs_example_dequeues_nothing_until_the_gate_reopens() {
-    let (fixture, renewing) = Fixture::revocable(Cluster::shared().await).await;
-    let binding = fixture.cluster.grant(&fixture.user.name, renewing.clone()).await;
+    let (fixture, renewal_rules) = Fixture::revocable(Cluster::shared().await).await;
+    let binding = fixture.cluster.grant(&fixture.user.name, renewal_rules.clone()).await;
     let sidecar = fixture.leader(&[]).await;
     let kubeconfig = kube::config::Kubeconfig::read_from(sidecar.kubeconfig()).unwrap();
     let mut config = kube::Config::try_from(kubeconfig).unwrap();
@@ -69,7 +69,7 @@ async fn the_kube_rs_example_dequeues_nothing_until_the_gate_reopens() {
         sidecar.metric(REJECTIONS).await == rejected
     })
     .await;
-    fixture.cluster.grant(&fixture.user.name, renewing).await;
+    fixture.cluster.grant(&fixture.user.name, renewal_rules).await;
     for path in &backlog {
         fixture.done(path).await;
     }

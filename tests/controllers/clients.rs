@@ -14,19 +14,22 @@ fn scratch(name: &str) -> PathBuf {
 /// Starts the client behind a sidecar, while a rival holds the Lease.
 async fn stand_by(fixture: &Fixture<'_>, mut command: Command) -> (Replica, Replica, Process) {
     let rival = fixture.leader(&[]).await;
-    let host = fixture.controller_sidecar(&[]).await;
-    command.args([&fixture.namespace, fixture.name]).env("KUBECONFIG", host.kubeconfig());
+    let sidecar = fixture.controller_sidecar(&[]).await;
+    command.args([&fixture.namespace, fixture.name]).env("KUBECONFIG", sidecar.kubeconfig());
     let client = fixture.cluster.sandbox.spawn("client", command);
     client.logged("campaigning").await;
     holds_for(2 * LEASE_DURATION, "it stands by", async || {
         !client.log().contains("started leading")
     })
     .await;
-    (rival, host, client)
+    (rival, sidecar, client)
 }
 
 /// The client wins, rides out a partition, and exits when it has really lost.
-async fn lead_and_lose(fixture: &Fixture<'_>, (rival, host, client): (Replica, Replica, Process)) {
+async fn lead_and_lose(
+    fixture: &Fixture<'_>,
+    (rival, sidecar, client): (Replica, Replica, Process),
+) {
     let writes = async || {
         let written = async || {
             fixture.api.get(&fixture.config_maps()).await.text().matches("written-").count()
@@ -39,11 +42,11 @@ async fn lead_and_lose(fixture: &Fixture<'_>, (rival, host, client): (Replica, R
     let term = fixture.term().await;
     assert_eq!(fixture.holder().await, "client");
 
-    host.link.partition();
-    host.reaches("recovering").await;
+    sidecar.link.partition();
+    sidecar.reaches("recovering").await;
     holds_for(2 * LEASE_DURATION, "it runs", async || client.is_running()).await;
     client.logged("refused with 503").await;
-    host.link.heal();
+    sidecar.link.heal();
     writes().await;
     assert_eq!(fixture.term().await, term);
 

@@ -8,16 +8,16 @@ use lab::{
 use serde_json::json;
 
 /// A controller manager that elects, and does nothing that other tests would notice.
-pub(crate) fn idle_manager(fixture: &Fixture<'_>, host: &Replica) -> Process {
+pub(crate) fn idle_manager(fixture: &Fixture<'_>, sidecar: &Replica) -> Process {
     let args = [&TIMINGS[..], &["--controllers=ttl-after-finished-controller"]].concat();
-    fixture.controller_manager(&host.kubeconfig(), &args)
+    fixture.controller_manager(&sidecar.kubeconfig(), &args)
 }
 
 async fn leading(fixture: &Fixture<'_>, args: &[&str]) -> (Replica, Process) {
-    let host = fixture.controller_sidecar(args).await;
-    let manager = idle_manager(fixture, &host);
+    let sidecar = fixture.controller_sidecar(args).await;
+    let manager = idle_manager(fixture, &sidecar);
     manager.logged("Started controller").await;
-    (host, manager)
+    (sidecar, manager)
 }
 
 #[tokio::test]
@@ -70,14 +70,14 @@ async fn a_restarted_controller_leads_again_but_a_crash_loop_loses_to_a_standby(
 #[tokio::test]
 async fn the_controller_carries_on_when_only_the_sidecar_restarts() {
     let fixture = Fixture::shared().await;
-    let (host, manager) = leading(&fixture, &[]).await;
+    let (sidecar, manager) = leading(&fixture, &[]).await;
     let term = fixture.term().await;
     for stop in [Process::kill, Process::terminate] {
-        stop(&host.process);
-        host.process.exited().await;
-        host.process.restart();
-        host.ready().await;
-        fixture.can_write(&host).await;
+        stop(&sidecar.process);
+        sidecar.process.exited().await;
+        sidecar.process.restart();
+        sidecar.ready().await;
+        fixture.can_write(&sidecar).await;
     }
     holds_for(2 * LEASE_DURATION, "it runs", async || manager.is_running()).await;
     assert_eq!(fixture.term().await, term);
@@ -86,22 +86,22 @@ async fn the_controller_carries_on_when_only_the_sidecar_restarts() {
 #[tokio::test]
 async fn a_deposed_controller_exits_although_the_lease_is_free() {
     let fixture = Fixture::shared().await;
-    let (host, manager) = leading(&fixture, &[]).await;
+    let (sidecar, manager) = leading(&fixture, &[]).await;
     fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 9})).await;
     assert_eq!(manager.exited().await.code(), Some(1));
     assert!(manager.log().contains("leaderelection lost"));
     assert_eq!(fixture.holder().await, "");
-    assert!(host.process.is_running());
+    assert!(sidecar.process.is_running());
 }
 
 #[tokio::test]
-async fn a_controller_that_elects_on_another_lease_is_found_out() {
+async fn a_controller_that_elects_on_another_lease_draws_a_warning() {
     let fixture = Fixture::shared().await;
-    let host = fixture.controller_sidecar(&[]).await;
-    let _manager = fixture.cluster.controller_manager(&host.kubeconfig(), &[]);
+    let sidecar = fixture.controller_sidecar(&[]).await;
+    let _manager = fixture.cluster.controller_manager(&sidecar.kubeconfig(), &[]);
     let advice = "--controller-lease kube-system/kube-controller-manager";
-    host.process.logged(advice).await;
-    assert!(host.leader().await["warnings"].to_string().contains(advice));
+    sidecar.process.logged(advice).await;
+    assert!(sidecar.leader().await["warnings"].to_string().contains(advice));
 }
 
 #[tokio::test]
@@ -130,15 +130,15 @@ async fn a_rollout_to_sidecars_and_back_never_has_two_writers() {
             .enumerate()
     {
         fixture.user = cluster.superuser_named(&format!("{prefix}-{i}")).await;
-        let host = if injected { Some(fixture.controller_sidecar(&[]).await) } else { None };
+        let sidecar = if injected { Some(fixture.controller_sidecar(&[]).await) } else { None };
         let direct = || cluster.kubeconfig(&fixture.user, cluster.address());
-        let kubeconfig = host.as_ref().map_or_else(direct, |host| host.kubeconfig());
+        let kubeconfig = sidecar.as_ref().map_or_else(direct, |sidecar| sidecar.kubeconfig());
         let new = fixture.operator(&program, &kubeconfig, &["--resync=50ms"]);
         new.logged("ttempting to acquire leader lease").await;
-        if let Some((old, old_host)) = &old {
+        if let Some((old, old_sidecar)) = &old {
             holds_for(LEASE_DURATION, "the new one waits", async || writers() == expected).await;
             if crash {
-                old_host.iter().for_each(|host| host.process.kill());
+                old_sidecar.iter().for_each(|sidecar| sidecar.process.kill());
                 old.kill();
             } else {
                 old.terminate();
@@ -146,7 +146,7 @@ async fn a_rollout_to_sidecars_and_back_never_has_two_writers() {
         }
         expected.push(fixture.user.name.clone());
         until("the new one writes", async || writers().contains(&fixture.user.name)).await;
-        old = Some((new, host));
+        old = Some((new, sidecar));
     }
     assert_eq!(writers(), expected);
 }

@@ -15,35 +15,36 @@ use lab::{
 use serde_json::json;
 
 /// A controller with its own election on, behind a sidecar.
-struct Subject<'a> {
+struct Controller<'a> {
     fixture: Fixture<'a>,
-    host: Replica,
+    sidecar: Replica,
     process: Process,
     work: Work,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> Controller<'a> {
     async fn start(
         fixture: Fixture<'a>,
         work: Work,
         run: impl FnOnce(&Fixture<'_>, &Path) -> Process,
     ) -> Self {
-        let host = fixture.controller_sidecar(&[]).await;
-        let process = run(&fixture, &host.kubeconfig());
+        let sidecar = fixture.controller_sidecar(&[]).await;
+        let process = run(&fixture, &sidecar.kubeconfig());
         fixture.reconciles(work).await;
-        Self { fixture, host, process, work }
+        Self { fixture, sidecar, process, work }
     }
 }
 
 /// A part of the control plane, with its stock identity, rights and Lease.
-fn stock<'a>(cluster: &'a Cluster, name: &'static str) -> Fixture<'a> {
+fn control_plane_fixture<'a>(cluster: &'a Cluster, name: &'static str) -> Fixture<'a> {
     let user: User = cluster.user(&format!("system:{name}"));
     Fixture { cluster, api: cluster.api(), namespace: "kube-system".to_owned(), user, name }
 }
 
-async fn ride_out(cluster: &Cluster, subjects: &[Subject<'_>]) {
-    let lists = || subjects.iter().map(|s| cluster.lists(&s.fixture.user.name)).collect::<Vec<_>>();
-    let terms = async || join_all(subjects.iter().map(|s| s.fixture.term())).await;
+async fn assert_survive_outages(cluster: &Cluster, controllers: &[Controller<'_>]) {
+    let lists =
+        || controllers.iter().map(|c| cluster.lists(&c.fixture.user.name)).collect::<Vec<_>>();
+    let terms = async || join_all(controllers.iter().map(|c| c.fixture.term())).await;
     let mut settled = (lists(), Instant::now());
     until("every informer has started", async || {
         if settled.0 != lists() {
@@ -56,42 +57,42 @@ async fn ride_out(cluster: &Cluster, subjects: &[Subject<'_>]) {
     assert!(!lists_before.contains(&0));
 
     // With the time to close the gate, this outlasts the controllers' own Leases.
-    let outage = async || {
-        join_all(subjects.iter().map(|s| s.host.reaches("recovering"))).await;
+    let check_outage = async || {
+        join_all(controllers.iter().map(|c| c.sidecar.reaches("recovering"))).await;
         holds_for(2 * LEASE_DURATION, "they run", async || {
-            subjects.iter().all(|s| s.process.is_running())
+            controllers.iter().all(|c| c.process.is_running())
         })
         .await;
     };
-    let back = async || {
+    let check_recovery = async || {
         cluster.ready().await;
-        join_all(subjects.iter().map(|s| s.fixture.reconciles(s.work))).await;
+        join_all(controllers.iter().map(|c| c.fixture.reconciles(c.work))).await;
         assert_eq!(terms().await, terms_before);
-        assert!(subjects.iter().all(|s| s.process.is_running()));
+        assert!(controllers.iter().all(|c| c.process.is_running()));
     };
-    let no_relist = async || {
+    let check_no_relist = async || {
         holds_for(Duration::from_secs(3), "nothing is listed again", async || {
             lists() == lists_before
         })
         .await;
     };
 
-    subjects.iter().for_each(|s| s.host.link.partition());
-    outage().await;
-    subjects.iter().for_each(|s| s.host.link.heal());
-    back().await;
-    no_relist().await;
+    controllers.iter().for_each(|c| c.sidecar.link.partition());
+    check_outage().await;
+    controllers.iter().for_each(|c| c.sidecar.link.heal());
+    check_recovery().await;
+    check_no_relist().await;
 
     cluster.etcd.freeze();
-    outage().await;
+    check_outage().await;
     cluster.etcd.thaw();
-    back().await;
-    no_relist().await;
+    check_recovery().await;
+    check_no_relist().await;
 
     cluster.apiserver.kill();
-    outage().await;
+    check_outage().await;
     cluster.apiserver.restart();
-    back().await;
+    check_recovery().await;
 }
 
 #[tokio::test]
@@ -99,20 +100,21 @@ async fn the_controller_manager_and_the_scheduler_ride_out_every_outage() {
     let cluster = Cluster::start().await;
     let node = json!({"metadata": {"name": "n"}, "status": {"allocatable": {"pods": "100"}}});
     cluster.api().post("/api/v1/nodes", &node).await.ok();
-    let manager = Subject::start(
-        stock(&cluster, "kube-controller-manager"),
+    let manager = Controller::start(
+        control_plane_fixture(&cluster, "kube-controller-manager"),
         Work::Deployment,
         |fixture, config| {
             let args = [&TIMINGS[..], &["--use-service-account-credentials"]].concat();
             fixture.controller_manager(config, &args)
         },
     );
-    let scheduler =
-        Subject::start(stock(&cluster, "kube-scheduler"), Work::Pod, |fixture, config| {
-            fixture.scheduler(config)
-        });
-    let subjects: [_; 2] = tokio::join!(manager, scheduler).into();
-    ride_out(&cluster, &subjects).await;
+    let scheduler = Controller::start(
+        control_plane_fixture(&cluster, "kube-scheduler"),
+        Work::Pod,
+        |fixture, config| fixture.scheduler(config),
+    );
+    let controllers: [_; 2] = tokio::join!(manager, scheduler).into();
+    assert_survive_outages(&cluster, &controllers).await;
 
     // Its tokens were not outranked by the sidecar's certificate.
     let own = cluster.audit("system:serviceaccount:kube-system:deployment-controller");
@@ -125,26 +127,26 @@ async fn controllers_with_streaming_lists_ride_out_every_outage() {
     let (etcd, program) = (go_build("tests/programs/etcd"), go_build("examples/operator"));
     let cluster =
         Cluster::start_with(ClusterOptions { etcd: Some(etcd), ..Default::default() }).await;
-    let subjects = [
-        Subject::start(Fixture::on(&cluster).await, Work::Echo, |fixture, config| {
+    let controllers = [
+        Controller::start(Fixture::on(&cluster).await, Work::Echo, |fixture, config| {
             fixture.operator(&program, config, &[])
         })
         .await,
-        Subject::start(Fixture::on(&cluster).await, Work::Deployment, |fixture, config| {
+        Controller::start(Fixture::on(&cluster).await, Work::Deployment, |fixture, config| {
             let args =
                 ["--controllers=deployment-controller", "--feature-gates=WatchListClient=true"];
             fixture.controller_manager(config, &[&TIMINGS[..], &args].concat())
         })
         .await,
     ];
-    for subject in &subjects {
-        let requests = cluster.audit(&subject.fixture.user.name);
+    for controller in &controllers {
+        let requests = cluster.audit(&controller.fixture.user.name);
         assert!(requests.iter().any(|event| event.uri.contains("sendInitialEvents=true")));
         assert!(requests.iter().all(|event| event.verb != "list"), "{requests:?}");
     }
-    let labels = &subjects[0].fixture.lease().await["metadata"]["labels"];
+    let labels = &controllers[0].fixture.lease().await["metadata"]["labels"];
     assert_eq!(labels["app.kubernetes.io/name"], "example-operator");
-    ride_out(&cluster, &subjects).await;
+    assert_survive_outages(&cluster, &controllers).await;
 }
 
 #[tokio::test]
@@ -168,21 +170,21 @@ async fn of_three_replicas_the_leader_is_still_the_leader_after_ten_outages() {
     let fixture = Fixture::shared().await;
     let mut replicas = Vec::new();
     for _ in 0..3 {
-        let host = fixture.controller_sidecar(&[]).await;
-        let manager = crate::lifecycle::idle_manager(&fixture, &host);
+        let sidecar = fixture.controller_sidecar(&[]).await;
+        let manager = crate::lifecycle::idle_manager(&fixture, &sidecar);
         manager.logged("attempting to acquire leader lease").await;
         if replicas.is_empty() {
-            host.reaches("leading").await;
+            sidecar.reaches("leading").await;
         }
-        replicas.push((host, manager));
+        replicas.push((sidecar, manager));
     }
     let (term, leader) = (fixture.term().await, &replicas[0].0);
     for round in 0..10 {
         let fault = [Fault::Partition, Fault::Refuse][round % 2];
-        replicas.iter().for_each(|(host, _)| host.link.set(fault));
+        replicas.iter().for_each(|(sidecar, _)| sidecar.link.set(fault));
         tokio::time::sleep(LEASE_DURATION + RETRY_PERIOD * (1 + round as u32 % 3)).await;
         // The standbys get a head start, and find the Lease long expired.
-        replicas[1..].iter().for_each(|(host, _)| host.link.heal());
+        replicas[1..].iter().for_each(|(sidecar, _)| sidecar.link.heal());
         tokio::time::sleep(RETRY_PERIOD).await;
         leader.link.heal();
         fixture.can_write(leader).await;
@@ -192,7 +194,7 @@ async fn of_three_replicas_the_leader_is_still_the_leader_after_ten_outages() {
 }
 
 #[tokio::test]
-async fn the_stock_node_controller_condemns_only_the_dead_node_after_an_outage() {
+async fn the_stock_node_controller_marks_only_the_dead_node_after_an_outage() {
     const GRACE: Duration = Duration::from_secs(6);
     let cluster = Cluster::start().await;
     let fixture = Fixture::on(&cluster).await;
@@ -213,15 +215,15 @@ async fn the_stock_node_controller_condemns_only_the_dead_node_after_an_outage()
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
     };
-    let story = async {
-        let host = fixture.controller_sidecar(&["--node-status-settle=12s"]).await;
+    let scenario = async {
+        let sidecar = fixture.controller_sidecar(&["--node-status-settle=12s"]).await;
         let args = [
             "--controllers=node-lifecycle-controller",
             "--node-monitor-period=500ms",
             "--node-monitor-grace-period=6s",
         ];
         let _manager =
-            fixture.controller_manager(&host.kubeconfig(), &[&TIMINGS[..], &args].concat());
+            fixture.controller_manager(&sidecar.kubeconfig(), &[&TIMINGS[..], &args].concat());
         until("it knows the nodes", async || {
             api.get("/api/v1/events").await.text().contains("RegisteredNode")
         })
@@ -229,13 +231,13 @@ async fn the_stock_node_controller_condemns_only_the_dead_node_after_an_outage()
         let mut changes = api.stream(&api.watch_path("/api/v1/nodes").await).await;
 
         reporting.set(&[]);
-        host.link.set(Fault::Refuse);
-        host.reaches("recovering").await;
+        sidecar.link.set(Fault::Refuse);
+        sidecar.reaches("recovering").await;
         tokio::time::sleep(GRACE).await;
-        host.link.heal();
+        sidecar.link.heal();
         // The controller is back before the kubelets are, and sets about condemning them all.
-        host.reaches("leading").await;
-        let rejected = || host.metric("leader_election_write_gate_rejections_total");
+        sidecar.reaches("leading").await;
+        let rejected = || sidecar.metric("leader_election_write_gate_rejections_total");
         let before = rejected().await;
         until("it tries", async || rejected().await > before + 4.0).await;
         reporting.set(&nodes[1..]);
@@ -246,12 +248,12 @@ async fn the_stock_node_controller_condemns_only_the_dead_node_after_an_outage()
                 break assert_eq!(node["metadata"]["name"], "dead");
             }
         }
-        let condemned =
+        let unknown_nodes =
             async || api.get("/api/v1/nodes").await.text().matches("NodeStatusUnknown").count();
-        holds_for(GRACE / 2, "no other follows", async || condemned().await == 1).await;
+        holds_for(GRACE / 2, "no other follows", async || unknown_nodes().await == 1).await;
     };
     tokio::select! {
         () = kubelets => panic!("the dead node was never marked"),
-        () = story => {}
+        () = scenario => {}
     }
 }

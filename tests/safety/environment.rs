@@ -28,9 +28,9 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{cap_memory, is_unharmed, limit};
+use crate::{assert_running_without_panic, cap_memory, set_soft_limit};
 
-async fn is_renewed(fixture: &Fixture<'_>) {
+async fn until_renewed(fixture: &Fixture<'_>) {
     let version = async || fixture.lease().await["metadata"]["resourceVersion"].take();
     let before = version().await;
     until("the Lease is renewed", async || version().await != before).await;
@@ -59,7 +59,7 @@ async fn stalled_handshakes_lose_their_slots_and_leave_descriptors_for_the_elect
     link.set(Fault::Refuse);
     until("the election dials", async || link.connections() > dialled).await;
     link.heal();
-    is_renewed(&fixture).await;
+    until_renewed(&fixture).await;
     for mut client in stalled {
         let _ = within("it is dropped", client.read_to_end(&mut Vec::new())).await;
     }
@@ -141,41 +141,41 @@ async fn without_descriptors_the_gate_closes_and_with_them_it_reopens() {
     let (api, term) = (leader.api(), fixture.term().await);
     api.get("/version").await;
 
-    limit(&leader.process, Resource::Nofile, Some(0));
+    set_soft_limit(&leader.process, Resource::Nofile, Some(0));
     let _unaccepted = TcpStream::connect(leader.address()).await.unwrap();
     leader.process.logged("cannot accept a connection").await;
     leader.link.blackhole_existing();
     until("writes are rejected", async || fixture.create(&api, "starved").await.is_rejection())
         .await;
 
-    limit(&leader.process, Resource::Nofile, getrlimit(Resource::Nofile).current);
+    set_soft_limit(&leader.process, Resource::Nofile, getrlimit(Resource::Nofile).current);
     fixture.can_write(&leader).await;
     assert_eq!(fixture.term().await, term);
-    is_unharmed(&leader);
+    assert_running_without_panic(&leader);
 }
 
 #[tokio::test]
 async fn a_term_that_could_not_be_saved_is_not_resumed() {
     let fixture = Fixture::shared().await;
-    let host = fixture.controller_sidecar(&[]).await;
+    let sidecar = fixture.controller_sidecar(&[]).await;
     // Permissions do not stop root, but a folder in the place of the draft does.
-    fs::create_dir(host.state_dir.join(".term.json.new")).unwrap();
-    let set_mode = |mode| fs::set_permissions(&host.state_dir, PermissionsExt::from_mode(mode));
+    fs::create_dir(sidecar.state_dir.join(".term.json.new")).unwrap();
+    let set_mode = |mode| fs::set_permissions(&sidecar.state_dir, PermissionsExt::from_mode(mode));
     set_mode(0o555).unwrap();
     let lease = json!({"spec": {"holderIdentity": "controller", "leaseDurationSeconds": 600}});
-    let wins = async || host.api().put(&fixture.lease_path(), &lease).await.status == 200;
-    until("the controller leads", wins).await;
-    host.process.logged("will not survive a restart").await;
-    fixture.can_write(&host).await;
+    let acquires = async || sidecar.api().put(&fixture.lease_path(), &lease).await.status == 200;
+    until("the controller leads", acquires).await;
+    sidecar.process.logged("will not survive a restart").await;
+    fixture.can_write(&sidecar).await;
 
-    host.process.kill();
+    sidecar.process.kill();
     fixture.edit_lease(json!({"leaseDurationSeconds": 3600})).await;
-    host.process.restart();
-    host.ready().await;
-    until("it has read the Lease", async || host.leader().await["holder"] == "controller").await;
-    assert!(!wins().await);
-    fixture.cannot_write(&host).await;
-    is_unharmed(&host);
+    sidecar.process.restart();
+    sidecar.ready().await;
+    until("it has read the Lease", async || sidecar.leader().await["holder"] == "controller").await;
+    assert!(!acquires().await);
+    fixture.cannot_write(&sidecar).await;
+    assert_running_without_panic(&sidecar);
     set_mode(0o755).unwrap();
 }
 
@@ -227,6 +227,6 @@ async fn a_garbage_upstream_never_opens_the_gate() {
         until("it has had all kinds", async || count.load(SeqCst) > 2 * KINDS_OF_GARBAGE).await;
         fixture.cannot_write(&sidecar).await;
         assert_eq!(sidecar.metric("writegate_terms_total").await, 0.0);
-        is_unharmed(&sidecar);
+        assert_running_without_panic(&sidecar);
     }
 }

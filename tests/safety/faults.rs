@@ -11,26 +11,26 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{history::History, is_unharmed, knob, renew};
+use crate::{assert_running_without_panic, env_number, history::History, renew_forever};
 
-const NAMES: [&str; 3] = ["a", "b", "c"];
+const IDENTITIES: [&str; 3] = ["a", "b", "c"];
 const WRITERS: usize = 4;
 /// A writer sends its next write after this, answered or not, so that a cut link strands some.
-const PATIENCE: Duration = Duration::from_millis(300);
+const WRITE_INTERVAL: Duration = Duration::from_millis(300);
 const MAX_UNANSWERED: usize = 4;
-const FLAGS: [&str; 3] = [
+const TIMINGS: [&str; 3] = [
     "--leader-elect-lease-duration=3s",
-    "--leader-elect-renew-deadline=1500ms",
+    "--leader-elect-renew_forever-deadline=1500ms",
     "--leader-elect-retry-period=300ms",
 ];
 
 #[derive(Clone, Copy, Debug)]
-enum Blow {
+enum Disruption {
     /// On the leader's link, until a successor has the Lease.
-    Cut(Fault),
+    LinkFaultUntilTakeover(Fault),
     /// On the leader's link, for about as long as it takes the gate to close.
-    Flicker(Fault),
-    Sever,
+    BriefLinkFault(Fault),
+    BlackholeConnections,
     Freeze,
     Kill,
     Terminate,
@@ -38,12 +38,12 @@ enum Blow {
     RestartEtcd,
 }
 
-/// One round of every blow. `FAULT_TAKEOVERS=200` goes on until there have been that many, and
-/// `FAULT_SEED` repeats an order of blows.
+/// One round of every disruption. `FAULT_TAKEOVERS=200` goes on until there have been that many, and
+/// `FAULT_SEED` repeats an order of disruptions.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_write_commits_after_a_successor_took_the_lease() {
-    let wanted = knob("FAULT_TAKEOVERS").unwrap_or(1);
-    let seed = knob("FAULT_SEED").unwrap_or_else(|| fastrand::u64(..));
+    let wanted = env_number("FAULT_TAKEOVERS").unwrap_or(1);
+    let seed = env_number("FAULT_SEED").unwrap_or_else(|| fastrand::u64(..));
     println!("FAULT_SEED={seed}");
     let mut random = fastrand::Rng::with_seed(seed);
 
@@ -52,15 +52,15 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
     let fixture = Fixture::on(&cluster).await;
     let history = History::begin(&fixture).await;
     let (mut replicas, mut writers) = (Vec::new(), JoinSet::new());
-    for name in NAMES {
+    for name in IDENTITIES {
         fixture.create(&fixture.api, name).await.ok();
         let (identity, pause) =
             (format!("--identity={name}"), format!("--pause-writes={}", name != "a"));
-        let flags = [&FLAGS[..], &[&pause]].concat();
+        let flags = [&TIMINGS[..], &[&pause]].concat();
         let replica = if name == "c" {
-            let host = fixture.controller_sidecar(&flags).await;
-            writers.spawn(renew(host.api(), fixture.lease_path(), name, 3));
-            host
+            let sidecar = fixture.controller_sidecar(&flags).await;
+            writers.spawn(renew_forever(sidecar.api(), fixture.lease_path(), name, 3));
+            sidecar
         } else {
             fixture.replica(&[&flags[..], &[&identity, "--on-loss=standby"]].concat()).await
         };
@@ -73,76 +73,86 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
 
     let (mut last, mut takeovers) = (None, 0);
     for round in 0.. {
-        for blow in deck(round, &mut random) {
+        for disruption in shuffled_disruptions(round, &mut random) {
             let leader =
                 until_some("somebody leads", async || leader(&fixture, &replicas).await).await;
             takeovers += u64::from(last.replace(leader).is_some_and(|last| last != leader));
-            let bystander = &replicas[(leader + random.usize(1..3)) % 3].link;
-            bystander.set(Fault::Delay(Duration::from_millis(random.u64(..100))));
+            let standby_link = &replicas[(leader + random.usize(1..3)) % 3].link;
+            standby_link.set(Fault::Delay(Duration::from_millis(random.u64(..100))));
             sleep(Duration::from_millis(random.u64(100..400))).await;
-            println!("{blow:?} while {} leads", NAMES[leader]);
-            strike(blow, &fixture, &replicas[leader], &mut random).await;
-            bystander.heal();
+            println!("{disruption:?} while {} leads", IDENTITIES[leader]);
+            disrupt(disruption, &fixture, &replicas[leader], &mut random).await;
+            standby_link.heal();
         }
         if takeovers >= wanted {
             break;
         }
     }
-    // Whatever the last blow stranded needs time to land.
+    // Whatever the last disruption stranded needs time to land.
     sleep(Duration::from_secs(1)).await;
     assert!(writers.try_join_next().is_none(), "a writer stopped");
     writers.shutdown().await;
     for replica in replicas {
-        is_unharmed(&replica);
+        assert_running_without_panic(&replica);
     }
 
-    let verdict = history.check().await;
-    println!("{} takeovers, {} committed writes", verdict.takeovers, verdict.writes);
-    assert!(verdict.strays.is_empty(), "a second writer: {:#?}", verdict.strays);
-    assert!(verdict.takeovers >= wanted && verdict.writers > 1, "too little happened: {verdict:?}");
+    let report = history.check().await;
+    println!("{} takeovers, {} committed writes", report.takeovers, report.writes);
+    assert!(report.violations.is_empty(), "a second writer: {:#?}", report.violations);
+    assert!(report.takeovers >= wanted && report.writers > 1, "too little happened: {report:?}");
 }
 
-fn deck(round: usize, random: &mut fastrand::Rng) -> Vec<Blow> {
+fn shuffled_disruptions(round: usize, random: &mut fastrand::Rng) -> Vec<Disruption> {
     let slow = Fault::Delay(Duration::from_millis(random.u64(800..2500)));
-    let cuts = [Fault::Partition, Fault::LoseReplies, Fault::Refuse, slow];
-    let mut deck = cuts.map(Blow::Cut).to_vec();
-    deck.push(Blow::Flicker(cuts[random.usize(..cuts.len())]));
-    deck.extend([Blow::Sever, Blow::Freeze, Blow::Kill, Blow::Terminate]);
+    let link_faults = [Fault::Partition, Fault::LoseReplies, Fault::Refuse, slow];
+    let mut disruptions = link_faults.map(Disruption::LinkFaultUntilTakeover).to_vec();
+    disruptions.push(Disruption::BriefLinkFault(link_faults[random.usize(..link_faults.len())]));
+    disruptions.extend([
+        Disruption::BlackholeConnections,
+        Disruption::Freeze,
+        Disruption::Kill,
+        Disruption::Terminate,
+    ]);
     // These take long and seldom move the Lease, so most rounds have more of the sharpest instead.
-    deck.extend(match round % 8 {
-        0 => [Blow::RestartApiserver, Blow::RestartEtcd],
-        _ => [Blow::Freeze, Blow::Cut(Fault::Partition)],
+    disruptions.extend(match round % 8 {
+        0 => [Disruption::RestartApiserver, Disruption::RestartEtcd],
+        _ => [Disruption::Freeze, Disruption::LinkFaultUntilTakeover(Fault::Partition)],
     });
-    random.shuffle(&mut deck);
-    deck
+    random.shuffle(&mut disruptions);
+    disruptions
 }
 
-async fn strike(blow: Blow, fixture: &Fixture<'_>, leader: &Replica, random: &mut fastrand::Rng) {
+async fn disrupt(
+    disruption: Disruption,
+    fixture: &Fixture<'_>,
+    leader: &Replica,
+    random: &mut fastrand::Rng,
+) {
     let before = transitions(fixture).await;
     let takeover = until("the Lease changes hands", async || transitions(fixture).await > before);
-    match blow {
-        Blow::Cut(fault) => {
+    match disruption {
+        Disruption::LinkFaultUntilTakeover(fault) => {
             leader.link.set(fault);
             takeover.await;
         }
-        Blow::Flicker(fault) => {
+        Disruption::BriefLinkFault(fault) => {
             leader.link.set(fault);
             sleep(Duration::from_millis(random.u64(1000..3000))).await;
         }
-        Blow::Sever => leader.link.blackhole_existing(),
-        Blow::Freeze => {
+        Disruption::BlackholeConnections => leader.link.blackhole_existing(),
+        Disruption::Freeze => {
             leader.process.freeze();
             takeover.await;
             leader.process.thaw();
         }
-        Blow::Kill => leader.process.restart(),
-        Blow::Terminate => {
+        Disruption::Kill => leader.process.restart(),
+        Disruption::Terminate => {
             leader.process.terminate();
             leader.process.exited().await;
             leader.process.restart();
         }
-        Blow::RestartApiserver => fixture.cluster.apiserver.restart(),
-        Blow::RestartEtcd => fixture.cluster.etcd.restart(),
+        Disruption::RestartApiserver => fixture.cluster.apiserver.restart(),
+        Disruption::RestartEtcd => fixture.cluster.etcd.restart(),
     }
     leader.link.heal();
     leader.ready().await;
@@ -152,7 +162,7 @@ async fn strike(blow: Blow, fixture: &Fixture<'_>, leader: &Replica, random: &mu
 /// The Lease has the last word, since a broken sidecar may go on saying that it leads.
 async fn leader(fixture: &Fixture<'_>, replicas: &[Replica]) -> Option<usize> {
     let spec = lease_spec(fixture).await?;
-    let index = NAMES.iter().position(|name| spec["holderIdentity"] == *name)?;
+    let index = IDENTITIES.iter().position(|name| spec["holderIdentity"] == *name)?;
     replicas[index].is("leading").await.then_some(index)
 }
 
@@ -177,7 +187,7 @@ async fn write(api: Api, path: String) {
     };
     let mut unanswered = FuturesUnordered::new();
     loop {
-        let is_overdue = timeout(PATIENCE, unanswered.next()).await.is_err();
+        let is_overdue = timeout(WRITE_INTERVAL, unanswered.next()).await.is_err();
         if unanswered.is_empty() || (is_overdue && unanswered.len() < MAX_UNANSWERED) {
             unanswered.push(attempt());
         }

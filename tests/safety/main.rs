@@ -13,27 +13,27 @@ mod soak;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 /// The number in the environment variable `name`, if it is set.
-fn knob(name: &str) -> Option<u64> {
+fn env_number(name: &str) -> Option<u64> {
     let value = std::env::var(name).ok()?;
     Some(value.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {value:?}")))
 }
 
 /// Sets a running process's soft limit.
-fn limit(process: &lab::Process, resource: Resource, current: Option<u64>) {
+fn set_soft_limit(process: &lab::Process, resource: Resource, current: Option<u64>) {
     let limit = Rlimit { current, ..getrlimit(resource) };
     prlimit(Pid::from_raw(process.pid() as i32), resource, limit).unwrap();
 }
 
 fn cap_memory(sidecar: &lab::Sidecar) {
-    limit(&sidecar.process, Resource::Data, Some(512 << 20));
+    set_soft_limit(&sidecar.process, Resource::Data, Some(512 << 20));
 }
 
-fn is_unharmed(sidecar: &lab::Sidecar) {
+fn assert_running_without_panic(sidecar: &lab::Sidecar) {
     assert!(sidecar.process.is_running() && !sidecar.process.log().contains("panicked"));
 }
 
 /// The election of a controller that never gives up.
-async fn renew(api: lab::http::Api, path: String, identity: &str, seconds: u32) {
+async fn renew_forever(api: lab::http::Api, path: String, identity: &str, seconds: u32) {
     let spec = serde_json::json!({"holderIdentity": identity, "leaseDurationSeconds": seconds});
     let lease = serde_json::json!({"spec": spec});
     loop {

@@ -16,7 +16,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{cap_memory, knob};
+use crate::{cap_memory, env_number};
 
 /// A sidecar that holds writes.
 async fn recovering(fixture: &Fixture<'_>) -> Replica {
@@ -28,7 +28,7 @@ async fn recovering(fixture: &Fixture<'_>) -> Replica {
 }
 
 /// Sends `count` requests at once, over one connection.
-fn flood(
+fn send_concurrently(
     api: &Api,
     count: usize,
     method: &'static str,
@@ -42,7 +42,7 @@ fn flood(
     (0..count).map(request).collect()
 }
 
-async fn next(replies: &mut JoinSet<Reply>) -> Reply {
+async fn next_reply(replies: &mut JoinSet<Reply>) -> Reply {
     within("one is refused", replies.join_next()).await.unwrap().unwrap()
 }
 
@@ -53,14 +53,15 @@ async fn held_writes_are_bounded_in_size_and_in_number() {
     let held = async || leader.metric("writegate_writes_held").await as usize;
     // With its head, each large one takes a little more than 2 MiB of the 64.
     let mut cases = vec![(json!("x".repeat(2 << 20)), 31)];
-    cases.extend(knob("FULL_LOAD").map(|_| (json!({}), 8192)));
-    for (body, room) in cases {
-        let mut writes = flood(&leader.api(), room + 3, "POST", &fixture.config_maps(), &body);
+    cases.extend(env_number("FULL_LOAD").map(|_| (json!({}), 8192)));
+    for (body, limit) in cases {
+        let mut writes =
+            send_concurrently(&leader.api(), limit + 3, "POST", &fixture.config_maps(), &body);
         for _ in 0..3 {
-            assert!(next(&mut writes).await.is_rejection());
+            assert!(next_reply(&mut writes).await.is_rejection());
         }
-        until("the others are held", async || held().await == room).await;
-        println!("{room} held writes: {} kB", leader.process.kilobytes("VmHWM"));
+        until("the others are held", async || held().await == limit).await;
+        println!("{limit} held writes: {} kB", leader.process.kilobytes("VmHWM"));
         writes.shutdown().await;
         until("clients that leave make room", async || held().await == 0).await;
     }
@@ -101,33 +102,33 @@ async fn each_class_of_request_has_a_limit_of_its_own() {
     cap_memory(&sidecar);
 
     let mut classes = vec![("GET", "", 2_000)];
-    if knob("FULL_LOAD").is_some() {
+    if env_number("FULL_LOAD").is_some() {
         classes.extend([("POST", "", 12_000), ("GET", "?watch=true", 16_000)]);
     }
     let (api, mut open) = (sidecar.api(), Vec::new());
-    for (method, query, room) in classes {
+    for (method, query, limit) in classes {
         let path = format!("/api/v1/namespaces/default/events{query}");
-        let mut requests = flood(&api, room + 1, method, &path, &Value::Null);
-        let refusal = next(&mut requests).await;
+        let mut requests = send_concurrently(&api, limit + 1, method, &path, &Value::Null);
+        let refusal = next_reply(&mut requests).await;
         assert_eq!(refusal.status, 429, "{refusal:?}");
         assert!(refusal.text().contains("too many requests of this kind"), "{refusal:?}");
         assert!(requests.try_join_next().is_none());
-        println!("and {room} of {method} {path}: {} kB", sidecar.process.kilobytes("VmHWM"));
+        println!("and {limit} of {method} {path}: {} kB", sidecar.process.kilobytes("VmHWM"));
         open.push(requests);
     }
 }
 
 #[tokio::test]
 async fn readers_that_do_not_read_hold_up_nobody_else() {
-    const STUCK: u64 = 40;
+    const STALLED_WATCHES: u64 = 40;
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
     cap_memory(&leader);
     let (term, before) = (fixture.term().await, leader.process.kilobytes("VmHWM"));
     let watch = fixture.api.watch_path(&fixture.config_maps()).await;
-    let (api, mut stuck) = (leader.api(), Vec::new());
-    for _ in 0..STUCK {
-        stuck.push(api.stream(&watch).await);
+    let (api, mut stalled) = (leader.api(), Vec::new());
+    for _ in 0..STALLED_WATCHES {
+        stalled.push(api.stream(&watch).await);
     }
     // Each of them is offered 4 MB.
     let data = json!({"padding": "x".repeat(500_000)});
@@ -138,9 +139,9 @@ async fn readers_that_do_not_read_hold_up_nobody_else() {
     assert!(leader.api().get(&fixture.config_maps()).await.body.len() > 4_000_000);
     fixture.can_write(&leader).await;
     holds_for(Duration::from_secs(2), "each costs under 1.5 MB", async || {
-        leader.process.kilobytes("VmHWM") < before + STUCK * 1500
+        leader.process.kilobytes("VmHWM") < before + STALLED_WATCHES * 1500
     })
     .await;
-    println!("{} kB for each", (leader.process.kilobytes("VmHWM") - before) / STUCK);
+    println!("{} kB for each", (leader.process.kilobytes("VmHWM") - before) / STALLED_WATCHES);
     assert_eq!(fixture.term().await, term);
 }

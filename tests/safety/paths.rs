@@ -20,11 +20,11 @@ async fn no_odd_path_reaches_a_container_through_a_closed_gate() {
     let fixture = Fixture::shared().await;
     let sessions = Arc::new(AtomicUsize::new(0));
     let _kubelet = pod_on_a_node(&fixture, sessions.clone()).await;
-    let standby = closed(&fixture).await;
+    let standby = standby(&fixture).await;
 
     let (mut tried, mut effective) = (0, 0);
-    for word in ["exec", "attach", "portforward"] {
-        for path in disguises(&fixture.namespace, word) {
+    for subresource in ["exec", "attach", "portforward"] {
+        for path in odd_paths(&fixture.namespace, subresource) {
             for upgrade in [false, true] {
                 let before = sessions.load(SeqCst);
                 get(&standby.api(), &path, upgrade).await;
@@ -43,7 +43,7 @@ async fn no_odd_path_reaches_a_container_through_a_closed_gate() {
 async fn no_safe_method_is_talked_into_a_write() {
     let fixture = Fixture::shared().await;
     let before = fixture.create(&fixture.api, "subject").await.ok();
-    let standby = closed(&fixture).await;
+    let standby = standby(&fixture).await;
     let (api, subject) = (standby.api(), format!("{}/subject", fixture.config_maps()));
     let mut passed = 0;
     for method in ["GET", "HEAD", "OPTIONS", "TRACE", "get", "delete"] {
@@ -62,7 +62,7 @@ async fn no_safe_method_is_talked_into_a_write() {
 }
 
 /// A standby behind a Lease that will not expire.
-async fn closed(fixture: &Fixture<'_>) -> Replica {
+async fn standby(fixture: &Fixture<'_>) -> Replica {
     let spec = json!({"holderIdentity": "rival", "leaseDurationSeconds": 3600});
     fixture
         .api
@@ -71,35 +71,35 @@ async fn closed(fixture: &Fixture<'_>) -> Replica {
     fixture.standby(&[]).await
 }
 
-fn disguises(namespace: &str, word: &str) -> Vec<String> {
-    let escaped = format!("%{:02x}{}", word.as_bytes()[0], &word[1..]);
-    let (pods, upper) = (format!("namespaces/{namespace}/pods"), word.to_uppercase());
+fn odd_paths(namespace: &str, subresource: &str) -> Vec<String> {
+    let escaped = format!("%{:02x}{}", subresource.as_bytes()[0], &subresource[1..]);
+    let (pods, upper) = (format!("namespaces/{namespace}/pods"), subresource.to_uppercase());
     let paths = [
-        format!("/api/v1/{pods}/p/{word}"),
-        format!("/api/v1/{pods}/p/{word}/"),
-        format!("/api/v1/{pods}/p/{word}//"),
-        format!("/api/v1/{pods}/p/{word}/."),
-        format!("/api/v1/{pods}/p/{word}/log"),
-        format!("/api/v1/{pods}/p/{word}/../log"),
-        format!("/api/v1/{pods}/p/{word};log"),
-        format!("/api/v1/{pods}/p/{word}%00"),
-        format!("/api/v1/{pods}/p/{word}%20"),
-        format!("/api/v1/{pods}/p/{word}%3Flog"),
-        format!("/api/v1/{pods}/p/{word}:log"),
+        format!("/api/v1/{pods}/p/{subresource}"),
+        format!("/api/v1/{pods}/p/{subresource}/"),
+        format!("/api/v1/{pods}/p/{subresource}//"),
+        format!("/api/v1/{pods}/p/{subresource}/."),
+        format!("/api/v1/{pods}/p/{subresource}/log"),
+        format!("/api/v1/{pods}/p/{subresource}/../log"),
+        format!("/api/v1/{pods}/p/{subresource};log"),
+        format!("/api/v1/{pods}/p/{subresource}%00"),
+        format!("/api/v1/{pods}/p/{subresource}%20"),
+        format!("/api/v1/{pods}/p/{subresource}%3Flog"),
+        format!("/api/v1/{pods}/p/{subresource}:log"),
         format!("/api/v1/{pods}/p/{upper}"),
         format!("/api/v1/{pods}/p/{escaped}"),
         format!("/api/v1/{pods}/p/%25{}", &escaped[1..]),
-        format!("/api/v1/{pods}/p%2F{word}"),
-        format!("/api/v1/{pods}/p%5C{word}"),
-        format!("/api/v1/{pods}/p//{word}"),
-        format!("/api/v1/{pods}/p/log/../{word}"),
-        format!("/api/v1/{pods}/p/log/%2e%2e/{word}"),
-        format!("/api/v1/watch/{pods}/p/{word}"),
-        format!("/api/v1/proxy/{pods}/p/{word}"),
-        format!("//api/v1/{pods}/p/{word}"),
-        format!("/%61pi/v1/{pods}/p/{word}"),
-        format!("/apis/../api/v1/{pods}/p/{word}"),
-        format!("/apis//v1/{pods}/p/{word}"),
+        format!("/api/v1/{pods}/p%2F{subresource}"),
+        format!("/api/v1/{pods}/p%5C{subresource}"),
+        format!("/api/v1/{pods}/p//{subresource}"),
+        format!("/api/v1/{pods}/p/log/../{subresource}"),
+        format!("/api/v1/{pods}/p/log/%2e%2e/{subresource}"),
+        format!("/api/v1/watch/{pods}/p/{subresource}"),
+        format!("/api/v1/proxy/{pods}/p/{subresource}"),
+        format!("//api/v1/{pods}/p/{subresource}"),
+        format!("/%61pi/v1/{pods}/p/{subresource}"),
+        format!("/apis/../api/v1/{pods}/p/{subresource}"),
+        format!("/apis//v1/{pods}/p/{subresource}"),
     ];
     paths.map(|path| path + "?watch=true&command=true&stdout=true&ports=80").into()
 }

@@ -22,7 +22,8 @@ enum Webhook {
 
 #[tokio::test]
 async fn a_capped_write_is_abandoned_where_an_uncapped_one_commits_under_the_successor() {
-    let (uncapped, capped) = tokio::join!(strand(false), strand(true));
+    let (uncapped, capped) =
+        tokio::join!(stall_write_across_takeover(false), stall_write_across_takeover(true));
     until("the uncapped write commits", async || uncapped.0.exists("slow").await).await;
     holds_for(Duration::from_secs(2), "the capped one does not", async || {
         !capped.0.exists("slow").await
@@ -31,10 +32,10 @@ async fn a_capped_write_is_abandoned_where_an_uncapped_one_commits_under_the_suc
 }
 
 /// Returns once a successor leads and the webhook has let the old leader's write go.
-async fn strand(cap: bool) -> (Fixture<'static>, impl Sized) {
+async fn stall_write_across_takeover(cap: bool) -> (Fixture<'static>, impl Sized) {
     let fixture = Fixture::shared().await;
     let webhook = watch::Sender::new(Webhook::Unused);
-    let mock = install(&fixture, webhook.clone()).await;
+    let mock = install_webhook(&fixture, webhook.clone()).await;
     let leader =
         fixture.leader(&["--on-loss=standby", &format!("--cap-write-timeout={cap}")]).await;
     let successor = fixture.standby(&[]).await;
@@ -60,7 +61,7 @@ async fn strand(cap: bool) -> (Fixture<'static>, impl Sized) {
 }
 
 /// Registers a webhook that stalls the ConfigMap `slow`, and waits until it is being called.
-async fn install(fixture: &Fixture<'_>, state: watch::Sender<Webhook>) -> Mock {
+async fn install_webhook(fixture: &Fixture<'_>, state: watch::Sender<Webhook>) -> Mock {
     let (ca, shared) = (&fixture.cluster.ca, state.clone());
     let pem = ca.issue("webhook", None, &["127.0.0.1"]);
     let mock = Mock::serve(Some((&pem, "h2")), move |request| {

@@ -13,7 +13,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{knob, renew};
+use crate::{env_number, renew_forever};
 
 /// One pooled connection each for reads, writes and the election, the controller's, and spares.
 const RESTING_CONNECTIONS: usize = 6;
@@ -23,13 +23,13 @@ const SLACK_KILOBYTES: u64 = 2048;
 /// `SOAK_MINUTES=30` makes it thirty outages, one a minute.
 #[tokio::test]
 async fn outages_leak_no_memory_sockets_or_tasks() {
-    let (rounds, period) = knob("SOAK_MINUTES").map_or((3, 0), |minutes| (minutes, 60));
+    let (rounds, period) = env_number("SOAK_MINUTES").map_or((3, 0), |minutes| (minutes, 60));
     let fixture = Fixture::shared().await;
     let replica = fixture.controller_sidecar(&["--pause-writes"]).await;
     let (process, link) = (&replica.process, &replica.link);
     let tasks = async || replica.metric("writegate_tasks").await as usize;
     let (idle_descriptors, idle_tasks) = (descriptors(process), tasks().await);
-    let _controller = AbortOnDropHandle::new(tokio::spawn(renew(
+    let _controller = AbortOnDropHandle::new(tokio::spawn(renew_forever(
         replica.api(),
         fixture.lease_path(),
         "controller",

@@ -38,14 +38,14 @@ async fn only_what_is_allowed_passes_a_closed_gate() {
 async fn audit_blocks_nothing_and_reports_rules_that_suffice() {
     let fixture = Fixture::shared().await;
     let _leader = fixture.leader(&[]).await;
-    let work = async |api: lab::http::Api| {
+    let make_writes = async |api: lab::http::Api| {
         api.post(TOKEN_REVIEWS, &review()).await.ok();
         fixture.create(&api, "cm").await.ok();
         api.delete(&format!("{}/cm", fixture.config_maps())).await.ok();
     };
 
     let audited = fixture.standby(&["--audit"]).await;
-    work(audited.api()).await;
+    make_writes(audited.api()).await;
     let page = audited.leader().await;
     let rules: Vec<String> = serde_json::from_value(page["neededRules"].clone()).unwrap();
     assert_eq!(rules.len(), 3, "{rules:?}");
@@ -54,5 +54,5 @@ async fn audit_blocks_nothing_and_reports_rules_that_suffice() {
     assert!(log.contains("NO WRITE IS BLOCKED"));
     assert!(rules.iter().all(|rule| log.contains(&format!("--allow {rule}"))), "{log}");
 
-    work(fixture.standby(&["--allow", &rules.join(";")]).await.api()).await;
+    make_writes(fixture.standby(&["--allow", &rules.join(";")]).await.api()).await;
 }

@@ -10,7 +10,7 @@ use lab::{
 use serde_json::{Value, json};
 
 /// A Lease as a controller writes it.
-fn bid(fixture: &Fixture<'_>, identity: &str, seconds: u32) -> Value {
+fn lease_body(fixture: &Fixture<'_>, identity: &str, seconds: u32) -> Value {
     json!({
         "metadata": {"name": fixture.name, "labels": {"app": "mine"}},
         "spec": {"holderIdentity": identity, "leaseDurationSeconds": seconds},
@@ -18,7 +18,7 @@ fn bid(fixture: &Fixture<'_>, identity: &str, seconds: u32) -> Value {
 }
 
 async fn renew(fixture: &Fixture<'_>, api: &Api, identity: &str) -> Reply {
-    api.put(&fixture.lease_path(), &bid(fixture, identity, 600)).await
+    api.put(&fixture.lease_path(), &lease_body(fixture, identity, 600)).await
 }
 
 async fn until_free(fixture: &Fixture<'_>, api: &Api) {
@@ -28,8 +28,8 @@ async fn until_free(fixture: &Fixture<'_>, api: &Api) {
     .await;
 }
 
-async fn win(fixture: &Fixture<'_>, api: &Api, identity: &str, seconds: u32) {
-    let lease = bid(fixture, identity, seconds);
+async fn acquire(fixture: &Fixture<'_>, api: &Api, identity: &str, seconds: u32) {
+    let lease = lease_body(fixture, identity, seconds);
     until("the claim succeeds", async || {
         api.put(&fixture.lease_path(), &lease).await.status == 200
     })
@@ -37,20 +37,20 @@ async fn win(fixture: &Fixture<'_>, api: &Api, identity: &str, seconds: u32) {
 }
 
 async fn leading(fixture: &Fixture<'_>, args: &[&str]) -> (Replica, Api) {
-    let host = fixture.controller_sidecar(args).await;
-    let api = host.api();
-    win(fixture, &api, "controller", 600).await;
-    (host, api)
+    let sidecar = fixture.controller_sidecar(args).await;
+    let api = sidecar.api();
+    acquire(fixture, &api, "controller", 600).await;
+    (sidecar, api)
 }
 
 #[tokio::test]
 async fn the_sidecar_campaigns_only_when_the_controller_does_and_in_its_name() {
     let fixture = Fixture::shared().await;
-    let host = fixture.controller_sidecar(&[]).await;
-    let api = host.api();
+    let sidecar = fixture.controller_sidecar(&[]).await;
+    let api = sidecar.api();
     until_free(&fixture, &api).await;
     let dry_run = format!("{}?dryRun=All", fixture.lease_path());
-    api.put(&dry_run, &bid(&fixture, "controller", 600)).await.ok();
+    api.put(&dry_run, &lease_body(&fixture, "controller", 600)).await.ok();
     holds_for(3 * RETRY_PERIOD, "there is no Lease", async || {
         fixture.api.get(&fixture.lease_path()).await.status == 404
     })
@@ -59,7 +59,7 @@ async fn the_sidecar_campaigns_only_when_the_controller_does_and_in_its_name() {
     // A create has the name in its body, and only that name is answered here.
     let other = json!({"metadata": {"name": "other"}});
     assert!(api.post(&fixture.leases(), &other).await.is_rejection());
-    let lease = bid(&fixture, "controller", 600);
+    let lease = lease_body(&fixture, "controller", 600);
     until("it is created", async || api.post(&fixture.leases(), &lease).await.status == 201).await;
     let real = fixture.lease().await;
     assert_eq!(real["spec"]["holderIdentity"], "controller");
@@ -74,19 +74,19 @@ async fn the_sidecar_campaigns_only_when_the_controller_does_and_in_its_name() {
 async fn a_standby_sees_the_lease_held_and_cannot_claim_or_release_it() {
     let fixture = Fixture::shared().await;
     let _leader = fixture.leader(&["--identity=rival"]).await;
-    let host = fixture.controller_sidecar(&[]).await;
-    let api = host.api();
-    let shown = async || api.get(&fixture.lease_path()).await.ok()["spec"].clone();
-    until("it sees the rival", async || shown().await["holderIdentity"] == "rival").await;
+    let sidecar = fixture.controller_sidecar(&[]).await;
+    let api = sidecar.api();
+    let served_spec = async || api.get(&fixture.lease_path()).await.ok()["spec"].clone();
+    until("it sees the rival", async || served_spec().await["holderIdentity"] == "rival").await;
 
     // Even when the sidecar is blind, the Lease must not look as if it were running out.
-    host.link.partition();
-    let before = shown().await;
-    assert_ne!(shown().await["renewTime"], before["renewTime"]);
+    sidecar.link.partition();
+    let before = served_spec().await;
+    assert_ne!(served_spec().await["renewTime"], before["renewTime"]);
     for identity in ["controller", "rival", ""] {
         assert_eq!(renew(&fixture, &api, identity).await.status, 409);
     }
-    let created = api.post(&fixture.leases(), &bid(&fixture, "controller", 600)).await;
+    let created = api.post(&fixture.leases(), &lease_body(&fixture, "controller", 600)).await;
     assert_eq!(created.json()["reason"], "AlreadyExists");
     assert_eq!(fixture.holder().await, "rival");
 }
@@ -94,7 +94,7 @@ async fn a_standby_sees_the_lease_held_and_cannot_claim_or_release_it() {
 #[tokio::test]
 async fn every_kind_of_patch_renews_and_bad_bodies_are_explained() {
     let fixture = Fixture::shared().await;
-    let (_host, api) = leading(&fixture, &[]).await;
+    let (_sidecar, api) = leading(&fixture, &[]).await;
     let send = async |kind: &str, body: String| {
         let request = http::Request::patch(fixture.lease_path()).header("content-type", kind);
         Reply::read(api.send(request.body(body.into()).unwrap()).await.unwrap()).await.unwrap()
@@ -132,36 +132,42 @@ async fn every_kind_of_patch_renews_and_bad_bodies_are_explained() {
 #[tokio::test]
 async fn renewals_pass_while_thousands_of_writes_are_held() {
     let fixture = Fixture::shared().await;
-    let (host, api) = leading(&fixture, &["--pause-writes"]).await;
-    host.link.partition();
-    host.reaches("recovering").await;
+    let (sidecar, api) = leading(&fixture, &["--pause-writes"]).await;
+    sidecar.link.partition();
+    sidecar.reaches("recovering").await;
     // All on the one connection that the renewals use, and far beyond any usual window.
     let body = json!("x".repeat(4_000));
     let mut held =
-        crate::pause::hold(&host, &api, &fixture.config_maps(), 5_000, |_| body.clone()).await;
+        crate::pause::start_held_writes(&sidecar, &api, &fixture.config_maps(), 5_000, |_| {
+            body.clone()
+        })
+        .await;
     renew(&fixture, &api, "controller").await.ok();
     held.shutdown().await;
-    until("they are dropped", async || host.metric("writegate_writes_held").await == 0.0).await;
+    until("they are dropped", async || sidecar.metric("writegate_writes_held").await == 0.0).await;
     renew(&fixture, &api, "controller").await.ok();
 }
 
 #[tokio::test]
 async fn a_release_or_silence_ends_the_term_and_frees_the_real_lease() {
     let fixture = Fixture::shared().await;
-    let (host, api) = leading(&fixture, &["--leader-elect-lease-duration=1h"]).await;
+    let (sidecar, api) = leading(&fixture, &["--leader-elect-lease-duration=1h"]).await;
     renew(&fixture, &api, "").await.ok();
-    fixture.cannot_write(&host).await;
+    fixture.cannot_write(&sidecar).await;
     until("it is released", async || fixture.holder().await.is_empty()).await;
 
     // This one keeps asking for the Lease, as a program does that neither exits nor campaigns.
-    win(&fixture, &api, "idle", 4).await;
+    acquire(&fixture, &api, "idle", 4).await;
     until("it is released again", async || {
         api.get(&fixture.lease_path()).await.ok();
         fixture.holder().await.is_empty()
     })
     .await;
-    assert_eq!(host.leader().await["lastTermEnded"], "the controller stopped renewing its Lease");
-    host.reaches("standby").await;
+    assert_eq!(
+        sidecar.leader().await["lastTermEnded"],
+        "the controller stopped renewing its Lease"
+    );
+    sidecar.reaches("standby").await;
     holds_for(3 * RETRY_PERIOD, "nobody campaigns", async || fixture.holder().await.is_empty())
         .await;
 }
@@ -170,101 +176,101 @@ async fn a_release_or_silence_ends_the_term_and_frees_the_real_lease() {
 async fn a_deposed_identity_is_refused_for_its_duration_from_its_next_call() {
     const DECLARED: Duration = Duration::from_secs(4);
     let fixture = Fixture::shared().await;
-    let host = fixture.controller_sidecar(&[]).await;
-    let api = host.api();
-    win(&fixture, &api, "deposed", DECLARED.as_secs() as u32).await;
+    let sidecar = fixture.controller_sidecar(&[]).await;
+    let api = sidecar.api();
+    acquire(&fixture, &api, "deposed", DECLARED.as_secs() as u32).await;
     fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 3})).await;
     until_free(&fixture, &api).await;
 
     // It was frozen all this while, and the sidecar has restarted too.
-    host.process.restart();
-    host.ready().await;
+    sidecar.process.restart();
+    sidecar.ready().await;
     holds_for(DECLARED, "the Lease is free", async || fixture.holder().await.is_empty()).await;
     let first_call = std::time::Instant::now();
-    win(&fixture, &host.api(), "deposed", 600).await;
+    acquire(&fixture, &sidecar.api(), "deposed", 600).await;
     assert!(first_call.elapsed() >= DECLARED);
 }
 
 #[tokio::test]
 async fn a_restarted_sidecar_starts_closed_and_resumes_only_an_unchanged_term() {
     let fixture = Fixture::shared().await;
-    let (host, api) = leading(&fixture, &[]).await;
+    let (sidecar, api) = leading(&fixture, &[]).await;
     let term = fixture.term().await;
-    host.process.terminate();
-    assert!(host.process.exited().await.success());
-    host.process.restart();
-    host.ready().await;
-    fixture.cannot_write(&host).await;
+    sidecar.process.terminate();
+    assert!(sidecar.process.exited().await.success());
+    sidecar.process.restart();
+    sidecar.ready().await;
+    fixture.cannot_write(&sidecar).await;
     renew(&fixture, &api, "controller").await.ok();
-    fixture.can_write(&host).await;
+    fixture.can_write(&sidecar).await;
     assert_eq!(fixture.term().await, term);
 
-    host.process.kill();
+    sidecar.process.kill();
     fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 3})).await;
-    host.process.restart();
-    host.ready().await;
+    sidecar.process.restart();
+    sidecar.ready().await;
     until("renewals fail", async || renew(&fixture, &api, "controller").await.status == 409).await;
     assert_eq!(fixture.holder().await, "");
-    assert!(!host.process.log().rsplit("serving").next().unwrap().contains("state=leading"));
+    assert!(!sidecar.process.log().rsplit("serving").next().unwrap().contains("state=leading"));
 }
 
 #[tokio::test]
 async fn a_restarted_sidecar_does_not_release_over_writes_that_it_has_forgotten() {
     let fixture = Fixture::shared().await;
-    let (host, api) = leading(&fixture, &[]).await;
-    host.process.restart();
-    host.ready().await;
+    let (sidecar, api) = leading(&fixture, &[]).await;
+    sidecar.process.restart();
+    sidecar.ready().await;
     renew(&fixture, &api.http1(), "controller").await.ok();
-    host.reaches("leading").await;
+    sidecar.reaches("leading").await;
     renew(&fixture, &api.http1(), "").await.ok();
-    host.process.logged("leaving the Lease to expire").await;
+    sidecar.process.logged("leaving the Lease to expire").await;
     assert_eq!(fixture.holder().await, "controller");
 }
 
 #[tokio::test]
 async fn a_sidecar_that_stops_before_its_controller_lets_writes_finish_and_keeps_the_lease() {
     let fixture = Fixture::shared().await;
-    let patient = ["--leader-elect-lease-duration=60s", "--leader-elect-renew-deadline=40s"];
-    let host = fixture.controller_sidecar(&patient).await;
+    let long_timings = ["--leader-elect-lease-duration=60s", "--leader-elect-renew-deadline=40s"];
+    let sidecar = fixture.controller_sidecar(&long_timings).await;
     // A client that hangs up after every call is not gone for that.
-    win(&fixture, &host.api().http1(), "controller", 600).await;
-    crate::election::finishes_its_write_on_sigterm(&fixture, &host).await;
+    acquire(&fixture, &sidecar.api().http1(), "controller", 600).await;
+    crate::election::assert_write_finishes_on_sigterm(&fixture, &sidecar).await;
     assert_eq!(fixture.holder().await, "controller");
 }
 
 #[tokio::test]
-async fn strangers_cannot_campaign_with_the_sidecars_credentials() {
+async fn unauthorized_callers_cannot_campaign_with_the_sidecars_credentials() {
     let fixture = Fixture::shared().await;
-    let (cluster, host) = (fixture.cluster, fixture.controller_sidecar(&[]).await);
-    until_free(&fixture, &host.api()).await;
+    let (cluster, sidecar) = (fixture.cluster, fixture.controller_sidecar(&[]).await);
+    until_free(&fixture, &sidecar.api()).await;
     let account = cluster.service_account(&fixture.namespace, "controller").await;
     let token = account.auth["token"].as_str();
-    let caller = |token| host.api().http1().with_token(token);
+    let caller = |token| sidecar.api().http1().with_token(token);
     for (token, status) in [(None, 401), (Some("guess"), 401), (token, 403)] {
-        assert_eq!(renew(&fixture, &caller(token), "stranger").await.status, status);
+        assert_eq!(renew(&fixture, &caller(token), "unauthorized").await.status, status);
     }
     assert_eq!(fixture.api.get(&fixture.lease_path()).await.status, 404);
 
     let rule = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["update"]}]);
     cluster.grant(&account.name, rule).await;
-    win(&fixture, &caller(token), "controller", 600).await;
-    host.link.partition();
+    acquire(&fixture, &caller(token), "controller", 600).await;
+    sidecar.link.partition();
     renew(&fixture, &caller(token), "controller").await.ok();
 }
 
 #[tokio::test]
 async fn it_warns_of_no_traffic_and_of_an_election_on_another_lease() {
     let fixture = Fixture::shared().await;
-    let host = fixture.controller_sidecar(&["--leader-elect-lease-duration=4s"]).await;
-    let warnings = async || host.leader().await["warnings"].to_string();
-    host.process.logged("no traffic has arrived from the controller").await;
+    let sidecar = fixture.controller_sidecar(&["--leader-elect-lease-duration=4s"]).await;
+    let warnings = async || sidecar.leader().await["warnings"].to_string();
+    sidecar.process.logged("no traffic has arrived from the controller").await;
     assert!(warnings().await.contains("no traffic"));
 
     let other = unique("other");
     for _ in 0..3 {
-        host.api().get(&format!("{}/{other}", fixture.leases())).await;
+        sidecar.api().get(&format!("{}/{other}", fixture.leases())).await;
     }
     let named = format!("--controller-lease {}/{other}", fixture.namespace);
-    host.process.logged(&named).await;
+    sidecar.process.logged(&named).await;
     assert!(warnings().await.contains(&named) && !warnings().await.contains("no traffic"));
 }

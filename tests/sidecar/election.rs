@@ -15,7 +15,7 @@ use lab::{
 use serde_json::json;
 
 /// Terminates `leader` in mid-write. It admits no other write, answers that one, and exits.
-pub(crate) async fn finishes_its_write_on_sigterm(fixture: &Fixture<'_>, leader: &Replica) {
+pub(crate) async fn assert_write_finishes_on_sigterm(fixture: &Fixture<'_>, leader: &Replica) {
     fixture.can_write(leader).await;
     leader.link.set(Fault::LoseReplies);
     let api = leader.api();
@@ -30,7 +30,7 @@ pub(crate) async fn finishes_its_write_on_sigterm(fixture: &Fixture<'_>, leader:
     assert!(leader.process.exited().await.success());
 }
 
-async fn exits_because(replica: &Replica, why: &str) {
+async fn assert_exits_because(replica: &Replica, why: &str) {
     assert_eq!(replica.process.exited().await.code(), Some(1));
     assert!(replica.process.log().contains(&format!("the term has ended: {why}")));
 }
@@ -61,11 +61,11 @@ async fn two_sidecars_give_one_writer_until_it_crashes() {
 }
 
 #[tokio::test]
-async fn twins_that_share_an_identity_still_exclude_each_other() {
+async fn sidecars_that_share_an_identity_still_exclude_each_other() {
     let fixture = Fixture::shared().await;
-    let _first = fixture.leader(&["--identity=twin"]).await;
-    let second = fixture.standby(&["--identity=twin"]).await;
-    holds_for(LEASE_DURATION, "the twin stands by", async || second.is("standby").await).await;
+    let _first = fixture.leader(&["--identity=shared"]).await;
+    let second = fixture.standby(&["--identity=shared"]).await;
+    holds_for(LEASE_DURATION, "the second stands by", async || second.is("standby").await).await;
 }
 
 #[tokio::test]
@@ -73,7 +73,7 @@ async fn sigterm_lets_a_write_finish_and_then_releases() {
     let fixture = Fixture::shared().await;
     let first = fixture.leader(&[HOUR_LONG_LEASE, "--leader-elect-renew-deadline=20s"]).await;
     let second = fixture.standby(&[]).await;
-    finishes_its_write_on_sigterm(&fixture, &first).await;
+    assert_write_finishes_on_sigterm(&fixture, &first).await;
     fixture.can_write(&second).await;
 }
 
@@ -137,7 +137,7 @@ async fn a_lease_deleted_during_recovery_ends_the_term() {
     let leader = recovering(&fixture, &[]).await;
     fixture.api.delete(&fixture.lease_path()).await.ok();
     leader.link.heal();
-    exits_because(&leader, "the Lease was deleted").await;
+    assert_exits_because(&leader, "the Lease was deleted").await;
     assert_eq!(fixture.api.get(&fixture.lease_path()).await.status, 404);
 }
 
@@ -146,7 +146,7 @@ async fn a_renewal_does_not_bring_a_deleted_lease_back() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
     fixture.api.delete(&fixture.lease_path()).await.ok();
-    exits_because(&leader, "the Lease was deleted").await;
+    assert_exits_because(&leader, "the Lease was deleted").await;
     assert_eq!(fixture.api.get(&fixture.lease_path()).await.status, 404);
 }
 
@@ -158,7 +158,7 @@ async fn a_lease_recreated_during_recovery_ends_the_term_even_if_it_looks_the_sa
     fixture.api.delete(&fixture.lease_path()).await.ok();
     fixture.api.post(&fixture.leases(), &copy).await.ok();
     leader.link.heal();
-    exits_because(&leader, "the Lease was deleted and created again").await;
+    assert_exits_because(&leader, "the Lease was deleted and created again").await;
 }
 
 #[tokio::test]
@@ -169,7 +169,7 @@ async fn a_lease_taken_during_recovery_ends_the_term_even_if_it_is_free_again() 
     rival.process.terminate();
     until("the Lease is free", async || fixture.holder().await.is_empty()).await;
     leader.link.heal();
-    exits_because(&leader, "the Lease changed hands").await;
+    assert_exits_because(&leader, "the Lease changed hands").await;
     assert_eq!(fixture.holder().await, "");
 }
 
@@ -177,7 +177,7 @@ async fn a_lease_taken_during_recovery_ends_the_term_even_if_it_is_free_again() 
 async fn the_recovery_deadline_ends_the_term() {
     let fixture = Fixture::shared().await;
     let leader = recovering(&fixture, &["--leader-elect-recovery-deadline=2s"]).await;
-    exits_because(&leader, "the Lease was not renewed within the recovery deadline").await;
+    assert_exits_because(&leader, "the Lease was not renewed within the recovery deadline").await;
 }
 
 #[tokio::test]
@@ -186,7 +186,7 @@ async fn without_the_feature_gate_the_term_ends_when_the_gate_closes() {
     let off = ["--feature-gates=LeaderElectionRecovery=false", "--leader-elect-renew-deadline=4s"];
     let leader = fixture.leader(&off).await;
     leader.link.partition();
-    exits_because(&leader, "the Lease was not renewed within the renew deadline").await;
+    assert_exits_because(&leader, "the Lease was not renewed within the renew deadline").await;
     assert!(!leader.process.log().contains("state=recovering"));
 }
 
@@ -212,13 +212,13 @@ async fn a_frozen_sidecar_wakes_with_its_gate_closed() {
 
     first.process.freeze();
     // It has the write in its socket when it wakes, and no way to learn of its successor.
-    let (reply, ()) = tokio::join!(fixture.create(&api, "zombie"), async {
+    let (reply, ()) = tokio::join!(fixture.create(&api, "late"), async {
         second.reaches("leading").await;
         first.link.set(Fault::LoseReplies);
         first.process.thaw();
     });
     assert!(reply.is_rejection(), "{reply:?}");
-    assert!(!fixture.exists("zombie").await);
+    assert!(!fixture.exists("late").await);
 }
 
 #[tokio::test]

@@ -70,7 +70,7 @@ async fn closing_cuts_the_write_in_flight_and_reopening_lets_the_next_pass() {
 }
 
 #[tokio::test]
-async fn a_write_that_never_left_is_invited_to_retry() {
+async fn a_write_that_was_never_sent_gets_retry_after() {
     let fixture = Fixture::shared().await;
     let timings = ["--leader-elect-lease-duration=2h", "--leader-elect-renew-deadline=1h"];
     let leader = fixture.leader(&timings).await;
@@ -81,7 +81,7 @@ async fn a_write_that_never_left_is_invited_to_retry() {
 }
 
 #[tokio::test]
-async fn the_page_the_metrics_and_the_status_command_agree() {
+async fn the_leader_endpoint_the_metrics_and_the_status_command_agree() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&["--identity=me"]).await;
     let admin = leader.admin();
@@ -108,9 +108,9 @@ async fn the_page_the_metrics_and_the_status_command_agree() {
     assert_eq!(leader.metric("leader_election_master_status").await, 0.0);
     let state = format!("writegate_state{{name=\"{}\",state=\"recovering\"}}", fixture.name);
     assert_eq!(leader.metric(&state).await, 1.0);
-    let shown = String::from_utf8(status().stdout).unwrap();
-    assert!(shown.contains("State:     recovering (the gate is closed)\n"), "{shown}");
-    assert!(shown.contains("Holder:    me (seen "), "{shown}");
+    let printed = String::from_utf8(status().stdout).unwrap();
+    assert!(printed.contains("State:     recovering (the gate is closed)\n"), "{printed}");
+    assert!(printed.contains("Holder:    me (seen "), "{printed}");
 
     leader.link.heal();
     assert_eq!(http::get(admin, "/leader?wait=open").await.unwrap().status, 200);
@@ -127,18 +127,19 @@ async fn the_page_the_metrics_and_the_status_command_agree() {
 }
 
 #[tokio::test]
-async fn node_status_is_neither_held_nor_invited_and_settles_after_a_recovery() {
+async fn node_status_is_rejected_without_retry_after_until_the_settle_time_has_passed() {
     let fixture = Fixture::shared().await;
     let node = format!("/api/v1/nodes/{}", fixture.namespace);
     fixture.api.post("/api/v1/nodes", &json!({"metadata": {"name": fixture.namespace}})).await.ok();
     let leader = fixture.leader(&["--pause-writes", "--node-status-settle=8s"]).await;
     let (api, status) = (leader.api(), format!("{node}/status"));
-    let verdict = json!({"status": {"phase": "Running"}});
+    let status_patch = json!({"status": {"phase": "Running"}});
     let is_refused = async || {
-        let reply = api.patch(&status, &verdict).await;
+        let reply = api.patch(&status, &status_patch).await;
         reply.is_rejection() && reply.header("retry-after").is_none()
     };
-    until("node status passes", async || api.patch(&status, &verdict).await.status == 200).await;
+    until("node status passes", async || api.patch(&status, &status_patch).await.status == 200)
+        .await;
 
     leader.link.partition();
     leader.reaches("recovering").await;
@@ -146,5 +147,6 @@ async fn node_status_is_neither_held_nor_invited_and_settles_after_a_recovery() 
     leader.link.heal();
     api.patch(&node, &json!({"metadata": {"labels": {"other": "writes"}}})).await.ok();
     assert!(is_refused().await);
-    until("node status passes", async || api.patch(&status, &verdict).await.status == 200).await;
+    until("node status passes", async || api.patch(&status, &status_patch).await.status == 200)
+        .await;
 }

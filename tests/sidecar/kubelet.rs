@@ -4,7 +4,7 @@ use base64::prelude::*;
 use lab::{Fixture, Sidecar, User};
 use serde_json::json;
 
-const OFF: [&str; 2] =
+const NO_NODE_LEASE: [&str; 2] =
     ["--enable-node-lease=false", "--feature-gates=ExternalNodeLivenessDetection=true"];
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
@@ -19,13 +19,18 @@ fn command(fixture: &Fixture<'_>, args: &[&str]) -> std::process::Command {
 #[tokio::test]
 async fn only_this_nodes_lease_is_absorbed_and_only_when_asked() {
     let fixture = Fixture::shared().await;
-    let refused = command(&fixture, &OFF[..1]).output().unwrap();
-    assert!(!refused.status.success() && String::from_utf8_lossy(&refused.stderr).contains(OFF[1]));
+    let refused = command(&fixture, &NO_NODE_LEASE[..1]).output().unwrap();
+    assert!(
+        !refused.status.success()
+            && String::from_utf8_lossy(&refused.stderr).contains(NO_NODE_LEASE[1])
+    );
 
     let (node, other) = (&fixture.namespace, &lab::unique("other"));
-    for (args, name, absorbed) in
-        [(&OFF[..], node, true), (&OFF[..], other, false), (&OFF[1..], node, false)]
-    {
+    for (args, name, absorbed) in [
+        (&NO_NODE_LEASE[..], node, true),
+        (&NO_NODE_LEASE[..], other, false),
+        (&NO_NODE_LEASE[1..], node, false),
+    ] {
         let proxy = Sidecar::launch(&fixture.cluster.sandbox, command(&fixture, args)).await;
         let lease = json!({"metadata": {"name": name}, "spec": {"holderIdentity": name}});
         proxy.api().post(LEASES, &lease).await.ok();

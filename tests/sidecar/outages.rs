@@ -10,7 +10,7 @@ async fn the_leader_keeps_its_term_through_a_frozen_etcd_and_a_killed_apiserver(
     let (leader, standby) = (fixture.leader(&[]).await, fixture.standby(&[]).await);
     let term = fixture.term().await;
 
-    let outage = async || {
+    let check_outage = async || {
         leader.reaches("recovering").await;
         let api = leader.api();
         holds_for(LEASE_DURATION, "both are healthy, and neither writes", async || {
@@ -23,7 +23,7 @@ async fn the_leader_keeps_its_term_through_a_frozen_etcd_and_a_killed_apiserver(
         })
         .await;
     };
-    let back = async || {
+    let check_recovery = async || {
         cluster.ready().await;
         fixture.can_write(&leader).await;
         assert_eq!(fixture.term().await, term);
@@ -31,14 +31,14 @@ async fn the_leader_keeps_its_term_through_a_frozen_etcd_and_a_killed_apiserver(
     };
 
     cluster.etcd.freeze();
-    outage().await;
+    check_outage().await;
     cluster.etcd.thaw();
-    back().await;
+    check_recovery().await;
 
     cluster.apiserver.kill();
-    outage().await;
+    check_outage().await;
     cluster.apiserver.restart();
-    back().await;
+    check_recovery().await;
     assert!(!fixture.exists("never").await);
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 /// Starts `count` writes, and returns when all of them are held.
-pub(crate) async fn hold(
+pub(crate) async fn start_held_writes(
     replica: &Replica,
     api: &lab::http::Api,
     path: &str,
@@ -22,7 +22,7 @@ pub(crate) async fn hold(
     writes
 }
 
-fn named(i: usize) -> Value {
+fn config_map(i: usize) -> Value {
     json!({"metadata": {"name": format!("held-{i}")}})
 }
 
@@ -37,7 +37,8 @@ async fn recovering(fixture: &Fixture<'_>) -> Replica {
 async fn held_writes_go_through_when_the_term_goes_on() {
     let fixture = Fixture::shared().await;
     let leader = recovering(&fixture).await;
-    let writes = hold(&leader, &leader.api(), &fixture.config_maps(), 20, named).await;
+    let writes =
+        start_held_writes(&leader, &leader.api(), &fixture.config_maps(), 20, config_map).await;
     leader.link.heal();
     for reply in within("they are answered", writes.join_all()).await {
         assert_eq!(reply.status, 201, "{reply:?}");
@@ -49,7 +50,8 @@ async fn held_writes_go_through_when_the_term_goes_on() {
 async fn held_writes_never_cross_into_the_next_term() {
     let fixture = Fixture::shared().await;
     let leader = recovering(&fixture).await;
-    let writes = hold(&leader, &leader.api(), &fixture.config_maps(), 5, named).await;
+    let writes =
+        start_held_writes(&leader, &leader.api(), &fixture.config_maps(), 5, config_map).await;
     fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 5})).await;
     leader.link.heal();
     for reply in within("they are answered", writes.join_all()).await {
@@ -64,7 +66,10 @@ async fn a_held_write_is_dropped_when_its_client_gives_up() {
     let fixture = Fixture::shared().await;
     let leader = recovering(&fixture).await;
     for api in [leader.api(), leader.api().http1()] {
-        hold(&leader, &api, &fixture.config_maps(), 1, named).await.shutdown().await;
+        start_held_writes(&leader, &api, &fixture.config_maps(), 1, config_map)
+            .await
+            .shutdown()
+            .await;
         until("it is dropped", async || leader.metric("writegate_writes_held").await == 0.0).await;
     }
     leader.link.heal();
@@ -79,7 +84,7 @@ async fn past_the_memory_for_held_writes_they_are_rejected() {
     let large = json!("x".repeat(3_000_000));
     let mut held = Vec::new();
     for _ in 0..22 {
-        held.push(hold(&leader, &leader.api(), &path, 1, |_| large.clone()).await);
+        held.push(start_held_writes(&leader, &leader.api(), &path, 1, |_| large.clone()).await);
     }
     let reply = leader.api().post(&path, &large).await;
     assert!(reply.is_rejection() && reply.header("retry-after") == Some("1"), "{reply:?}");

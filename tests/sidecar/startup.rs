@@ -16,13 +16,13 @@ fn kubeconfig(cluster: Value, user: Value) -> String {
 }
 
 /// A kubeconfig for a port that is ours, and on which nothing listens.
-fn nowhere(port: &Port) -> Value {
+fn unreachable_cluster(port: &Port) -> Value {
     json!({"server": format!("https://{}", port.address()), "insecure-skip-tls-verify": true})
 }
 
 /// Runs a sidecar that must refuse to start, and returns what it says. Both of its ports are
 /// taken, so that binding first would give another error.
-async fn refusal(sandbox: &Arc<Sandbox>, args: &str) -> String {
+async fn startup_error(sandbox: &Arc<Sandbox>, args: &str) -> String {
     let taken = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let mut command = sandbox.command(lab::writegate());
     command.arg("proxy").args(args.split_whitespace());
@@ -36,7 +36,7 @@ async fn refusal(sandbox: &Arc<Sandbox>, args: &str) -> String {
 #[tokio::test]
 async fn a_bad_flag_is_named_with_its_remedy_before_any_port_is_bound() {
     let (sandbox, port) = (Sandbox::new(), Port::reserve());
-    sandbox.write("good", kubeconfig(nowhere(&port), json!({})));
+    sandbox.write("good", kubeconfig(unreachable_cluster(&port), json!({})));
     sandbox.write("file", "");
     let own_address = format!("--listen {}", port.address());
     for (args, flag, remedy) in [
@@ -62,8 +62,8 @@ async fn a_bad_flag_is_named_with_its_remedy_before_any_port_is_bound() {
         ("--state-dir file/below", "--state-dir", "make it writable"),
         ("", "--listen", "free that port"),
     ] {
-        let said = refusal(&sandbox, &format!("--kubeconfig good --lease a/b {args}")).await;
-        assert!(said.contains(flag) && said.contains(remedy), "{args}: {said}");
+        let log = startup_error(&sandbox, &format!("--kubeconfig good --lease a/b {args}")).await;
+        assert!(log.contains(flag) && log.contains(remedy), "{args}: {log}");
     }
     for (args, expected) in [
         ("--kubeconfig good", "exactly one"),
@@ -76,15 +76,15 @@ async fn a_bad_flag_is_named_with_its_remedy_before_any_port_is_bound() {
         ("--kubeconfig missing --lease a/b", "cannot read the kubeconfig \"missing\""),
         ("--lease a/b", "pass --kubeconfig"),
     ] {
-        let said = refusal(&sandbox, args).await;
-        assert!(said.contains(expected), "{args}: {said}");
+        let log = startup_error(&sandbox, args).await;
+        assert!(log.contains(expected), "{args}: {log}");
     }
 }
 
 #[tokio::test]
 async fn a_bad_kubeconfig_is_explained_without_quoting_its_secrets() {
     let (sandbox, port) = (Sandbox::new(), Port::reserve());
-    let with_user = |user| kubeconfig(nowhere(&port), user);
+    let with_user = |user| kubeconfig(unreachable_cluster(&port), user);
     let with_cluster = |cluster| kubeconfig(cluster, json!({}));
     let plugin = |script| json!({"exec": {"command": "sh", "args": ["-c", script]}});
     let server = format!("https://{}", port.address());
@@ -115,23 +115,23 @@ async fn a_bad_kubeconfig_is_explained_without_quoting_its_secrets() {
         (with_user(plugin("echo log in first >&2; exit 3")), "log in first"),
     ] {
         sandbox.write("config", &text);
-        let said = refusal(&sandbox, "--kubeconfig config --lease a/b").await;
-        assert!(said.contains(expected) && !said.contains("SECRET"), "{text}: {said}");
+        let log = startup_error(&sandbox, "--kubeconfig config --lease a/b").await;
+        assert!(log.contains(expected) && !log.contains("SECRET"), "{text}: {log}");
     }
 }
 
 #[tokio::test]
 async fn the_state_folder_is_never_shared_overwritten_or_looped_back_to() {
     let (sandbox, port) = (Sandbox::new(), Port::reserve());
-    let config = sandbox.write("config", kubeconfig(nowhere(&port), json!({})));
+    let config = sandbox.write("config", kubeconfig(unreachable_cluster(&port), json!({})));
     let sidecar = Sidecar::start(&sandbox, &config, &["--lease=a/b"]).await;
     let folder = format!("--controller-lease a/b --state-dir {}", sidecar.state_dir.display());
     let again = format!("{folder} --kubeconfig config");
-    assert!(refusal(&sandbox, &again).await.contains("another sidecar is using"));
+    assert!(startup_error(&sandbox, &again).await.contains("another sidecar is using"));
     sidecar.process.kill();
 
     let looped = format!("{folder} --kubeconfig {}", sidecar.kubeconfig().display());
-    assert!(refusal(&sandbox, &looped).await.contains("is this proxy itself"));
+    assert!(startup_error(&sandbox, &looped).await.contains("is this proxy itself"));
 
     for (name, contents, expected) in [
         ("term.json", "{\"version\":1}", "is damaged"),
@@ -144,18 +144,18 @@ async fn the_state_folder_is_never_shared_overwritten_or_looped_back_to() {
         ("state.json", "{\"version\":2}", "newer writegate"),
     ] {
         let path = sandbox.write(sidecar.state_dir.join(name), contents);
-        let said = refusal(&sandbox, &again).await;
-        assert!(said.contains(expected) && said.contains(name), "{said}");
+        let log = startup_error(&sandbox, &again).await;
+        assert!(log.contains(expected) && log.contains(name), "{log}");
         assert_eq!(fs::read_to_string(path).unwrap(), contents);
     }
 }
 
 /// Format 1, spelt out, so that no later change to the code can change it unnoticed.
 #[tokio::test]
-async fn a_state_folder_of_format_1_opens_whole() {
+async fn a_state_folder_of_format_1_keeps_its_ca_token_and_term() {
     let fixture = Fixture::shared().await;
-    let host = fixture.controller_sidecar(&[]).await;
-    host.process.kill();
+    let sidecar = fixture.controller_sidecar(&[]).await;
+    sidecar.process.kill();
     let spec = json!({
         "holderIdentity": "old", "leaseDurationSeconds": 3600, "leaseTransitions": 4,
         "acquireTime": "1970-01-01T00:00:01.000002Z",
@@ -171,13 +171,13 @@ async fn a_state_folder_of_format_1_opens_whole() {
             json!({"version": 1, "tenure": {"uid": uid, "term": term}, "declaredSeconds": 600, "ended": false}),
         ),
     ] {
-        fixture.cluster.sandbox.write(host.state_dir.join(name), contents.to_string());
+        fixture.cluster.sandbox.write(sidecar.state_dir.join(name), contents.to_string());
     }
-    host.process.restart();
-    host.ready().await;
-    let api = lab::http::Api::new(host.address(), &ca.cert, Some(&token));
+    sidecar.process.restart();
+    sidecar.ready().await;
+    let api = lab::http::Api::new(sidecar.address(), &ca.cert, Some(&token));
     api.put(&fixture.lease_path(), &lease).await.ok();
-    host.reaches("leading").await;
+    sidecar.reaches("leading").await;
     assert_eq!(fixture.lease().await["spec"]["leaseTransitions"], 4);
 }
 

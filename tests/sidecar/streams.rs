@@ -90,8 +90,8 @@ async fn a_watch_ends_cleanly_and_the_next_one_waits_for_the_apiserver() {
     assert_eq!(watch.next().await.unwrap(), None);
     assert!(began.elapsed() >= Duration::from_secs(1));
 
-    let impatient = api.get(&format!("{path}&timeoutSeconds=1")).await;
-    assert_eq!((impatient.status, impatient.header("retry-after")), (429, Some("1")));
+    let timed_out = api.get(&format!("{path}&timeoutSeconds=1")).await;
+    assert_eq!((timed_out.status, timed_out.header("retry-after")), (429, Some("1")));
     let (mut watch, ()) = tokio::join!(api.stream(&path), async {
         until("it waits", async || leader.metric("writegate_watches_waiting").await == 1.0).await;
         assert_eq!(leader.metric("writegate_upstream_up").await, 0.0);
@@ -112,9 +112,9 @@ async fn a_dead_watch_is_found_while_the_election_works() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
     let (api, path) = (leader.api(), fixture.api.watch_path(&fixture.config_maps()).await);
-    let for_the_election = leader.link.connections();
+    let election_connections = leader.link.connections();
     let mut watch = api.stream(&path).await;
-    leader.link.blackhole_existing_from(for_the_election);
+    leader.link.blackhole_existing_from(election_connections);
     fixture.can_write(&leader).await;
     assert_eq!(watch.next().await.unwrap(), None);
     assert_eq!(api.stream(&path).await.event().await["type"], "ADDED");
@@ -139,9 +139,9 @@ async fn a_real_410_passes_through() {
         .post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition)
         .await
         .ok();
-    let ancient = format!("/apis/{group}/v1/things?watch=true&resourceVersion=1");
-    until("it is served", async || fixture.api.get(&ancient).await.status == 200).await;
-    let expired = leader.api().stream(&ancient).await.event().await;
+    let expired_watch = format!("/apis/{group}/v1/things?watch=true&resourceVersion=1");
+    until("it is served", async || fixture.api.get(&expired_watch).await.status == 200).await;
+    let expired = leader.api().stream(&expired_watch).await.event().await;
     assert_eq!((&expired["type"], &expired["object"]["code"]), (&json!("ERROR"), &json!(410)));
 }
 
@@ -181,7 +181,7 @@ pub(crate) async fn pod_on(fixture: &Fixture<'_>, kubelet: &Mock) -> String {
 }
 
 #[tokio::test]
-async fn tunnels_answer_to_the_gate_and_logs_do_not() {
+async fn the_gate_closes_tunnels_but_not_logs() {
     let fixture = Fixture::shared().await;
     let cert = fixture.cluster.ca.issue("kubelet", None, &["127.0.0.1"]);
     let kubelet = Mock::serve(Some((&cert, "http/1.1")), kubelet).await;
@@ -226,7 +226,7 @@ async fn tunnels_answer_to_the_gate_and_logs_do_not() {
 }
 
 /// Tells what it was asked, or sends an endless body, or plays a load balancer with no backend.
-async fn witness(request: Request<Incoming>) -> Response<mock::Body> {
+async fn mock_upstream(request: Request<Incoming>) -> Response<mock::Body> {
     let (head, body) = request.into_parts();
     if head.uri.path().ends_with("endless") {
         return mock::streamed(stream::repeat(Bytes::from(vec![b'x'; 1 << 16])));
@@ -255,7 +255,7 @@ async fn requests_and_failures_keep_their_shape_over_either_protocol() {
     let cluster = fixture.cluster;
     let cert = cluster.ca.issue("upstream", None, &["127.0.0.1"]);
     for protocol in ["h2", "http/1.1"] {
-        let upstream = Mock::serve(Some((&cert, protocol)), witness).await;
+        let upstream = Mock::serve(Some((&cert, protocol)), mock_upstream).await;
         let link = lab::Link::to(upstream.address);
         let mut kubeconfig = cluster.kubeconfig_json(&cluster.admin(), link.address());
         kubeconfig["clusters"][0]["cluster"]["server"] =
@@ -263,13 +263,13 @@ async fn requests_and_failures_keep_their_shape_over_either_protocol() {
         let kubeconfig = cluster.sandbox.write(lab::unique("config"), kubeconfig.to_string());
         let sidecar = fixture.sidecar_with(&kubeconfig, &[]).await;
 
-        let odd = "/api//v1/a%2Fb/../%7e?x=%20+&x=2";
-        let request = (Request::get(odd).header("connection", "x-hop").header("x-hop", "1"))
+        let odd_path = "/api//v1/a%2Fb/../%7e?x=%20+&x=2";
+        let request = (Request::get(odd_path).header("connection", "x-hop").header("x-hop", "1"))
             .header("impersonate-group", "a, b")
             .header("impersonate-group", "c");
         let response = sidecar.api().http1().send(request.body("body".into()).unwrap()).await;
         let reply = Reply::read(response.unwrap()).await.unwrap();
-        let expected = json!({"uri": format!("/k8s/c-1{odd}"), "groups": ["a, b", "c"], "hop": [], "body": "body"});
+        let expected = json!({"uri": format!("/k8s/c-1{odd_path}"), "groups": ["a, b", "c"], "hop": [], "body": "body"});
         assert_eq!(reply.json(), expected);
         assert_eq!(reply.headers.get_all("warning").iter().count(), 2);
 
