@@ -56,7 +56,8 @@ async fn the_sidecar_campaigns_only_when_the_controller_does_and_in_its_name() {
     })
     .await;
 
-    // A create has the name in its body, and only that name is answered here.
+    // A create carries its name in the body. The sidecar answers for the election's Lease only;
+    // creating any other Lease is an ordinary write, which the closed gate rejects.
     let other = json!({"metadata": {"name": "other"}});
     assert!(api.post(&fixture.leases(), &other).await.is_rejection());
     let lease = lease_body(&fixture, "controller", 600);
@@ -79,7 +80,8 @@ async fn a_standby_sees_the_lease_held_and_cannot_claim_or_release_it() {
     let served_spec = async || api.get(&fixture.lease_path()).await.ok()["spec"].clone();
     until("it sees the rival", async || served_spec().await["holderIdentity"] == "rival").await;
 
-    // Even when the sidecar is blind, the Lease must not look as if it were running out.
+    // Cut off from the apiserver, the sidecar still advances `renewTime`, so that the controller
+    // does not take the Lease for expired.
     sidecar.link.partition();
     let before = served_spec().await;
     assert_ne!(served_spec().await["renewTime"], before["renewTime"]);
@@ -97,7 +99,8 @@ async fn every_kind_of_patch_renews_and_bad_bodies_are_explained() {
     let (_sidecar, api) = leading(&fixture, &[]).await;
     let send = async |kind: &str, body: String| {
         let request = http::Request::patch(fixture.lease_path()).header("content-type", kind);
-        Reply::read(api.send(request.body(body.into()).unwrap()).await.unwrap()).await.unwrap()
+        let response = api.send(request.body(body.into()).unwrap()).await.unwrap();
+        Reply::read(response).await.unwrap()
     };
     let time = |second| format!("2030-01-01T00:00:0{second}.000000Z");
     let merge = |second| json!({"spec": {"renewTime": time(second)}}).to_string();
@@ -106,15 +109,13 @@ async fn every_kind_of_patch_renews_and_bad_bodies_are_explained() {
         "spec:\n  holderIdentity: controller\n  leaseDurationSeconds: 600\n  renewTime: '{}'",
         time(3)
     );
-    for (second, (kind, body)) in [
-        ("application/merge-patch+json", merge(0)),
-        ("application/strategic-merge-patch+json; charset=utf-8", merge(1)),
-        ("application/json-patch+json", add),
-        ("application/apply-patch+yaml", apply),
-    ]
-    .into_iter()
-    .enumerate()
-    {
+    let patches = [
+        (0, "application/merge-patch+json", merge(0)),
+        (1, "application/strategic-merge-patch+json; charset=utf-8", merge(1)),
+        (2, "application/json-patch+json", add),
+        (3, "application/apply-patch+yaml", apply),
+    ];
+    for (second, kind, body) in patches {
         assert_eq!(send(kind, body).await.ok()["spec"]["renewTime"], time(second), "{kind}");
     }
     assert_eq!(send("application/cbor", "x".into()).await.status, 415);
@@ -135,7 +136,8 @@ async fn renewals_pass_while_thousands_of_writes_are_held() {
     let (sidecar, api) = leading(&fixture, &["--pause-writes"]).await;
     sidecar.link.partition();
     sidecar.reaches("recovering").await;
-    // All on the one connection that the renewals use, and far beyond any usual window.
+    // The writes share one HTTP/2 connection with the renewals, and add up to far more than a
+    // usual flow-control window.
     let body = json!("x".repeat(4_000));
     let mut held =
         crate::pause::start_held_writes(&sidecar, &api, &fixture.config_maps(), 5_000, |_| {
@@ -156,7 +158,7 @@ async fn a_release_or_silence_ends_the_term_and_frees_the_real_lease() {
     fixture.cannot_write(&sidecar).await;
     until("it is released", async || fixture.holder().await.is_empty()).await;
 
-    // This one keeps asking for the Lease, as a program does that neither exits nor campaigns.
+    // This controller stays connected and keeps reading the Lease, but never renews it.
     acquire(&fixture, &api, "idle", 4).await;
     until("it is released again", async || {
         api.get(&fixture.lease_path()).await.ok();
@@ -182,7 +184,8 @@ async fn a_deposed_identity_is_refused_for_its_duration_from_its_next_call() {
     fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 3})).await;
     until_free(&fixture, &api).await;
 
-    // It was frozen all this while, and the sidecar has restarted too.
+    // The controller makes no call for its whole declared duration, as if it were frozen, and the
+    // sidecar restarts meanwhile. The refusal must still last that long from the next call.
     sidecar.process.restart();
     sidecar.ready().await;
     holds_for(DECLARED, "the Lease is free", async || fixture.holder().await.is_empty()).await;
@@ -211,7 +214,9 @@ async fn a_restarted_sidecar_starts_closed_and_resumes_only_an_unchanged_term() 
     sidecar.ready().await;
     until("renewals fail", async || renew(&fixture, &api, "controller").await.status == 409).await;
     assert_eq!(fixture.holder().await, "");
-    assert!(!sidecar.process.log().rsplit("serving").next().unwrap().contains("state=leading"));
+    let log = sidecar.process.log();
+    let since_restart = log.rsplit("serving").next().unwrap();
+    assert!(!since_restart.contains("state=leading"));
 }
 
 #[tokio::test]
@@ -232,7 +237,7 @@ async fn a_sidecar_that_stops_before_its_controller_lets_writes_finish_and_keeps
     let fixture = Fixture::shared().await;
     let long_timings = ["--leader-elect-lease-duration=60s", "--leader-elect-renew-deadline=40s"];
     let sidecar = fixture.controller_sidecar(&long_timings).await;
-    // A client that hangs up after every call is not gone for that.
+    // This client closes its connection after every call, which must not count as an exit.
     acquire(&fixture, &sidecar.api().http1(), "controller", 600).await;
     crate::election::assert_write_finishes_on_sigterm(&fixture, &sidecar).await;
     assert_eq!(fixture.holder().await, "controller");
@@ -241,7 +246,8 @@ async fn a_sidecar_that_stops_before_its_controller_lets_writes_finish_and_keeps
 #[tokio::test]
 async fn unauthorized_callers_cannot_campaign_with_the_sidecars_credentials() {
     let fixture = Fixture::shared().await;
-    let (cluster, sidecar) = (fixture.cluster, fixture.controller_sidecar(&[]).await);
+    let cluster = fixture.cluster;
+    let sidecar = fixture.controller_sidecar(&[]).await;
     until_free(&fixture, &sidecar.api()).await;
     let account = cluster.service_account(&fixture.namespace, "controller").await;
     let token = account.auth["token"].as_str();
@@ -272,5 +278,6 @@ async fn it_warns_of_no_traffic_and_of_an_election_on_another_lease() {
     }
     let named = format!("--controller-lease {}/{other}", fixture.namespace);
     sidecar.process.logged(&named).await;
-    assert!(warnings().await.contains(&named) && !warnings().await.contains("no traffic"));
+    assert!(warnings().await.contains(&named));
+    assert!(!warnings().await.contains("no traffic"));
 }

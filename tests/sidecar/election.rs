@@ -7,14 +7,13 @@ use std::sync::{
 
 use lab::{
     Fault, Fixture, HOUR_LONG_LEASE, LEASE_DURATION, RETRY_PERIOD, Replica, holds_for, http,
-    mock::{
-        Mock, {self},
-    },
+    mock::{self, Mock},
     until,
 };
 use serde_json::json;
 
-/// Terminates `leader` in mid-write. It admits no other write, answers that one, and exits.
+/// Sends SIGTERM to `leader` while a write is in flight. The sidecar must reject new writes, pass
+/// on the answer to that one, and exit.
 pub(crate) async fn assert_write_finishes_on_sigterm(fixture: &Fixture<'_>, leader: &Replica) {
     fixture.can_write(leader).await;
     leader.link.set(Fault::LoseReplies);
@@ -57,7 +56,8 @@ async fn two_sidecars_give_one_writer_until_it_crashes() {
     first.process.kill();
     fixture.can_write(&second).await;
     let spec = &fixture.lease().await["spec"];
-    assert_eq!((&spec["holderIdentity"], &spec["leaseTransitions"]), (&json!("second"), &json!(1)));
+    assert_eq!(spec["holderIdentity"], "second");
+    assert_eq!(spec["leaseTransitions"], 1);
 }
 
 #[tokio::test]
@@ -211,7 +211,8 @@ async fn a_frozen_sidecar_wakes_with_its_gate_closed() {
     until("a write passes", async || fixture.create(&api, "before").await.status != 503).await;
 
     first.process.freeze();
-    // It has the write in its socket when it wakes, and no way to learn of its successor.
+    // The sidecar wakes with this write waiting in its socket. It gets no reply from the apiserver,
+    // so only its own clock can tell it that the gate has closed.
     let (reply, ()) = tokio::join!(fixture.create(&api, "late"), async {
         second.reaches("leading").await;
         first.link.set(Fault::LoseReplies);
@@ -244,12 +245,10 @@ async fn a_read_that_works_does_not_reopen_the_gate() {
     let leader = fixture.leader(&[]).await;
     leader.reaches("recovering").await;
     holds_for(6 * RETRY_PERIOD, "it recovers", async || leader.is("recovering").await).await;
-    assert!(
-        leader.leader().await["lastContactAgeSeconds"].as_f64()
-            < leader.leader().await["lastRenewalAgeSeconds"].as_f64()
-    );
+    let page = leader.leader().await;
+    assert!(page["lastContactAgeSeconds"].as_f64() < page["lastRenewalAgeSeconds"].as_f64());
 
-    // The rule to add is named, and the three verbs are all that is needed.
+    // The sidecar names the missing RBAC rule. Get, create and update are all that it needs.
     leader.process.logged("resourceNames: [example-operator], verbs: [get, update]").await;
     assert!(leader.leader().await["reason"].as_str().unwrap().contains("verbs: [get, update]"));
     fixture.cluster.grant(&fixture.user.name, rule(json!(["update"]))).await;

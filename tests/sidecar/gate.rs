@@ -12,11 +12,13 @@ async fn a_standby_reads_but_does_not_write() {
     let rejection = fixture.cannot_write(&standby).await;
     let status = rejection.json();
     assert_eq!(rejection.header("retry-after"), None);
-    assert_eq!((&status["kind"], &status["code"]), (&json!("Status"), &json!(503)));
+    assert_eq!(status["kind"], "Status");
+    assert_eq!(status["code"], 503);
     assert_eq!(status["reason"], "ServiceUnavailable");
     assert_eq!(status["details"]["causes"][0]["reason"], "WriteGateClosed");
-    let names = format!("Lease {}, state standby, holder the \"leader\"\n", fixture.lease_name());
-    assert!(status["message"].as_str().unwrap().contains(&names), "{status}");
+    let expected =
+        format!("Lease {}, state standby, holder the \"leader\"\n", fixture.lease_name());
+    assert!(status["message"].as_str().unwrap().contains(&expected), "{status}");
 
     for api in [standby.api(), standby.api().http1()] {
         assert_eq!(api.get(&fixture.config_maps()).await.ok()["kind"], "ConfigMapList");
@@ -38,6 +40,7 @@ async fn a_standby_reads_but_does_not_write() {
     }
     let log = standby.process.log();
     assert_eq!(log.matches("rejecting writes").count(), 1, "{log}");
+    // The newline in the holder's identity must not start a line: each begins with a timestamp.
     assert!(log.lines().all(|line| line.starts_with("20")), "{log}");
 }
 
@@ -62,10 +65,13 @@ async fn closing_cuts_the_write_in_flight_and_reopening_lets_the_next_pass() {
     assert_eq!(leader.metric("writegate_writes_cut_total").await, 1.0);
 
     let log = leader.process.log();
-    let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    let states: Vec<_> =
-        lines.filter(|l| l["lease"].is_string() && l["state"].is_string()).collect();
-    let states: Vec<_> = states.iter().map(|line| line["state"].as_str().unwrap()).collect();
+    let mut states = Vec::new();
+    for line in log.lines() {
+        let entry: Value = serde_json::from_str(line).unwrap();
+        if entry["lease"].is_string() && entry["state"].is_string() {
+            states.push(entry["state"].clone());
+        }
+    }
     assert_eq!(states[..4], ["standby", "leading", "recovering", "leading"]);
 }
 
@@ -95,15 +101,16 @@ async fn the_leader_endpoint_the_metrics_and_the_status_command_agree() {
     };
     let open = http::get(admin, "/leader?wait=open").await.unwrap();
     assert_eq!(open.status, 200);
-    assert_eq!((&open.json()["holder"], &open.json()["identity"]), (&json!("me"), &json!("me")));
+    assert_eq!(open.json()["holder"], "me");
+    assert_eq!(open.json()["identity"], "me");
 
     let closed = tokio::spawn(http::get(admin, "/leader?wait=closed"));
     leader.link.partition();
     let closed = within("the poll returns", closed).await.unwrap().unwrap();
-    assert_eq!((closed.status, &closed.json()["state"]), (503, &json!("recovering")));
-    assert!(
-        closed.json()["lastRenewalAgeSeconds"].as_f64().unwrap() >= RENEW_DEADLINE.as_secs_f64()
-    );
+    assert_eq!(closed.status, 503);
+    assert_eq!(closed.json()["state"], "recovering");
+    let renewal_age = closed.json()["lastRenewalAgeSeconds"].as_f64().unwrap();
+    assert!(renewal_age >= RENEW_DEADLINE.as_secs_f64());
     assert!(closed.json()["reason"].is_string());
     assert_eq!(leader.metric("leader_election_master_status").await, 0.0);
     let state = format!("writegate_state{{name=\"{}\",state=\"recovering\"}}", fixture.name);
@@ -118,7 +125,7 @@ async fn the_leader_endpoint_the_metrics_and_the_status_command_agree() {
         leader.metric("leader_election_master_status").await == 1.0
     })
     .await;
-    assert_eq!(http::get(admin, "/leader?wait=ajar").await.unwrap().status, 400);
+    assert_eq!(http::get(admin, "/leader?wait=invalid").await.unwrap().status, 400);
 
     leader.process.kill();
     let gone = status();
@@ -132,7 +139,8 @@ async fn node_status_is_rejected_without_retry_after_until_the_settle_time_has_p
     let node = format!("/api/v1/nodes/{}", fixture.namespace);
     fixture.api.post("/api/v1/nodes", &json!({"metadata": {"name": fixture.namespace}})).await.ok();
     let leader = fixture.leader(&["--pause-writes", "--node-status-settle=8s"]).await;
-    let (api, status) = (leader.api(), format!("{node}/status"));
+    let api = leader.api();
+    let status = format!("{node}/status");
     let status_patch = json!({"status": {"phase": "Running"}});
     let is_refused = async || {
         let reply = api.patch(&status, &status_patch).await;

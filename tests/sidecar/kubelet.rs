@@ -1,11 +1,11 @@
-//! `writegate kubelet-proxy`, call by call. The real kubelet is in `tests/heartbeats`.
+//! `writegate kubelet-proxy`, call by call. The real kubelet is in `tests/pods/heartbeats.rs`.
 
 use base64::prelude::*;
 use lab::{Fixture, Sidecar, User};
 use serde_json::json;
 
-const NO_NODE_LEASE: [&str; 2] =
-    ["--enable-node-lease=false", "--feature-gates=ExternalNodeLivenessDetection=true"];
+const NO_NODE_LEASE: &str = "--enable-node-lease=false";
+const FEATURE_GATE: &str = "--feature-gates=ExternalNodeLivenessDetection=true";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
 fn command(fixture: &Fixture<'_>, args: &[&str]) -> std::process::Command {
@@ -19,18 +19,17 @@ fn command(fixture: &Fixture<'_>, args: &[&str]) -> std::process::Command {
 #[tokio::test]
 async fn only_this_nodes_lease_is_absorbed_and_only_when_asked() {
     let fixture = Fixture::shared().await;
-    let refused = command(&fixture, &NO_NODE_LEASE[..1]).output().unwrap();
-    assert!(
-        !refused.status.success()
-            && String::from_utf8_lossy(&refused.stderr).contains(NO_NODE_LEASE[1])
-    );
+    let refused = command(&fixture, &[NO_NODE_LEASE]).output().unwrap();
+    assert!(!refused.status.success());
+    assert!(String::from_utf8_lossy(&refused.stderr).contains(FEATURE_GATE));
 
-    let (node, other) = (&fixture.namespace, &lab::unique("other"));
-    for (args, name, absorbed) in [
-        (&NO_NODE_LEASE[..], node, true),
-        (&NO_NODE_LEASE[..], other, false),
-        (&NO_NODE_LEASE[1..], node, false),
-    ] {
+    let node = &fixture.namespace;
+    let other = &lab::unique("other");
+    let both_flags = [NO_NODE_LEASE, FEATURE_GATE].as_slice();
+    let gate_only = [FEATURE_GATE].as_slice();
+    for (args, name, absorbed) in
+        [(both_flags, node, true), (both_flags, other, false), (gate_only, node, false)]
+    {
         let proxy = Sidecar::launch(&fixture.cluster.sandbox, command(&fixture, args)).await;
         let lease = json!({"metadata": {"name": name}, "spec": {"holderIdentity": name}});
         proxy.api().post(LEASES, &lease).await.ok();
@@ -53,9 +52,12 @@ async fn a_client_certificate_counts_only_if_it_is_the_proxys_own() {
         let ca = BASE64_STANDARD.encode(std::fs::read(proxy.state_dir.join("ca.crt")).unwrap());
         kubeconfig["clusters"][0]["cluster"]["certificate-authority-data"] = ca.into();
         let kubeconfig = cluster.sandbox.write(lab::unique("config"), kubeconfig.to_string());
-        let output = cluster.kubectl(&kubeconfig, &["auth", "whoami"]).await;
-        output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
+        cluster.kubectl(&kubeconfig, &["auth", "whoami"]).await
     };
-    assert!(whoami(&fixture.user).await.unwrap().contains(&fixture.user.name));
-    assert_eq!(whoami(&cluster.user(&fixture.user.name)).await, None);
+    let own = whoami(&fixture.user).await;
+    assert!(own.status.success(), "{own:?}");
+    assert!(String::from_utf8(own.stdout).unwrap().contains(&fixture.user.name));
+
+    let another_certificate = cluster.user(&fixture.user.name);
+    assert!(!whoami(&another_certificate).await.status.success());
 }

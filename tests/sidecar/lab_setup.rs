@@ -1,4 +1,4 @@
-//! The lab's own promises: it installs what it needs, and leaves nothing behind.
+//! The `lab` crate itself: it installs what it needs, and leaves nothing behind.
 
 use std::{
     fs,
@@ -10,9 +10,7 @@ use std::{
 use lab::{
     Sandbox,
     binaries::{Release, from_release, sha256},
-    mock::{
-        Mock, {self},
-    },
+    mock::{self, Mock},
     until,
 };
 
@@ -22,7 +20,10 @@ async fn releases_are_downloaded_checked_and_cached() {
     let root = sandbox.path("mirror");
     let mirror = Mock::serve(None, move |request| {
         let file = fs::read(root.join(&request.uri().path()[1..]));
-        std::future::ready(file.map_or(mock::reply(404, ""), |bytes| mock::reply(200, bytes)))
+        std::future::ready(match file {
+            Ok(bytes) => mock::reply(200, bytes),
+            Err(_) => mock::reply(404, ""),
+        })
     })
     .await;
     let url = format!("http://{}", mirror.address);
@@ -75,7 +76,7 @@ async fn a_killed_test_leaves_no_process_and_no_file() {
         .unwrap();
     let line = BufReader::new(child.stderr.take().unwrap()).lines().next().unwrap().unwrap();
     let (pid, folder) = line.split_once(' ').unwrap();
-    // A zombie, which nobody may be there to reap, has no command line.
+    // A dead process stays in /proc until it is reaped, but its command line is empty.
     let is_running = || fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty());
     until("it runs", async || is_running() && Path::new(folder).exists()).await;
     child.kill().unwrap();

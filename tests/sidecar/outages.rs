@@ -7,17 +7,18 @@ use serde_json::json;
 async fn the_leader_keeps_its_term_through_a_frozen_etcd_and_a_killed_apiserver() {
     let cluster = Cluster::start().await;
     let fixture = Fixture::on(&cluster).await;
-    let (leader, standby) = (fixture.leader(&[]).await, fixture.standby(&[]).await);
+    let leader = fixture.leader(&[]).await;
+    let standby = fixture.standby(&[]).await;
     let term = fixture.term().await;
 
     let check_outage = async || {
         leader.reaches("recovering").await;
         let api = leader.api();
         holds_for(LEASE_DURATION, "both are healthy, and neither writes", async || {
-            for (replica, probe) in
-                [&leader, &standby].into_iter().flat_map(|r| [(r, "/livez"), (r, "/readyz")])
-            {
-                assert_eq!(http::get(replica.admin(), probe).await.unwrap().status, 200);
+            for replica in [&leader, &standby] {
+                for probe in ["/livez", "/readyz"] {
+                    assert_eq!(http::get(replica.admin(), probe).await.unwrap().status, 200);
+                }
             }
             fixture.create(&api, "never").await.is_rejection() && standby.is("standby").await
         })

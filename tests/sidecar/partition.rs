@@ -1,15 +1,26 @@
-//! Packets that are really dropped. What the kernel has queued must not arrive when they flow again.
+//! Packets that nftables really drops. Writes that the kernel has queued during the partition must
+//! not reach the apiserver when it heals.
 
 use std::time::Duration;
 
 use lab::{
-    Cluster, Fixture, holds_for,
+    Cluster, Fixture, HOUR_LONG_LEASE, holds_for,
     http::Api,
     netns::{in_namespace, nft},
     until,
 };
 use serde_json::json;
 use tokio::task::JoinSet;
+
+const WRITES: u32 = 40;
+
+/// What happens to the leader while its writes are queued.
+#[derive(Clone, Copy, Debug)]
+enum Case {
+    GateCloses,
+    Killed,
+    Frozen,
+}
 
 #[tokio::test]
 #[ignore = "needs root and nftables"]
@@ -18,54 +29,59 @@ async fn writes_queued_in_a_partition_never_commit() {
         return;
     }
     let cluster = Cluster::start().await;
-    // A long Lease makes the kernel patient, so that only the reset can save the first two. The
-    // frozen one can do nothing at all, and must be saved by the kernel's impatience.
-    let long_lease = "--leader-elect-lease-duration=1h";
-    for (case, lease) in [
-        ("closes", long_lease),
-        ("killed", long_lease),
-        ("frozen", "--leader-elect-lease-duration=5s"),
-    ] {
-        let fixture = Fixture::on(&cluster).await;
-        let leader = fixture.leader(&[lease]).await;
-        // The same writes from a client with no sidecar show that this partition does strand them.
-        let direct =
-            Api::new(leader.link.address(), &cluster.ca.pem.cert, Some(&cluster.admin_token));
-        fixture.create(&direct, "warm").await.ok();
-        fixture.can_write(&leader).await;
-        let before = leader.metric("writegate_requests_total").await;
-
-        let port = leader.link.address().port();
-        nft(&format!(
-            "add table ip cut; add chain ip cut in {{ type filter hook input priority 0; }}; \
-             add rule ip cut in tcp dport {port} drop; add rule ip cut in tcp sport {port} drop"
-        ));
-        let mut writes = JoinSet::new();
-        for (api, prefix) in [(leader.api(), "proxied"), (direct, "direct")] {
-            for i in 0..40 {
-                let (api, path) = (api.clone(), fixture.config_maps());
-                let body = json!({"metadata": {"name": format!("{prefix}-{i}")}});
-                writes.spawn(async move { api.try_call("POST", &path, &body).await });
-            }
-        }
-        until("they are sent", async || {
-            leader.metric("writegate_requests_total").await >= before + 40.0
-        })
-        .await;
-        match case {
-            "closes" => leader.reaches("recovering").await,
-            "killed" => leader.process.kill(),
-            _ => {
-                leader.process.freeze();
-                let _successor = fixture.leader(&[]).await;
-            }
-        }
-        nft("delete table ip cut");
-
-        until("the direct writes commit", async || fixture.exists("direct-39").await).await;
-        holds_for(Duration::from_secs(4), &format!("none commits when it {case}"), async || {
-            !fixture.api.get(&fixture.config_maps()).await.text().contains("proxied")
-        })
-        .await;
+    for case in [Case::GateCloses, Case::Killed, Case::Frozen] {
+        check(&cluster, case).await;
     }
+}
+
+async fn check(cluster: &Cluster, case: Case) {
+    // The sidecar derives its TCP user timeout from the lease duration.
+    let lease_duration = match case {
+        // The timeout never fires, so only resetting the socket can discard the writes.
+        Case::GateCloses | Case::Killed => HOUR_LONG_LEASE,
+        // A frozen sidecar cannot reset its sockets, so the timeout must discard the writes.
+        Case::Frozen => "--leader-elect-lease-duration=5s",
+    };
+    let fixture = Fixture::on(cluster).await;
+    let leader = fixture.leader(&[lease_duration]).await;
+    // The control: a client with no sidecar, whose queued writes do commit afterwards.
+    let direct = Api::new(leader.link.address(), &cluster.ca.pem.cert, Some(&cluster.admin_token));
+    fixture.create(&direct, "warm").await.ok();
+    fixture.can_write(&leader).await;
+    let requests_before = leader.metric("writegate_requests_total").await;
+
+    let port = leader.link.address().port();
+    nft(&format!(
+        "add table ip cut; add chain ip cut in {{ type filter hook input priority 0; }}; \
+         add rule ip cut in tcp dport {port} drop; add rule ip cut in tcp sport {port} drop"
+    ));
+    let mut writes = JoinSet::new();
+    for (api, prefix) in [(leader.api(), "proxied"), (direct, "direct")] {
+        for i in 1..=WRITES {
+            let api = api.clone();
+            let path = fixture.config_maps();
+            let body = json!({"metadata": {"name": format!("{prefix}-{i}")}});
+            writes.spawn(async move { api.try_call("POST", &path, &body).await });
+        }
+    }
+    until("they are sent", async || {
+        leader.metric("writegate_requests_total").await >= requests_before + f64::from(WRITES)
+    })
+    .await;
+    match case {
+        Case::GateCloses => leader.reaches("recovering").await,
+        Case::Killed => leader.process.kill(),
+        Case::Frozen => {
+            leader.process.freeze();
+            let _successor = fixture.leader(&[]).await;
+        }
+    }
+    nft("delete table ip cut");
+
+    let last_direct = format!("direct-{WRITES}");
+    until("the direct writes commit", async || fixture.exists(&last_direct).await).await;
+    holds_for(Duration::from_secs(4), &format!("no queued write commits ({case:?})"), async || {
+        !fixture.api.get(&fixture.config_maps()).await.text().contains("proxied")
+    })
+    .await;
 }

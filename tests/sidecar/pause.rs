@@ -13,9 +13,12 @@ pub(crate) async fn start_held_writes(
     body: impl Fn(usize) -> Value,
 ) -> JoinSet<Reply> {
     let held = || replica.metric("writegate_writes_held");
-    let (mut writes, before) = (JoinSet::new(), held().await);
+    let before = held().await;
+    let mut writes = JoinSet::new();
     for i in 0..count {
-        let (api, path, body) = (api.clone(), path.to_owned(), body(i));
+        let api = api.clone();
+        let path = path.to_owned();
+        let body = body(i);
         writes.spawn(async move { api.post(&path, &body).await });
     }
     until("they are held", async || held().await == before + count as f64).await;
@@ -66,10 +69,9 @@ async fn a_held_write_is_dropped_when_its_client_gives_up() {
     let fixture = Fixture::shared().await;
     let leader = recovering(&fixture).await;
     for api in [leader.api(), leader.api().http1()] {
-        start_held_writes(&leader, &api, &fixture.config_maps(), 1, config_map)
-            .await
-            .shutdown()
-            .await;
+        let mut writes =
+            start_held_writes(&leader, &api, &fixture.config_maps(), 1, config_map).await;
+        writes.shutdown().await;
         until("it is dropped", async || leader.metric("writegate_writes_held").await == 0.0).await;
     }
     leader.link.heal();
@@ -80,8 +82,10 @@ async fn a_held_write_is_dropped_when_its_client_gives_up() {
 #[tokio::test]
 async fn past_the_memory_for_held_writes_they_are_rejected() {
     let fixture = Fixture::shared().await;
-    let (leader, path) = (recovering(&fixture).await, fixture.config_maps());
+    let leader = recovering(&fixture).await;
+    let path = fixture.config_maps();
     let large = json!("x".repeat(3_000_000));
+    // 22 of these fit in the 64 MiB for held writes, and one more does not.
     let mut held = Vec::new();
     for _ in 0..22 {
         held.push(start_held_writes(&leader, &leader.api(), &path, 1, |_| large.clone()).await);

@@ -15,19 +15,20 @@ fn kubeconfig(cluster: Value, user: Value) -> String {
     .to_string()
 }
 
-/// A kubeconfig for a port that is ours, and on which nothing listens.
+/// A kubeconfig's cluster entry for a reserved port on which nothing listens.
 fn unreachable_cluster(port: &Port) -> Value {
     json!({"server": format!("https://{}", port.address()), "insecure-skip-tls-verify": true})
 }
 
-/// Runs a sidecar that must refuse to start, and returns what it says. Both of its ports are
-/// taken, so that binding first would give another error.
+/// Runs a sidecar that must refuse to start, and returns its log. Both of its ports are in use,
+/// so a sidecar that bound them before checking its settings would report the wrong error.
 async fn startup_error(sandbox: &Arc<Sandbox>, args: &str) -> String {
-    let taken = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let proxy_port = TcpListener::bind("127.0.0.1:0").unwrap();
+    let admin_port = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut command = sandbox.command(lab::writegate());
     command.arg("proxy").args(args.split_whitespace());
-    command.env("WRITEGATE_LISTEN", taken[0].local_addr().unwrap().to_string());
-    command.env("WRITEGATE_ADMIN_LISTEN", taken[1].local_addr().unwrap().to_string());
+    command.env("WRITEGATE_LISTEN", proxy_port.local_addr().unwrap().to_string());
+    command.env("WRITEGATE_ADMIN_LISTEN", admin_port.local_addr().unwrap().to_string());
     let process = sandbox.spawn("writegate", command);
     assert!(matches!(process.exited().await.code(), Some(1 | 2)), "{args}");
     process.log()
@@ -35,7 +36,8 @@ async fn startup_error(sandbox: &Arc<Sandbox>, args: &str) -> String {
 
 #[tokio::test]
 async fn a_bad_flag_is_named_with_its_remedy_before_any_port_is_bound() {
-    let (sandbox, port) = (Sandbox::new(), Port::reserve());
+    let sandbox = Sandbox::new();
+    let port = Port::reserve();
     sandbox.write("good", kubeconfig(unreachable_cluster(&port), json!({})));
     sandbox.write("file", "");
     let own_address = format!("--listen {}", port.address());
@@ -83,7 +85,8 @@ async fn a_bad_flag_is_named_with_its_remedy_before_any_port_is_bound() {
 
 #[tokio::test]
 async fn a_bad_kubeconfig_is_explained_without_quoting_its_secrets() {
-    let (sandbox, port) = (Sandbox::new(), Port::reserve());
+    let sandbox = Sandbox::new();
+    let port = Port::reserve();
     let with_user = |user| kubeconfig(unreachable_cluster(&port), user);
     let with_cluster = |cluster| kubeconfig(cluster, json!({}));
     let plugin = |script| json!({"exec": {"command": "sh", "args": ["-c", script]}});
@@ -122,7 +125,8 @@ async fn a_bad_kubeconfig_is_explained_without_quoting_its_secrets() {
 
 #[tokio::test]
 async fn the_state_folder_is_never_shared_overwritten_or_looped_back_to() {
-    let (sandbox, port) = (Sandbox::new(), Port::reserve());
+    let sandbox = Sandbox::new();
+    let port = Port::reserve();
     let config = sandbox.write("config", kubeconfig(unreachable_cluster(&port), json!({})));
     let sidecar = Sidecar::start(&sandbox, &config, &["--lease=a/b"]).await;
     let folder = format!("--controller-lease a/b --state-dir {}", sidecar.state_dir.display());
@@ -150,7 +154,7 @@ async fn the_state_folder_is_never_shared_overwritten_or_looped_back_to() {
     }
 }
 
-/// Format 1, spelt out, so that no later change to the code can change it unnoticed.
+/// The files are spelt out here, so that a change to the stored format fails this test.
 #[tokio::test]
 async fn a_state_folder_of_format_1_keeps_its_ca_token_and_term() {
     let fixture = Fixture::shared().await;
@@ -162,7 +166,8 @@ async fn a_state_folder_of_format_1_keeps_its_ca_token_and_term() {
     });
     let lease = json!({"metadata": {"name": fixture.name}, "spec": spec});
     let uid = fixture.api.post(&fixture.leases(), &lease).await.ok()["metadata"]["uid"].clone();
-    let (ca, token) = (lab::Ca::generate().pem, "t".repeat(40));
+    let ca = lab::Ca::generate().pem;
+    let token = "t".repeat(40);
     let term = json!({"holder": "old", "transitions": 4, "acquired": 1_000_002});
     for (name, contents) in [
         ("state.json", json!({"version": 1, "caCert": ca.cert, "caKey": ca.key, "token": token})),
@@ -184,7 +189,8 @@ async fn a_state_folder_of_format_1_keeps_its_ca_token_and_term() {
 #[tokio::test]
 async fn an_apiserver_that_is_down_is_waited_for_on_ports_of_the_systems_choosing() {
     let fixture = Fixture::shared().await;
-    let (cluster, link) = (fixture.cluster, fixture.cluster.link());
+    let cluster = fixture.cluster;
+    let link = cluster.link();
     link.set(Fault::Refuse);
     let mut command = cluster.sandbox.command(lab::writegate());
     command.args(["proxy", "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0", "--lease"]);

@@ -11,9 +11,7 @@ use hyper_util::rt::TokioIo;
 use lab::{
     Fault, Fixture,
     http::Reply,
-    mock::{
-        Mock, {self},
-    },
+    mock::{self, Mock},
     until, within,
 };
 use serde_json::json;
@@ -60,7 +58,8 @@ async fn more_watches_than_a_connection_carries_all_get_their_event() {
     let fixture = Fixture::shared().await;
     let _leader = fixture.leader(&[]).await;
     let standby = fixture.standby(&[]).await;
-    let (api, path) = (standby.api(), fixture.api.watch_path(&fixture.config_maps()).await);
+    let api = standby.api();
+    let path = fixture.api.watch_path(&fixture.config_maps()).await;
     let mut watches = vec![api.http1().stream(&path).await];
     for _ in 0..250 {
         watches.push(api.stream(&path).await);
@@ -82,7 +81,8 @@ async fn more_watches_than_a_connection_carries_all_get_their_event() {
 async fn a_watch_ends_cleanly_and_the_next_one_waits_for_the_apiserver() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
-    let (api, path) = (leader.api(), fixture.api.watch_path(&fixture.config_maps()).await);
+    let api = leader.api();
+    let path = fixture.api.watch_path(&fixture.config_maps()).await;
 
     let began = Instant::now();
     let mut watch = api.stream(&path).await;
@@ -101,7 +101,7 @@ async fn a_watch_ends_cleanly_and_the_next_one_waits_for_the_apiserver() {
     });
     assert_eq!(watch.event().await["object"]["metadata"]["name"], "meanwhile");
 
-    // Nobody is told of this death: only our pings can find it.
+    // The connection dies without a reset, so only the sidecar's HTTP/2 pings can detect it.
     leader.link.blackhole_existing();
     assert_eq!(watch.next().await.unwrap(), None);
     assert_eq!(api.stream(&path).await.event().await["type"], "ADDED");
@@ -111,7 +111,8 @@ async fn a_watch_ends_cleanly_and_the_next_one_waits_for_the_apiserver() {
 async fn a_dead_watch_is_found_while_the_election_works() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
-    let (api, path) = (leader.api(), fixture.api.watch_path(&fixture.config_maps()).await);
+    let api = leader.api();
+    let path = fixture.api.watch_path(&fixture.config_maps()).await;
     let election_connections = leader.link.connections();
     let mut watch = api.stream(&path).await;
     leader.link.blackhole_existing_from(election_connections);
@@ -124,7 +125,7 @@ async fn a_dead_watch_is_found_while_the_election_works() {
 async fn a_real_410_passes_through() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
-    // A kind that is new has a history that begins now.
+    // A new kind's watch cache starts at the current revision, so resourceVersion 1 has expired.
     let group = format!("{}.example.com", fixture.namespace);
     let schema = json!({"openAPIV3Schema": {"type": "object"}});
     let definition = json!({
@@ -142,10 +143,12 @@ async fn a_real_410_passes_through() {
     let expired_watch = format!("/apis/{group}/v1/things?watch=true&resourceVersion=1");
     until("it is served", async || fixture.api.get(&expired_watch).await.status == 200).await;
     let expired = leader.api().stream(&expired_watch).await.event().await;
-    assert_eq!((&expired["type"], &expired["object"]["code"]), (&json!("ERROR"), &json!(410)));
+    assert_eq!(expired["type"], "ERROR");
+    assert_eq!(expired["object"]["code"], 410);
 }
 
-/// Stands in for a kubelet: it echoes in any tunnel, and follows a log that has one line.
+/// A mock kubelet. It echoes what is sent into a tunnel, and answers any other request with a
+/// log stream that has one line and stays open.
 async fn kubelet(request: Request<Incoming>) -> Response<mock::Body> {
     let Some(protocol) = request.headers().get("upgrade").cloned() else {
         return mock::streamed(stream::iter([Bytes::from("one line\n")]).chain(stream::pending()));
@@ -217,15 +220,15 @@ async fn the_gate_closes_tunnels_but_not_logs() {
         assert!(within("the tunnel is cut", tunnel.read_u8()).await.is_err());
     }
     for (method, path, protocol) in &calls {
-        assert!(
-            Reply::read(api.upgrade(method, path, protocol).await).await.unwrap().is_rejection()
-        );
+        let response = api.upgrade(method, path, protocol).await;
+        assert!(Reply::read(response).await.unwrap().is_rejection());
     }
     let mut log = api.stream(&format!("{pod}/log?follow=true")).await;
     assert_eq!(log.next().await.unwrap().unwrap(), "one line\n");
 }
 
-/// Tells what it was asked, or sends an endless body, or plays a load balancer with no backend.
+/// Answers `/endless` with an endless body, anything under `/apis/` like a load balancer that has
+/// no backend, and any other request with a description of that request.
 async fn mock_upstream(request: Request<Incoming>) -> Response<mock::Body> {
     let (head, body) = request.into_parts();
     if head.uri.path().ends_with("endless") {
@@ -276,13 +279,19 @@ async fn requests_and_failures_keep_their_shape_over_either_protocol() {
         let watch = sidecar.api().get("/apis/apps/v1/deployments?watch=1&timeoutSeconds=1").await;
         assert_eq!(watch.status, 429);
 
-        // A reader that has stalled holds up nobody, and its list looks broken when it breaks.
+        // A client that stops reading delays no other client. When the upstream connection breaks,
+        // its response must end in an error, or it would take a truncated list for a whole one.
         for api in [sidecar.api(), sidecar.api().http1()] {
             let request = Request::get("/endless").body(Bytes::new()).unwrap();
             let mut stalled = api.send(request).await.unwrap().into_body();
             until("others pass", async || sidecar.api().get("/version").await.status == 200).await;
             link.set(Fault::Refuse);
-            while within("it breaks", stalled.frame()).await.expect("a clean end").is_ok() {}
+            loop {
+                let frame = within("it breaks", stalled.frame()).await;
+                if frame.expect("the truncated body ended without an error").is_err() {
+                    break;
+                }
+            }
             link.heal();
             until("it is back", async || api.get("/version").await.status == 200).await;
         }
