@@ -25,7 +25,7 @@ pub(crate) enum Error {
     #[error("the kubeconfig has no current-context; set one with `kubectl config use-context`")]
     NoContext,
     #[error("the kubeconfig refers to the {kind} {name:?} but does not define it; add it")]
-    Dangling { kind: &'static str, name: String },
+    Undefined { kind: &'static str, name: String },
     #[error("the kubeconfig is not usable; fix it, or change --kubeconfig")]
     Unusable(#[source] Box<KubeconfigError>),
 }
@@ -151,18 +151,18 @@ fn merge(paths: &[PathBuf]) -> Result<Kubeconfig, Error> {
 }
 
 fn current_context(config: Kubeconfig) -> Result<Profile, Error> {
-    let dangling = |kind, name: &str| Error::Dangling { kind, name: name.to_owned() };
+    let undefined = |kind, name: &str| Error::Undefined { kind, name: name.to_owned() };
     let name = config.current_context.ok_or(Error::NoContext)?;
     let context = (config.contexts.into_iter().find(|entry| entry.name == name))
         .and_then(|entry| entry.context)
-        .ok_or_else(|| dangling("context", &name))?;
+        .ok_or_else(|| undefined("context", &name))?;
     let mut cluster = (config.clusters.into_iter().find(|entry| entry.name == context.cluster))
         .and_then(|entry| entry.cluster)
-        .ok_or_else(|| dangling("cluster", &context.cluster))?;
+        .ok_or_else(|| undefined("cluster", &context.cluster))?;
     let user = match context.user.filter(|name| !name.is_empty()) {
         Some(name) => {
             (config.auth_infos.into_iter().find(|entry| entry.name == name))
-                .ok_or_else(|| dangling("user", &name))?
+                .ok_or_else(|| undefined("user", &name))?
                 .auth_info
         }
         None => None,

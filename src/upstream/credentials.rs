@@ -10,8 +10,8 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::{
     Error,
-    exec::Plugin,
-    trust::{Material, Tls},
+    exec::ExecPlugin,
+    trust::{Tls, TlsInputs},
 };
 use crate::{
     k8s::kubeconfig::{Profile, Source},
@@ -27,9 +27,9 @@ pub(super) struct Credentials {
 impl Credentials {
     /// As in client-go, a request that impersonates somebody already is left at that.
     pub(super) fn add_to(&self, headers: &mut HeaderMap) {
-        let only_token = headers.contains_key("impersonate-user");
+        let impersonating = headers.contains_key("impersonate-user");
         for (name, value) in &self.headers {
-            if !only_token || name == AUTHORIZATION {
+            if !impersonating || name == AUTHORIZATION {
                 headers.append(name, value.clone());
             }
         }
@@ -41,7 +41,7 @@ impl Credentials {
     }
 
     pub(super) fn trusts(&self, pem: &str) -> bool {
-        let bundle = self.tls.material.ca.as_deref().unwrap_or_default();
+        let bundle = self.tls.inputs.ca.as_deref().unwrap_or_default();
         String::from_utf8_lossy(bundle).contains(pem.trim())
     }
 }
@@ -49,13 +49,13 @@ impl Credentials {
 pub(super) struct Loader {
     source: Source,
     server: Option<String>,
-    plugin: Plugin,
+    plugin: ExecPlugin,
     last: Option<Arc<Credentials>>,
 }
 
 impl Loader {
     pub(super) fn new(source: Source, cluster: &Cluster) -> Self {
-        Self { source, server: cluster.server.clone(), plugin: Plugin::default(), last: None }
+        Self { source, server: cluster.server.clone(), plugin: ExecPlugin::default(), last: None }
     }
 
     /// Returns the same `Arc`, and within it the same TLS settings, while nothing has changed.
@@ -69,43 +69,43 @@ impl Loader {
         }
         let secret =
             |value: &Option<SecretString>| value.as_ref().map(|v| v.expose_secret().into());
-        let mut material = Material {
+        let mut inputs = TlsInputs {
             insecure: cluster.insecure_skip_tls_verify == Some(true),
-            ca: pem(
+            ca: data_or_file(
                 "cluster CA",
                 &cluster.certificate_authority_data,
                 &cluster.certificate_authority,
             )?,
-            cert: pem(
+            cert: data_or_file(
                 "client certificate",
                 &user.client_certificate_data,
                 &user.client_certificate,
             )?,
-            key: pem("client key", &secret(&user.client_key_data), &user.client_key)?,
+            key: data_or_file("client key", &secret(&user.client_key_data), &user.client_key)?,
         };
-        let mut token = match given(&user.token_file) {
-            Some(path) => Some(token_file(path)?),
+        let mut token = match non_empty(&user.token_file) {
+            Some(path) => Some(read_token(path)?),
             None => secret(&user.token).filter(|token: &String| !token.is_empty()),
         };
-        if let (Some(exec), None, None) = (&user.exec, &token, &material.cert) {
+        if let (Some(exec), None, None) = (&user.exec, &token, &inputs.cert) {
             let issued = self.plugin.credential(exec, &cluster, rejected).await?;
             token = issued.token;
-            material.cert = issued.client_certificate_data.map(String::into_bytes);
-            material.key = issued.client_key_data.map(String::into_bytes);
+            inputs.cert = issued.client_certificate_data.map(String::into_bytes);
+            inputs.key = issued.client_key_data.map(String::into_bytes);
         }
         let headers = headers(&user, token)?;
 
-        let tls = match self.last.as_ref().filter(|last| last.tls.material == material) {
+        let tls = match self.last.as_ref().filter(|last| last.tls.inputs == inputs) {
             Some(last) if last.headers == headers => return Ok(last.clone()),
             Some(last) => last.tls.clone(),
-            None => Arc::new(Tls::new(material)?),
+            None => Arc::new(Tls::new(inputs)?),
         };
         Ok(self.last.insert(Arc::new(Credentials { headers, tls })).clone())
     }
 }
 
 /// kubectl takes an empty string for an absent field.
-pub(super) fn given(field: &Option<String>) -> Option<&str> {
+pub(super) fn non_empty(field: &Option<String>) -> Option<&str> {
     field.as_deref().filter(|value| !value.is_empty())
 }
 
@@ -113,7 +113,7 @@ fn read(what: &'static str, path: &str) -> Result<Vec<u8>, Error> {
     fs::read(path).map_err(|source| Error::File { what, path: path.into(), source })
 }
 
-fn token_file(path: &str) -> Result<String, Error> {
+fn read_token(path: &str) -> Result<String, Error> {
     let token = String::from_utf8_lossy(&read("token file", path)?).into_owned();
     match token.trim_start_matches('\u{feff}').trim() {
         "" => Err(Error::invalid("token file", format_args!("{path:?} is empty"))),
@@ -121,12 +121,14 @@ fn token_file(path: &str) -> Result<String, Error> {
     }
 }
 
-fn pem(
+fn data_or_file(
     what: &'static str,
     data: &Option<String>,
     path: &Option<String>,
 ) -> Result<Option<Vec<u8>>, Error> {
-    let Some(data) = given(data) else { return given(path).map(|p| read(what, p)).transpose() };
+    let Some(data) = non_empty(data) else {
+        return non_empty(path).map(|p| read(what, p)).transpose();
+    };
     let unwrapped: String = data.split_ascii_whitespace().collect();
     let decoded = BASE64_STANDARD.decode(unwrapped);
     decoded.map(Some).map_err(|_| Error::invalid(what, "its data is not base64"))
@@ -135,21 +137,21 @@ fn pem(
 fn headers(user: &AuthInfo, token: Option<String>) -> Result<HeaderMap, Error> {
     let mut headers = HeaderMap::new();
     let mut add = |name: &str, value: &str| {
-        let unfit = || Error::invalid("user", format_args!("its {name} cannot go into a header"));
-        let name = HeaderName::try_from(name).map_err(|_| unfit())?;
-        headers.append(name, HeaderValue::try_from(value).map_err(|_| unfit())?);
+        let invalid = || Error::invalid("user", format_args!("its {name} cannot go into a header"));
+        let name = HeaderName::try_from(name).map_err(|_| invalid())?;
+        headers.append(name, HeaderValue::try_from(value).map_err(|_| invalid())?);
         Ok::<_, Error>(())
     };
     if let Some(token) = token {
         add("authorization", &format!("Bearer {}", token.trim()))?;
-    } else if let (Some(name), Some(password)) = (given(&user.username), &user.password) {
+    } else if let (Some(name), Some(password)) = (non_empty(&user.username), &user.password) {
         let pair = BASE64_STANDARD.encode(format!("{name}:{}", password.expose_secret()));
         add("authorization", &format!("Basic {pair}"))?;
     }
-    if let Some(name) = given(&user.impersonate) {
+    if let Some(name) = non_empty(&user.impersonate) {
         add("impersonate-user", name)?;
     }
-    if let Some(uid) = given(&user.impersonate_uid) {
+    if let Some(uid) = non_empty(&user.impersonate_uid) {
         add("impersonate-uid", uid)?;
     }
     for group in user.impersonate_groups.iter().flatten() {

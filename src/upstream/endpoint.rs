@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tower::Service;
 
-use super::{Error, Identity, credentials::given, trust::Tls};
+use super::{Error, Identity, credentials::non_empty, trust::Tls};
 use crate::BoxError;
 
 pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -36,18 +36,18 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub(super) fn new(cluster: &Cluster) -> Result<Self, Error> {
-        let unusable = |problem: &str| Error::invalid("cluster's server", problem);
-        let server = given(&cluster.server).ok_or_else(|| unusable("it is not set"))?;
+        let invalid = |problem: &str| Error::invalid("cluster's server", problem);
+        let server = non_empty(&cluster.server).ok_or_else(|| invalid("it is not set"))?;
         let server =
             if server.contains("://") { server.into() } else { format!("https://{server}") };
-        let url: Uri = server.parse().map_err(|_| unusable("it is not a URL"))?;
+        let url: Uri = server.parse().map_err(|_| invalid("it is not a URL"))?;
         let authority = (url.authority().cloned())
             .filter(|a| url.scheme() == Some(&Scheme::HTTPS) && !a.as_str().contains('@'))
             .filter(|a| a.port().is_some() || a.as_str() == a.host())
-            .ok_or_else(|| unusable("it must have the form https://HOST[:PORT][/PREFIX]"))?;
-        let name = given(&cluster.tls_server_name).unwrap_or(host(&url)).to_owned();
+            .ok_or_else(|| invalid("it must have the form https://HOST[:PORT][/PREFIX]"))?;
+        let name = non_empty(&cluster.tls_server_name).unwrap_or(host(&url)).to_owned();
         let server_name = name.try_into().map_err(|e| Error::invalid("TLS server name", e))?;
-        let proxy = match given(&cluster.proxy_url) {
+        let proxy = match non_empty(&cluster.proxy_url) {
             Some(proxy) => {
                 let intercept = Matcher::builder().all(proxy).build().intercept(&url);
                 Some(intercept.ok_or_else(|| Error::invalid("proxy-url", "it is not a URL"))?)
@@ -112,24 +112,24 @@ impl Endpoint {
         proxy: &Intercept,
         tls: &Tls,
     ) -> Result<Box<dyn Io>, BoxError> {
-        let via = proxy.uri().clone();
-        if via.scheme() == Some(&Scheme::HTTPS) {
+        let proxy_url = proxy.uri().clone();
+        if proxy_url.scheme() == Some(&Scheme::HTTPS) {
             let connector = TlsConnector::from(Arc::new(tls.config(Identity::Caller, &[])));
-            io = Box::new(connector.connect(host(&via).to_owned().try_into()?, io).await?);
+            io = Box::new(connector.connect(host(&proxy_url).to_owned().try_into()?, io).await?);
         }
         let mut io = Some(TokioIo::new(io));
         let connected = tower::service_fn(move |_| {
             std::future::ready(io.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
         });
         let target = self.url.clone();
-        let io = if matches!(via.scheme_str(), Some("http" | "https")) {
-            let mut tunnel = Tunnel::new(via, connected);
+        let io = if matches!(proxy_url.scheme_str(), Some("http" | "https")) {
+            let mut tunnel = Tunnel::new(proxy_url, connected);
             if let Some(auth) = proxy.basic_auth() {
                 tunnel = tunnel.with_auth(auth.clone());
             }
             tunnel.call(target).await?
         } else {
-            let mut socks = SocksV5::new(via, connected);
+            let mut socks = SocksV5::new(proxy_url, connected);
             if let Some((user, password)) = proxy.raw_auth() {
                 socks = socks.with_auth(user.to_owned(), password.to_owned());
             }

@@ -18,7 +18,7 @@ const REFRESH_AHEAD: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Issued {
+pub(super) struct ExecCredentialStatus {
     pub(super) token: Option<String>,
     pub(super) client_certificate_data: Option<String>,
     pub(super) client_key_data: Option<String>,
@@ -26,44 +26,48 @@ pub(super) struct Issued {
 }
 
 #[derive(Default)]
-pub(super) struct Plugin {
-    issued: Option<Issued>,
+pub(super) struct ExecPlugin {
+    issued: Option<ExecCredentialStatus>,
     refresh_at: Option<Instant>,
-    not_before: Instant,
+    next_run_allowed: Instant,
 }
 
-impl Plugin {
+impl ExecPlugin {
     pub(super) async fn credential(
         &mut self,
         config: &ExecConfig,
         cluster: &Cluster,
         rejected: bool,
-    ) -> Result<Issued, Error> {
+    ) -> Result<ExecCredentialStatus, Error> {
         let now = Instant::now();
         if rejected {
             self.refresh_at = Some(now);
         }
-        let due = self.refresh_at.is_some_and(|at| at.max(self.not_before) <= now);
+        let due = self.refresh_at.is_some_and(|at| at.max(self.next_run_allowed) <= now);
         if let Some(issued) = self.issued.as_ref().filter(|_| !due) {
             return Ok(issued.clone());
         }
-        self.not_before = now + MIN_INTERVAL;
+        self.next_run_allowed = now + MIN_INTERVAL;
         let command = config.command.clone().unwrap_or_default();
         let issued = (run(&command, config, cluster).await)
             .map_err(|problem| Error::Exec { command, problem })?;
         self.refresh_at = issued.expiration_timestamp.as_ref().map(|Time(expiry)| {
-            let life = Duration::try_from(expiry.duration_since(Timestamp::now()));
-            let life = life.unwrap_or_default();
-            Instant::now() + (life - REFRESH_AHEAD.min(life / 2))
+            let lifetime = Duration::try_from(expiry.duration_since(Timestamp::now()));
+            let lifetime = lifetime.unwrap_or_default();
+            Instant::now() + (lifetime - REFRESH_AHEAD.min(lifetime / 2))
         });
         Ok(self.issued.insert(issued).clone())
     }
 }
 
-async fn run(program: &str, config: &ExecConfig, cluster: &Cluster) -> Result<Issued, String> {
+async fn run(
+    program: &str,
+    config: &ExecConfig,
+    cluster: &Cluster,
+) -> Result<ExecCredentialStatus, String> {
     #[derive(Deserialize)]
-    struct Answer {
-        status: Issued,
+    struct ExecCredential {
+        status: ExecCredentialStatus,
     }
 
     let mut info = json!({
@@ -87,7 +91,9 @@ async fn run(program: &str, config: &ExecConfig, cluster: &Cluster) -> Result<Is
     }
     // The parser's error would quote the output, which is secret.
     match serde_saphyr::from_slice(&output.stdout) {
-        Ok(Answer { status }) if status.token.is_some() || status.client_key_data.is_some() => {
+        Ok(ExecCredential { status })
+            if status.token.is_some() || status.client_key_data.is_some() =>
+        {
             Ok(status)
         }
         _ => Err("did not print an ExecCredential with a token or a certificate".to_owned()),

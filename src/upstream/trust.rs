@@ -14,7 +14,7 @@ use crate::support::tls;
 
 /// The PEM that the settings were made from.
 #[derive(PartialEq)]
-pub(super) struct Material {
+pub(super) struct TlsInputs {
     pub(super) insecure: bool,
     pub(super) ca: Option<Vec<u8>>,
     pub(super) cert: Option<Vec<u8>>,
@@ -22,17 +22,17 @@ pub(super) struct Material {
 }
 
 pub(super) struct Tls {
-    pub(super) material: Material,
+    pub(super) inputs: TlsInputs,
     /// Built apart, since a shared session cache would resume a session that had a certificate.
     sidecar: ClientConfig,
     caller: ClientConfig,
 }
 
 impl Tls {
-    pub(super) fn new(material: Material) -> Result<Self, Error> {
-        let roots = if material.insecure { None } else { Some(roots(material.ca.as_deref())?) };
+    pub(super) fn new(inputs: TlsInputs) -> Result<Self, Error> {
+        let roots = if inputs.insecure { None } else { Some(roots(inputs.ca.as_deref())?) };
         let builder = builder(roots).map_err(|error| Error::invalid("cluster CA", error))?;
-        let sidecar = match (&material.cert, &material.key) {
+        let sidecar = match (&inputs.cert, &inputs.key) {
             (None, None) => builder.clone().with_no_client_auth(),
             (Some(cert), Some(key)) => {
                 let resolver = SingleCertAndKey::from(client_certificate(cert, key)?);
@@ -40,12 +40,12 @@ impl Tls {
             }
             _ => return Err(Error::invalid("client certificate", "it or its key is missing")),
         };
-        Ok(Self { material, sidecar, caller: builder.with_no_client_auth() })
+        Ok(Self { inputs, sidecar, caller: builder.with_no_client_auth() })
     }
 
     /// Whether `certificate` is the client certificate that the sidecar presents.
     pub(super) fn presents(&self, certificate: &CertificateDer<'_>) -> bool {
-        let own = self.material.cert.as_deref().map(CertificateDer::from_pem_slice);
+        let own = self.inputs.cert.as_deref().map(CertificateDer::from_pem_slice);
         own.is_some_and(|own| own.is_ok_and(|own| own == *certificate))
     }
 
