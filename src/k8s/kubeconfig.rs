@@ -1,4 +1,4 @@
-//! Finds the cluster as kubectl does, except that nothing falls back in silence.
+//! Finds the cluster as kubectl does, but with an error where kubectl would use a default.
 
 use std::{
     env, io,
@@ -19,7 +19,7 @@ pub(crate) enum Error {
     NoCluster,
     #[error("cannot read the kubeconfig {path:?}; check --kubeconfig and KUBECONFIG")]
     Read { path: PathBuf, source: io::Error },
-    /// Carries no source, since the parser quotes the file and the file holds secrets.
+    /// Omits the parser's error, because that quotes the file and the file holds secrets.
     #[error("{path:?} is not a valid kubeconfig{place}; fix it, or change --kubeconfig")]
     Parse { path: PathBuf, place: String },
     #[error("the kubeconfig has no current-context; set one with `kubectl config use-context`")]
@@ -56,12 +56,13 @@ impl Source {
             return Ok(Self::Files(paths));
         }
         let var = |name| env::var(name).ok().filter(|v| !v.is_empty()).ok_or(Error::NoCluster);
-        let (host, port) = (var("KUBERNETES_SERVICE_HOST")?, var("KUBERNETES_SERVICE_PORT")?);
+        let host = var("KUBERNETES_SERVICE_HOST")?;
+        let port = var("KUBERNETES_SERVICE_PORT")?;
         let host = if host.parse::<Ipv6Addr>().is_ok() { format!("[{host}]") } else { host };
         Ok(Self::InCluster { server: format!("https://{host}:{port}") })
     }
 
-    /// Reads the files afresh.
+    /// Reads the current context from the files, on every call.
     pub(crate) fn profile(&self) -> Result<Profile, Error> {
         match self {
             Self::Files(paths) => current_context(merge(paths)?),
@@ -83,9 +84,11 @@ impl Source {
     /// Settings for a kube-rs client.
     pub(crate) fn client_config(&self) -> Result<kube::Config, Error> {
         let profile = self.profile()?;
-        let ca_file = (profile.cluster.certificate_authority.as_ref())
-            .filter(|_| profile.cluster.certificate_authority_data.is_none())
-            .map(PathBuf::from);
+        // Given the CA's path, kube-rs follows changes to the file.
+        let ca_file = match profile.cluster.certificate_authority_data {
+            Some(_) => None,
+            None => profile.cluster.certificate_authority.as_ref().map(PathBuf::from),
+        };
         let single = profile.into_kubeconfig();
         let mut config =
             kube::Config::try_from(single).map_err(|e| Error::Unusable(Box::new(e)))?;
@@ -132,43 +135,48 @@ impl Profile {
 /// The first file to define a name wins. kubectl skips a missing file in a list; we do not, since
 /// that could pick another cluster than the one that was meant.
 fn merge(paths: &[PathBuf]) -> Result<Kubeconfig, Error> {
-    paths.iter().try_fold(Kubeconfig::default(), |merged, path| {
-        let mut next = Kubeconfig::read_from(path).map_err(|error| match error {
-            KubeconfigError::ReadConfig(source, path) => Error::Read { path, source },
-            KubeconfigError::Parse(error) => Error::Parse {
-                path: path.clone(),
-                place: error
-                    .location()
-                    .map(|at| format!(" (line {})", at.line()))
-                    .unwrap_or_default(),
-            },
-            other => Error::Unusable(Box::new(other)),
-        })?;
-        // kubectl writes `current-context: ""` into a file that has none.
-        next.current_context.take_if(|name| name.is_empty());
-        merged.merge(next).map_err(|error| Error::Unusable(Box::new(error)))
-    })
+    let mut merged = Kubeconfig::default();
+    for path in paths {
+        merged = merged.merge(read(path)?).map_err(|error| Error::Unusable(Box::new(error)))?;
+    }
+    Ok(merged)
+}
+
+fn read(path: &Path) -> Result<Kubeconfig, Error> {
+    let mut config = Kubeconfig::read_from(path).map_err(|error| match error {
+        KubeconfigError::ReadConfig(source, path) => Error::Read { path, source },
+        KubeconfigError::Parse(error) => {
+            let place = error.location().map(|at| format!(" (line {})", at.line()));
+            Error::Parse { path: path.to_owned(), place: place.unwrap_or_default() }
+        }
+        other => Error::Unusable(Box::new(other)),
+    })?;
+    // kubectl writes `current-context: ""` into a file that has none.
+    config.current_context.take_if(|name| name.is_empty());
+    Ok(config)
 }
 
 fn current_context(config: Kubeconfig) -> Result<Profile, Error> {
     let undefined = |kind, name: &str| Error::Undefined { kind, name: name.to_owned() };
     let name = config.current_context.ok_or(Error::NoContext)?;
-    let context = (config.contexts.into_iter().find(|entry| entry.name == name))
-        .and_then(|entry| entry.context)
-        .ok_or_else(|| undefined("context", &name))?;
-    let mut cluster = (config.clusters.into_iter().find(|entry| entry.name == context.cluster))
-        .and_then(|entry| entry.cluster)
-        .ok_or_else(|| undefined("cluster", &context.cluster))?;
-    let user = match context.user.filter(|name| !name.is_empty()) {
-        Some(name) => {
-            (config.auth_infos.into_iter().find(|entry| entry.name == name))
-                .ok_or_else(|| undefined("user", &name))?
-                .auth_info
+    let context = config.contexts.into_iter().find(|entry| entry.name == name);
+    let context = context.and_then(|entry| entry.context);
+    let context = context.ok_or_else(|| undefined("context", &name))?;
+
+    let cluster = config.clusters.into_iter().find(|entry| entry.name == context.cluster);
+    let cluster = cluster.and_then(|entry| entry.cluster);
+    let mut cluster = cluster.ok_or_else(|| undefined("cluster", &context.cluster))?;
+
+    let mut user = match context.user {
+        Some(name) if !name.is_empty() => {
+            let entry = config.auth_infos.into_iter().find(|entry| entry.name == name);
+            entry.ok_or_else(|| undefined("user", &name))?.auth_info.unwrap_or_default()
         }
-        None => None,
+        _ => AuthInfo::default(),
     };
-    let mut user = user.unwrap_or_default();
-    // kubectl takes an empty path for none; kube has made the kubeconfig's folder of it.
+
+    // kubectl treats an empty path as absent. kube-rs has resolved it against the kubeconfig's
+    // folder, which leaves that folder with a trailing slash.
     let AuthInfo { client_certificate, client_key, token_file, .. } = &mut user;
     for path in [&mut cluster.certificate_authority, client_certificate, client_key, token_file] {
         path.take_if(|path| path.is_empty() || path.ends_with('/'));

@@ -34,13 +34,13 @@ pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// Compares in a time that tells nothing of where the two differ.
+/// Compares two secrets in constant time.
 pub(crate) fn same_secret(a: &[u8], b: &[u8]) -> bool {
     subtle::ConstantTimeEq::ct_eq(a, b).into()
 }
 
-/// A server's settings for HTTP/2 and HTTP/1.1. A client may present any certificate, or none: what
-/// that is worth is for the handler to say.
+/// A server's settings for HTTP/2 and HTTP/1.1. A client may present any certificate, or none.
+/// The request handler decides whether to trust it.
 pub(crate) fn server_config(certs: Arc<dyn ResolvesServerCert>) -> Result<ServerConfig, Error> {
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
@@ -95,7 +95,7 @@ impl PemPair {
 }
 
 fn params(name: &str, sans: Vec<String>, lifetime: Duration) -> Result<CertificateParams, Error> {
-    /// A verifier whose clock is behind ours must not find the certificate too new.
+    /// Certificates are backdated, so that a verifier whose clock is behind ours accepts them.
     const BACKDATE: Duration = Duration::from_secs(24 * 3600);
     let mut params = CertificateParams::new(sans)?;
     params.distinguished_name = DistinguishedName::new();

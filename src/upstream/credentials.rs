@@ -1,4 +1,4 @@
-//! Turns a kubeconfig's user and CA into headers and TLS settings, anew whenever they change.
+//! Turns a kubeconfig's user and CA into request headers and TLS settings.
 
 use std::{fs, sync::Arc};
 
@@ -19,13 +19,14 @@ use crate::{
 };
 
 pub(super) struct Credentials {
-    /// `Authorization`, and whom to impersonate.
+    /// `Authorization` and the `Impersonate-*` headers.
     headers: HeaderMap,
     pub(super) tls: Arc<Tls>,
 }
 
 impl Credentials {
-    /// As in client-go, a request that impersonates somebody already is left at that.
+    /// Adds the sidecar's headers to a request. As in client-go, a request that already
+    /// impersonates a user gets only `Authorization`.
     pub(super) fn add_to(&self, headers: &mut HeaderMap) {
         let impersonating = headers.contains_key("impersonate-user");
         for (name, value) in &self.headers {
@@ -46,8 +47,10 @@ impl Credentials {
     }
 }
 
+/// Reads the kubeconfig, and the files that it names, each time that it is asked.
 pub(super) struct Loader {
     source: Source,
+    /// The server that the kubeconfig named at startup. Another's credentials must not be sent to it.
     server: Option<String>,
     plugin: ExecPlugin,
     last: Option<Arc<Credentials>>,
@@ -58,7 +61,8 @@ impl Loader {
         Self { source, server: cluster.server.clone(), plugin: ExecPlugin::default(), last: None }
     }
 
-    /// Returns the same `Arc`, and within it the same TLS settings, while nothing has changed.
+    /// Returns the previous `Arc` if nothing has changed, and keeps the previous `Arc<Tls>` if only
+    /// the headers have. `rejected` says that the apiserver answered 401 since the last call.
     pub(super) async fn load(&mut self, rejected: bool) -> Result<Arc<Credentials>, Error> {
         let Profile { cluster, user, .. } = self.source.profile()?;
         if cluster.server != self.server {
@@ -67,27 +71,16 @@ impl Loader {
         if user.auth_provider.is_some() {
             return Err(Error::invalid("auth-provider", "only exec plugins are supported"));
         }
-        let secret =
-            |value: &Option<SecretString>| value.as_ref().map(|v| v.expose_secret().into());
-        let mut inputs = TlsInputs {
-            insecure: cluster.insecure_skip_tls_verify == Some(true),
-            ca: data_or_file(
-                "cluster CA",
-                &cluster.certificate_authority_data,
-                &cluster.certificate_authority,
-            )?,
-            cert: data_or_file(
-                "client certificate",
-                &user.client_certificate_data,
-                &user.client_certificate,
-            )?,
-            key: data_or_file("client key", &secret(&user.client_key_data), &user.client_key)?,
-        };
+        let mut inputs = tls_inputs(&cluster, &user)?;
         let mut token = match non_empty(&user.token_file) {
             Some(path) => Some(read_token(path)?),
-            None => secret(&user.token).filter(|token: &String| !token.is_empty()),
+            None => non_empty_secret(&user.token).map(str::to_owned),
         };
-        if let (Some(exec), None, None) = (&user.exec, &token, &inputs.cert) {
+        // As in client-go, a token or certificate in the kubeconfig overrides the exec plugin.
+        if let Some(exec) = &user.exec
+            && token.is_none()
+            && inputs.cert.is_none()
+        {
             let issued = self.plugin.credential(exec, &cluster, rejected).await?;
             token = issued.token;
             inputs.cert = issued.client_certificate_data.map(String::into_bytes);
@@ -95,18 +88,40 @@ impl Loader {
         }
         let headers = headers(&user, token)?;
 
-        let tls = match self.last.as_ref().filter(|last| last.tls.inputs == inputs) {
-            Some(last) if last.headers == headers => return Ok(last.clone()),
-            Some(last) => last.tls.clone(),
-            None => Arc::new(Tls::new(inputs)?),
+        let tls = match &self.last {
+            Some(last) if last.tls.inputs == inputs => {
+                if last.headers == headers {
+                    return Ok(last.clone());
+                }
+                last.tls.clone()
+            }
+            _ => Arc::new(Tls::new(inputs)?),
         };
-        Ok(self.last.insert(Arc::new(Credentials { headers, tls })).clone())
+        let credentials = Arc::new(Credentials { headers, tls });
+        self.last = Some(credentials.clone());
+        Ok(credentials)
     }
 }
 
-/// kubectl takes an empty string for an absent field.
+/// kubectl treats an empty string as an absent field.
 pub(super) fn non_empty(field: &Option<String>) -> Option<&str> {
     field.as_deref().filter(|value| !value.is_empty())
+}
+
+fn non_empty_secret(field: &Option<SecretString>) -> Option<&str> {
+    field.as_ref().map(ExposeSecret::expose_secret).filter(|value| !value.is_empty())
+}
+
+fn tls_inputs(cluster: &Cluster, user: &AuthInfo) -> Result<TlsInputs, Error> {
+    let ca_data = non_empty(&cluster.certificate_authority_data);
+    let cert_data = non_empty(&user.client_certificate_data);
+    let key_data = non_empty_secret(&user.client_key_data);
+    Ok(TlsInputs {
+        insecure: cluster.insecure_skip_tls_verify == Some(true),
+        ca: data_or_file("cluster CA", ca_data, non_empty(&cluster.certificate_authority))?,
+        cert: data_or_file("client certificate", cert_data, non_empty(&user.client_certificate))?,
+        key: data_or_file("client key", key_data, non_empty(&user.client_key))?,
+    })
 }
 
 fn read(what: &'static str, path: &str) -> Result<Vec<u8>, Error> {
@@ -121,17 +136,21 @@ fn read_token(path: &str) -> Result<String, Error> {
     }
 }
 
+/// Reads a setting that a kubeconfig may give inline, in base64, or as a path. Inline data wins.
 fn data_or_file(
     what: &'static str,
-    data: &Option<String>,
-    path: &Option<String>,
+    data: Option<&str>,
+    path: Option<&str>,
 ) -> Result<Option<Vec<u8>>, Error> {
-    let Some(data) = non_empty(data) else {
-        return non_empty(path).map(|p| read(what, p)).transpose();
-    };
-    let unwrapped: String = data.split_ascii_whitespace().collect();
-    let decoded = BASE64_STANDARD.decode(unwrapped);
-    decoded.map(Some).map_err(|_| Error::invalid(what, "its data is not base64"))
+    match (data, path) {
+        (Some(data), _) => {
+            let one_line: String = data.split_ascii_whitespace().collect();
+            let decoded = BASE64_STANDARD.decode(one_line);
+            decoded.map(Some).map_err(|_| Error::invalid(what, "its data is not base64"))
+        }
+        (None, Some(path)) => read(what, path).map(Some),
+        (None, None) => Ok(None),
+    }
 }
 
 fn headers(user: &AuthInfo, token: Option<String>) -> Result<HeaderMap, Error> {
@@ -159,7 +178,9 @@ fn headers(user: &AuthInfo, token: Option<String>) -> Result<HeaderMap, Error> {
     }
     for (key, values) in user.impersonate_user_extra.iter().flatten() {
         let name = format!("impersonate-extra-{}", utf8_percent_encode(key, NON_ALPHANUMERIC));
-        values.iter().try_for_each(|value| add(&name, value))?;
+        for value in values {
+            add(&name, value)?;
+        }
     }
     Ok(headers)
 }

@@ -1,6 +1,10 @@
-//! The apiserver's address, and the HTTP or SOCKS proxy that may stand before it.
+//! The apiserver's address, and the HTTP or SOCKS proxy through which it may be reached.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use http::{
     Uri,
@@ -36,15 +40,7 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub(super) fn new(cluster: &Cluster) -> Result<Self, Error> {
-        let invalid = |problem: &str| Error::invalid("cluster's server", problem);
-        let server = non_empty(&cluster.server).ok_or_else(|| invalid("it is not set"))?;
-        let server =
-            if server.contains("://") { server.into() } else { format!("https://{server}") };
-        let url: Uri = server.parse().map_err(|_| invalid("it is not a URL"))?;
-        let authority = (url.authority().cloned())
-            .filter(|a| url.scheme() == Some(&Scheme::HTTPS) && !a.as_str().contains('@'))
-            .filter(|a| a.port().is_some() || a.as_str() == a.host())
-            .ok_or_else(|| invalid("it must have the form https://HOST[:PORT][/PREFIX]"))?;
+        let (url, authority) = server_url(cluster)?;
         let name = non_empty(&cluster.tls_server_name).unwrap_or(host(&url)).to_owned();
         let server_name = name.try_into().map_err(|e| Error::invalid("TLS server name", e))?;
         let proxy = match non_empty(&cluster.proxy_url) {
@@ -66,10 +62,13 @@ impl Endpoint {
         &self.url
     }
 
-    /// Whether connections would arrive at our own `listener`.
+    /// Whether connections to this endpoint would arrive at our own `listener`.
     pub(crate) fn is(&self, listener: SocketAddr) -> bool {
-        let ip = host(&self.url).parse().ok().filter(|ip: &std::net::IpAddr| !ip.is_unspecified());
-        let same_host = ip.map_or(is_loopback(&self.url), |ip| ip == listener.ip());
+        let same_host = match host(&self.url).parse::<IpAddr>() {
+            // A connection to 0.0.0.0 or :: goes to this machine.
+            Ok(ip) => ip.is_unspecified() || ip == listener.ip(),
+            Err(_) => host(&self.url) == "localhost",
+        };
         self.proxy.is_none() && same_host && port(&self.url) == listener.port()
     }
 
@@ -77,7 +76,7 @@ impl Endpoint {
         &self.authority
     }
 
-    /// The request's path and query, byte for byte, behind the server's own prefix.
+    /// The request's path and query, unchanged, after the path prefix of the server's URL.
     pub(super) fn path(&self, request: &Uri) -> Result<PathAndQuery, http::Error> {
         let path = request.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
         match self.url.path().trim_end_matches('/') {
@@ -117,6 +116,7 @@ impl Endpoint {
             let connector = TlsConnector::from(Arc::new(tls.config(Identity::Caller, &[])));
             io = Box::new(connector.connect(host(&proxy_url).to_owned().try_into()?, io).await?);
         }
+        // hyper-util's proxy clients dial through a connector. This one yields our connection.
         let mut io = Some(TokioIo::new(io));
         let connected = tower::service_fn(move |_| {
             std::future::ready(io.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
@@ -139,10 +139,27 @@ impl Endpoint {
     }
 }
 
+fn server_url(cluster: &Cluster) -> Result<(Uri, Authority), Error> {
+    let invalid = |problem: &str| Error::invalid("cluster's server", problem);
+    let wrong_form = || invalid("it must have the form https://HOST[:PORT][/PREFIX]");
+    let server = non_empty(&cluster.server).ok_or_else(|| invalid("it is not set"))?;
+    let server = if server.contains("://") { server.into() } else { format!("https://{server}") };
+    let url: Uri = server.parse().map_err(|_| invalid("it is not a URL"))?;
+    let authority = url.authority().cloned().ok_or_else(wrong_form)?;
+    let has_userinfo = authority.as_str().contains('@');
+    let has_bad_port = authority.port().is_none() && authority.as_str() != authority.host();
+    if url.scheme() != Some(&Scheme::HTTPS) || has_userinfo || has_bad_port {
+        return Err(wrong_form());
+    }
+    Ok((url, authority))
+}
+
+/// The URL's host, without the brackets of an IPv6 address.
 pub(super) fn host(url: &Uri) -> &str {
     url.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
+/// The URL's port, or the default of its scheme: HTTPS, HTTP or SOCKS.
 pub(super) fn port(url: &Uri) -> u16 {
     url.port_u16().unwrap_or(match url.scheme_str() {
         Some("https") => 443,
@@ -152,6 +169,6 @@ pub(super) fn port(url: &Uri) -> u16 {
 }
 
 fn is_loopback(url: &Uri) -> bool {
-    let ip = host(url).parse::<std::net::IpAddr>();
+    let ip = host(url).parse::<IpAddr>();
     host(url) == "localhost" || ip.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
 }

@@ -1,4 +1,4 @@
-//! TLS towards the apiserver.
+//! The TLS settings for connections to the apiserver.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use rustls::{
 use super::{Error, Identity};
 use crate::support::tls;
 
-/// The PEM that the settings were made from.
+/// What the kubeconfig says about TLS. The CA, the client certificate and its key are PEM.
 #[derive(PartialEq)]
 pub(super) struct TlsInputs {
     pub(super) insecure: bool,
@@ -23,8 +23,10 @@ pub(super) struct TlsInputs {
 
 pub(super) struct Tls {
     pub(super) inputs: TlsInputs,
-    /// Built apart, since a shared session cache would resume a session that had a certificate.
+    /// Presents the sidecar's client certificate, if it has one.
     sidecar: ClientConfig,
+    /// Presents no client certificate. It must not share a session cache with `sidecar`, or it
+    /// could resume a session that the sidecar's certificate authenticated.
     caller: ClientConfig,
 }
 
@@ -45,8 +47,8 @@ impl Tls {
 
     /// Whether `certificate` is the client certificate that the sidecar presents.
     pub(super) fn presents(&self, certificate: &CertificateDer<'_>) -> bool {
-        let own = self.inputs.cert.as_deref().map(CertificateDer::from_pem_slice);
-        own.is_some_and(|own| own.is_ok_and(|own| own == *certificate))
+        let Some(pem) = &self.inputs.cert else { return false };
+        CertificateDer::from_pem_slice(pem).is_ok_and(|own| own == *certificate)
     }
 
     pub(super) fn config(&self, identity: Identity, protocols: &[&[u8]]) -> ClientConfig {
@@ -87,11 +89,12 @@ fn roots(ca: Option<&[u8]>) -> Result<RootCertStore, Error> {
     Ok(roots)
 }
 
-/// The parser's own errors quote the input, which may hold a key.
+/// Parses a PEM bundle. The parser's errors are dropped, because they may quote a private key.
 fn certificates(what: &'static str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let parsed = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
-    let parsed = parsed.ok().filter(|certs| !certs.is_empty());
-    parsed.ok_or_else(|| Error::invalid(what, "it is not a PEM certificate"))
+    match CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>() {
+        Ok(certificates) if !certificates.is_empty() => Ok(certificates),
+        _ => Err(Error::invalid(what, "it is not a PEM certificate")),
+    }
 }
 
 fn client_certificate(cert: &[u8], key: &[u8]) -> Result<CertifiedKey, Error> {

@@ -1,13 +1,12 @@
-//! A verifier for the places where a certificate's issuer is not what matters.
+//! A verifier for `insecure-skip-tls-verify`, health probes, and client certificates that the
+//! request handler checks.
 
 use std::sync::Arc;
 
 use rustls::{
     DigitallySignedStruct, DistinguishedName, Error, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{
-        WebPkiSupportedAlgorithms, {self},
-    },
+    crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::danger::{ClientCertVerified, ClientCertVerifier},
 };
@@ -22,7 +21,7 @@ impl AnyCertificate {
     }
 }
 
-/// The three methods that both traits have.
+/// The methods that `ServerCertVerifier` and `ClientCertVerifier` have in common.
 macro_rules! verify_signatures {
     () => {
         fn verify_tls12_signature(
