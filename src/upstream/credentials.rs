@@ -3,6 +3,7 @@
 use std::{fs, sync::Arc};
 
 use base64::prelude::*;
+use encoding_rs::UTF_8;
 use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION};
 use kube::config::{AuthInfo, Cluster};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -129,8 +130,12 @@ fn read(what: &'static str, path: &str) -> Result<Vec<u8>, Error> {
 }
 
 fn read_token(path: &str) -> Result<String, Error> {
-    let token = String::from_utf8_lossy(&read("token file", path)?).into_owned();
-    match token.trim_start_matches('\u{feff}').trim() {
+    let bytes = read("token file", path)?;
+    let (text, malformed) = UTF_8.decode_with_bom_removal(&bytes);
+    if malformed {
+        return Err(Error::invalid("token file", format_args!("{path:?} is not UTF-8 text")));
+    }
+    match text.trim() {
         "" => Err(Error::invalid("token file", format_args!("{path:?} is empty"))),
         token => Ok(token.to_owned()),
     }
