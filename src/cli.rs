@@ -1,6 +1,7 @@
 //! The command lines of both binaries. Not part of the library's supported API.
 
 mod inject;
+mod injector;
 mod node_lifecycle;
 mod status;
 
@@ -28,6 +29,8 @@ enum Command {
     KubeletProxy(kubelet_proxy::Options),
     #[command(flatten)]
     Inject(inject::Command),
+    /// Run the webhook that injects labelled pods as they are created
+    Injector(injector::Options),
 }
 
 /// Runs `writegate`.
@@ -37,6 +40,7 @@ pub fn writegate() -> ExitCode {
         Command::Status(options) => block_on(status::run(options)),
         Command::KubeletProxy(options) => block_on(kubelet_proxy::run(options)),
         Command::Inject(command) => command.run(),
+        Command::Injector(options) => block_on(injector::run(options)),
     })
 }
 

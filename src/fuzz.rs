@@ -1,8 +1,7 @@
 //! What must hold for any input. The targets in `fuzz/` call these, and a test runs their seeds.
 
-use clap::{Args, Command, FromArgMatches};
 use http::{Request, request::Parts};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     inject::{
@@ -73,8 +72,12 @@ pub fn allow(input: &[u8]) {
 
 /// What injection puts out can be read again, gates every labelled pod, and is a fixed point.
 pub fn injection(input: &[u8]) {
-    let flags = Settings::augment_args(Command::new("")).get_matches_from(["", "--image=i:1"]);
-    let settings = Settings::from_arg_matches(&flags).expect("the flags are valid");
+    let settings = Settings {
+        image: "i:1".to_owned(),
+        image_pull_policy: "IfNotPresent".to_owned(),
+        resources: json!({"requests": {"cpu": "10m", "memory": "16Mi"}}),
+        check_proxy_args: crate::sidecar::check_args,
+    };
     let gate = |pod: &Value| {
         let gated = pod::inject(pod, &settings, Stage::Manifest)?;
         if gated["metadata"]["labels"]["writegate.io/inject"] == "true" {

@@ -1,25 +1,21 @@
-//! `writegate inject`, `uninject` and `injector`.
+//! `writegate inject`, its inverse `uninject`, and the hook that an injected sidecar runs.
 
 use std::{
     fs::File,
-    io::{
-        Read, Write, {self},
-    },
+    io::{self, Read, Write},
     path::{Path, PathBuf},
 };
 
+use k8s_openapi::api::core::v1::ResourceRequirements;
 use serde_json::Value;
 
 use crate::{
     BoxError,
     inject::{
-        manifest,
-        manifest::workload::Editor,
-        pod,
-        pod::{Settings, Stage, service_account},
-        webhook,
+        manifest::{self, workload::Editor},
+        pod::{self, Settings, Stage},
     },
-    support::telemetry::{ErrorChain, LogOptions},
+    support::telemetry::ErrorChain,
 };
 
 #[derive(clap::Subcommand)]
@@ -29,29 +25,82 @@ pub(super) enum Command {
         /// YAML or JSON; - for standard input
         file: PathBuf,
         #[command(flatten)]
-        settings: Settings,
+        sidecar: SidecarOptions,
     },
     /// Print a manifest with its sidecars taken out again
     Uninject {
         /// YAML or JSON; - for standard input
         file: PathBuf,
     },
-    /// Run the webhook that injects labelled pods as they are created
-    Injector {
-        #[command(flatten)]
-        options: webhook::Options,
-        #[command(flatten)]
-        log: LogOptions,
-    },
     /// An injected sidecar's postStart hook
     #[command(hide = true)]
     LinkServiceAccount,
 }
 
+/// What all sidecars have in common.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Sidecar")]
+pub(super) struct SidecarOptions {
+    /// The sidecar's image, such as registry.example.com/writegate:0.1.0
+    #[arg(long, env = "WRITEGATE_IMAGE", value_parser = parse_image)]
+    image: String,
+
+    /// When the kubelet pulls that image
+    #[arg(long, value_name = "POLICY", default_value = "IfNotPresent")]
+    #[arg(value_parser = ["Always", "IfNotPresent", "Never"])]
+    image_pull_policy: String,
+
+    /// The sidecar's requests and limits
+    #[arg(long, value_name = "JSON", value_parser = parse_resources)]
+    #[arg(default_value = r#"{"requests":{"cpu":"10m","memory":"16Mi"}}"#)]
+    resources: Value,
+}
+
+impl SidecarOptions {
+    pub(super) fn into_settings(self) -> Settings {
+        let Self { image, image_pull_policy, resources } = self;
+        Settings {
+            image,
+            image_pull_policy,
+            resources,
+            check_proxy_args: crate::sidecar::check_args,
+        }
+    }
+}
+
+fn parse_image(image: &str) -> Result<String, &'static str> {
+    let valid = !image.is_empty() && !image.contains(char::is_whitespace);
+    valid
+        .then(|| image.to_owned())
+        .ok_or("write an image such as registry.example.com/writegate:0.1.0")
+}
+
+fn parse_resources(text: &str) -> Result<Value, String> {
+    const HINT: &str =
+        r#"write JSON such as {"requests":{"cpu":"10m"},"limits":{"memory":"256Mi"}}"#;
+    let refuse = |error| format!("{error}; {HINT}");
+    let resources: serde_json::Map<_, _> = serde_json::from_str(text).map_err(refuse)?;
+    if let Some(key) = resources.keys().find(|key| !["requests", "limits"].contains(&key.as_str()))
+    {
+        return Err(format!("{key:?} is unknown; {HINT}"));
+    }
+    let mut resources = Value::from(resources);
+    // Kubernetes takes `cpu: 0.5` for `cpu: "0.5"`.
+    let groups = resources.as_object_mut().into_iter().flat_map(|groups| groups.values_mut());
+    for quantity in groups.filter_map(Value::as_object_mut).flat_map(|group| group.values_mut()) {
+        if quantity.is_number() {
+            *quantity = quantity.to_string().into();
+        }
+    }
+    serde_json::from_value::<ResourceRequirements>(resources.clone()).map_err(refuse)?;
+    Ok(resources)
+}
+
 impl Command {
     pub(super) fn run(self) -> Result<(), BoxError> {
         match self {
-            Self::Inject { file, settings } => {
+            Self::Inject { file, sidecar } => {
+                let settings = sidecar.into_settings();
                 let inject = |pod: &Value| pod::inject(pod, &settings, Stage::Manifest);
                 let mut editor = Editor::new(inject).strict();
                 print(&file, &mut editor)?;
@@ -68,11 +117,7 @@ impl Command {
                 Ok(())
             }
             Self::Uninject { file } => print(&file, &mut Editor::new(pod::uninject)),
-            Self::Injector { options, log } => {
-                log.init();
-                super::block_on(webhook::run(options))
-            }
-            Self::LinkServiceAccount => service_account::link().map_err(|error| {
+            Self::LinkServiceAccount => pod::link_service_account().map_err(|error| {
                 format!("cannot link the service account's files: {error}").into()
             }),
         }

@@ -2,9 +2,7 @@
 
 pub(crate) mod workload;
 
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;

@@ -4,13 +4,16 @@
 //! survive. [`inject`] always begins by undoing an earlier injection. That makes it repeatable,
 //! and lets it pick up whatever a user or another webhook has changed since.
 
-pub(super) mod annotations;
+mod annotations;
 mod command_line;
 mod controller;
-pub(super) mod json;
+mod error;
+mod json;
+mod names;
 mod ports;
-pub(super) mod record;
-pub(crate) mod service_account;
+mod record;
+mod service_account;
+mod settings;
 mod sidecar;
 #[cfg(test)]
 mod tests;
@@ -23,59 +26,13 @@ use self::{
     json::{edit_list, find_mut, list, name},
     record::Record,
 };
-
-/// The label by which a pod opts in.
-pub(super) const LABEL: &str = "writegate.io/inject";
-
-/// What all sidecars have in common.
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Sidecar")]
-pub(crate) struct Settings {
-    /// The sidecar's image, such as registry.example.com/writegate:0.1.0
-    #[arg(long, env = "WRITEGATE_IMAGE", value_parser = sidecar::parse_image)]
-    image: String,
-
-    /// When the kubelet pulls that image
-    #[arg(long, value_name = "POLICY", default_value = "IfNotPresent")]
-    #[arg(value_parser = ["Always", "IfNotPresent", "Never"])]
-    image_pull_policy: String,
-
-    /// The sidecar's requests and limits
-    #[arg(long, value_name = "JSON", value_parser = sidecar::parse_resources)]
-    #[arg(default_value = r#"{"requests":{"cpu":"10m","memory":"16Mi"}}"#)]
-    resources: Value,
-}
-
-/// How far a pod has come on its way to a node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
-    /// As it was written.
-    Manifest,
-    /// In the apiserver, which has mounted the service account if the pod is to have one.
-    Admission,
-}
-
-/// Why a pod is refused.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Error {
-    #[error("the label {LABEL} is {0}; write \"true\" or \"false\"")]
-    Label(Value),
-    #[error("the annotation {key:?} {problem}")]
-    Annotation { key: String, problem: String },
-    #[error(
-        "the pod is labelled {LABEL} but names no Lease; add the annotation \
-         writegate.io/controller-lease, or writegate.io/lease if it has no election of its own"
-    )]
-    NoLease,
-    #[error("the container {name:?} {problem}")]
-    Container { name: String, problem: String },
-    #[error("the pod already has a container or volume named {0:?}; rename or remove it")]
-    NameTaken(String),
-    #[error("the sidecar runs on Linux only; remove the label {LABEL} from this Windows pod")]
-    Windows,
-    #[error("{path} is not {expected}; check its indentation")]
-    Shape { path: String, expected: &'static str },
-}
+pub(crate) use self::{
+    annotations::is_ours,
+    error::Error,
+    names::LABEL,
+    service_account::link as link_service_account,
+    settings::{Settings, Stage},
+};
 
 /// Gates a pod, or a pod template, if its label asks for that.
 pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Result<Value, Error> {
@@ -89,7 +46,7 @@ pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Res
     let mut pod = original.clone();
     let earlier = undo(&mut pod)?;
     annotations::quote_scalars(&mut pod);
-    let gates = annotations::gates(&pod, earlier.as_ref())?;
+    let gates = annotations::gates(&pod, earlier.as_ref(), settings.check_proxy_args)?;
     let ports = ports::assign(&pod, &gates)?;
 
     // The apiserver mounts no token into a container that we have injected before.
@@ -119,6 +76,11 @@ pub(crate) fn uninject(original: &Value) -> Result<Value, Error> {
     let mut pod = original.clone();
     undo(&mut pod)?;
     Ok(pod)
+}
+
+/// Whether the pod has been injected before.
+pub(crate) fn is_injected(pod: &Value) -> bool {
+    Record::is_on(pod)
 }
 
 /// An injected pod may drop its label, so as not to depend on the webhook.

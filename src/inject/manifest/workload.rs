@@ -2,12 +2,7 @@
 
 use serde_json::Value;
 
-use crate::inject::pod::{
-    LABEL,
-    annotations::is_ours,
-    json::{name, text},
-    record::Record,
-};
+use crate::inject::pod::{self, LABEL, is_ours};
 
 /// Where kinds keep their pod template.
 const TEMPLATES: [(&str, &[&str]); 4] = [
@@ -23,7 +18,7 @@ const TEMPLATES: [(&str, &[&str]); 4] = [
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("{object}: {source}")]
-    Pod { object: String, source: crate::inject::pod::Error },
+    Pod { object: String, source: pod::Error },
     #[error(
         "{object} has {key:?}, to no effect, so its pods would start ungated; put the label \
          {LABEL} and the annotations in the pod's own metadata"
@@ -42,7 +37,7 @@ pub(crate) struct Editor<F> {
     pub(crate) skipped: Vec<String>,
 }
 
-impl<F: Fn(&Value) -> Result<Value, crate::inject::pod::Error>> Editor<F> {
+impl<F: Fn(&Value) -> Result<Value, pod::Error>> Editor<F> {
     pub(crate) fn new(change: F) -> Self {
         Self { change, strict: false, labelled: 0, skipped: Vec::new() }
     }
@@ -66,7 +61,8 @@ impl<F: Fn(&Value) -> Result<Value, crate::inject::pod::Error>> Editor<F> {
         }
 
         let metadata = &object["metadata"];
-        let title = [name(metadata), text(metadata, "generateName")].concat();
+        let title =
+            ["name", "generateName"].map(|key| metadata[key].as_str().unwrap_or_default()).concat();
         let title = format!("{} {title:?}", kind.escape_debug());
         let has_label = |pod: &Value| pod["metadata"]["labels"].get(LABEL).is_some();
         // Only the groups of custom resources have a dot in their name.
@@ -79,7 +75,7 @@ impl<F: Fn(&Value) -> Result<Value, crate::inject::pod::Error>> Editor<F> {
         };
 
         let pod = object.pointer(path).unwrap_or(&Value::Null);
-        let opts_in = has_label(pod) || Record::is_on(pod);
+        let opts_in = has_label(pod) || pod::is_injected(pod);
         self.labelled += usize::from(opts_in);
         let has_effect = |key: &String| opts_in && our_keys(pod).any(|own| own == key);
         if self.strict

@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::{
-    Error, LABEL,
+    error::Error,
     json::{list, name, scalar},
-    record::{
-        Record, {self},
-    },
+    names::LABEL,
+    record::{self, Record},
+    settings::CheckProxyArgs,
 };
 
 const DOMAIN: &str = "writegate.io";
@@ -120,7 +120,11 @@ pub(super) fn quote_scalars(pod: &mut Value) {
 }
 
 /// The gates that a pod asks for, in the order of its containers.
-pub(super) fn gates(pod: &Value, earlier: Option<&Record>) -> Result<Vec<Gate>, Error> {
+pub(super) fn gates(
+    pod: &Value,
+    earlier: Option<&Record>,
+    check_args: CheckProxyArgs,
+) -> Result<Vec<Gate>, Error> {
     let containers: Vec<_> = list(&pod["spec"], "containers").iter().map(name).collect();
     let (mut shared, mut scopes) = read(pod, &containers)?;
 
@@ -140,7 +144,7 @@ pub(super) fn gates(pod: &Value, earlier: Option<&Record>) -> Result<Vec<Gate>, 
     let mut gates = Vec::new();
     for container in containers {
         let Some(own) = scopes.remove(container) else { continue };
-        gates.push(gate(container, &own, &shared)?);
+        gates.push(gate(container, &own, &shared, check_args)?);
         if gates.len() > MAX_GATES {
             let problem = format!("is past the limit of {MAX_GATES} gates a pod; split the pod");
             return Err(Error::Container { name: container.to_owned(), problem });
@@ -221,7 +225,12 @@ fn find<'a>(containers: &[&'a str], name: &str, by: &Setting<String>) -> Result<
     })
 }
 
-fn gate(container: &str, own: &Scope, shared: &Scope) -> Result<Gate, Error> {
+fn gate(
+    container: &str,
+    own: &Scope,
+    shared: &Scope,
+    check_args: CheckProxyArgs,
+) -> Result<Gate, Error> {
     let (flag, setting) = match (own.get(CONTROLLER_LEASE), own.get(LEASE)) {
         (Some(setting), None) => (CONTROLLER_LEASE, setting),
         (None, Some(setting)) => (LEASE, setting),
@@ -237,7 +246,7 @@ fn gate(container: &str, own: &Scope, shared: &Scope) -> Result<Gate, Error> {
     let lease = Lease { flag, reference: setting.value.clone() };
     let check = |args: &[String], blame: &Setting<String>| {
         let all = [&[lease.argument("default")], args].concat();
-        crate::sidecar::check_args(&all).map_err(|why| blame.refuse(format!("is not valid: {why}")))
+        check_args(&all).map_err(|why| blame.refuse(format!("is not valid: {why}")))
     };
     check(&[], setting)?;
 

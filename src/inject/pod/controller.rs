@@ -5,18 +5,14 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{
-    Error,
     annotations::Gate,
     command_line,
+    error::Error,
     json::{edit_list, list, name, text},
+    names::{HOST_VARIABLE, KUBECONFIG_VARIABLE, PORT_VARIABLE, STATE_DIR},
     record::{Changes, Token},
     service_account,
-    sidecar::STATE_DIR,
 };
-
-pub(super) const HOST_VARIABLE: &str = "KUBERNETES_SERVICE_HOST";
-pub(super) const PORT_VARIABLE: &str = "KUBERNETES_SERVICE_PORT";
-pub(super) const KUBECONFIG_VARIABLE: &str = "KUBECONFIG";
 
 /// A container that is about to be gated.
 pub(super) struct Controller<'a> {

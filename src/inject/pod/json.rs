@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::Error;
+use super::error::Error;
 
 /// The list under `key`; an absent one is empty.
 pub(super) fn list<'a>(parent: &'a Value, key: &str) -> &'a [Value] {
@@ -10,11 +10,11 @@ pub(super) fn list<'a>(parent: &'a Value, key: &str) -> &'a [Value] {
 }
 
 /// The string under `key`; an absent one is empty.
-pub(crate) fn text<'a>(parent: &'a Value, key: &str) -> &'a str {
+pub(super) fn text<'a>(parent: &'a Value, key: &str) -> &'a str {
     parent[key].as_str().unwrap_or_default()
 }
 
-pub(crate) fn name(item: &Value) -> &str {
+pub(super) fn name(item: &Value) -> &str {
     text(item, "name")
 }
 

@@ -5,9 +5,10 @@ use std::{collections::HashSet, ops::RangeInclusive};
 use serde_json::Value;
 
 use super::{
-    Error,
     annotations::Gate,
+    error::Error,
     json::{list, name, text},
+    names::PORT_VARIABLE,
 };
 
 const DEFAULT: u16 = 16443;
@@ -67,7 +68,7 @@ fn in_use(spec: &Value, gates: &[Gate]) -> HashSet<u16> {
         .filter_map(|port| u16::try_from(port["containerPort"].as_u64()?).ok());
     let gated = containers().filter(|found| gates.iter().any(|gate| gate.container == name(found)));
     let upstream = (gated.flat_map(|container| list(container, "env")))
-        .filter(|variable| name(variable) == super::controller::PORT_VARIABLE)
+        .filter(|variable| name(variable) == PORT_VARIABLE)
         .filter_map(|variable| text(variable, "value").parse::<u16>().ok());
     declared.chain(upstream).collect()
 }

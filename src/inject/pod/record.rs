@@ -3,13 +3,13 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Error;
+use super::error::Error;
 
 pub(super) const KEY: &str = "writegate.io/injected";
 const VERSION: u64 = 1;
 
 #[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct Record {
+pub(super) struct Record {
     version: u64,
     pub(super) gates: Vec<Changes>,
 }
@@ -55,7 +55,7 @@ impl Record {
         self.gates.iter().any(Changes::added_token)
     }
 
-    pub(crate) fn is_on(pod: &Value) -> bool {
+    pub(super) fn is_on(pod: &Value) -> bool {
         pod["metadata"]["annotations"].get(KEY).is_some()
     }
 

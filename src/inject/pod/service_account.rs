@@ -8,6 +8,8 @@ use std::{fs, io, os::unix::fs::symlink, path::Path};
 
 use serde_json::{Value, json};
 
+use super::names::STATE_DIR;
+
 /// Where every client looks.
 pub(super) const PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// Where the controller has the real volume instead.
@@ -41,7 +43,7 @@ pub(crate) fn link() -> io::Result<()> {
         if name == "ca.crt" || name.as_encoded_bytes().starts_with(b"..") {
             continue;
         }
-        let link = Path::new(super::sidecar::STATE_DIR).join(&name);
+        let link = Path::new(STATE_DIR).join(&name);
         match symlink(Path::new(MOVED_PATH).join(&name), link) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
             _ => {}

@@ -2,22 +2,19 @@
 
 use std::collections::HashSet;
 
-use k8s_openapi::api::core::v1::ResourceRequirements;
 use serde_json::{Value, json};
 
 use super::{
-    Error, Settings,
     annotations::Gate,
-    controller::{Controller, HOST_VARIABLE, KUBECONFIG_VARIABLE, PORT_VARIABLE, Upstream},
-    json::{
-        edit_list, list, text, {self},
-    },
+    controller::{Controller, Upstream},
+    error::Error,
+    json::{self, edit_list, list, text},
+    names::{HOST_VARIABLE, KUBECONFIG_VARIABLE, PORT_VARIABLE, STATE_DIR},
     ports::Ports,
     service_account,
+    settings::Settings,
 };
 
-/// Where both sidecar and controller have the sidecar's state.
-pub(super) const STATE_DIR: &str = "/var/run/secrets/writegate.io/state";
 const NAMESPACE_VARIABLE: &str = "WRITEGATE_POD_NAMESPACE";
 /// The image's own user.
 const USER: u64 = 65532;
@@ -195,32 +192,4 @@ fn security_context(controller: &Controller) -> Value {
         context["runAsGroup"] = group.clone();
     }
     context
-}
-
-pub(super) fn parse_image(image: &str) -> Result<String, &'static str> {
-    let valid = !image.is_empty() && !image.contains(char::is_whitespace);
-    valid
-        .then(|| image.to_owned())
-        .ok_or("write an image such as registry.example.com/writegate:0.1.0")
-}
-
-pub(super) fn parse_resources(text: &str) -> Result<Value, String> {
-    const HINT: &str =
-        r#"write JSON such as {"requests":{"cpu":"10m"},"limits":{"memory":"256Mi"}}"#;
-    let refuse = |error| format!("{error}; {HINT}");
-    let resources: serde_json::Map<_, _> = serde_json::from_str(text).map_err(refuse)?;
-    if let Some(key) = resources.keys().find(|key| !["requests", "limits"].contains(&key.as_str()))
-    {
-        return Err(format!("{key:?} is unknown; {HINT}"));
-    }
-    let mut resources = Value::from(resources);
-    // Kubernetes takes `cpu: 0.5` for `cpu: "0.5"`.
-    let groups = resources.as_object_mut().into_iter().flat_map(|groups| groups.values_mut());
-    for quantity in groups.filter_map(Value::as_object_mut).flat_map(|group| group.values_mut()) {
-        if quantity.is_number() {
-            *quantity = quantity.to_string().into();
-        }
-    }
-    serde_json::from_value::<ResourceRequirements>(resources.clone()).map_err(refuse)?;
-    Ok(resources)
 }

@@ -11,7 +11,12 @@ use super::{
 };
 
 fn settings() -> Settings {
-    Settings { image: "wg:1".into(), image_pull_policy: "Never".into(), resources: json!({}) }
+    Settings {
+        image: "wg:1".into(),
+        image_pull_policy: "Never".into(),
+        resources: json!({}),
+        check_proxy_args: crate::sidecar::check_args,
+    }
 }
 
 /// A pod that has opted in, with `changes` merged into it.

@@ -24,9 +24,7 @@ use super::certificate::Certificate;
 use crate::support::{
     clock::Instant,
     telemetry::{ErrorChain, LogThrottle},
-    tls::{
-        PemPair, {self},
-    },
+    tls::{self, PemPair},
 };
 
 /// The Secret's keys, and the value of the first.

@@ -19,9 +19,7 @@ use crate::{
     support::{
         sync::lock,
         telemetry::LogThrottle,
-        tls::{
-            PemPair, {self},
-        },
+        tls::{self, PemPair},
     },
 };
 
