@@ -21,13 +21,13 @@ mod tests;
 use serde_json::{Value, json};
 
 use self::{
-    annotations::Gate,
+    annotations::SidecarRequest,
     controller::Controller,
     json::{edit_list, find_mut, list, name},
     record::Record,
 };
 pub(crate) use self::{
-    annotations::is_ours,
+    annotations::is_writegate_key,
     error::Error,
     names::LABEL,
     service_account::link as link_service_account,
@@ -46,16 +46,17 @@ pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Res
     let mut pod = original.clone();
     let earlier = undo(&mut pod)?;
     annotations::quote_scalars(&mut pod);
-    let gates = annotations::gates(&pod, earlier.as_ref(), settings.check_proxy_args)?;
-    let ports = ports::assign(&pod, &gates)?;
+    let requests =
+        annotations::sidecar_requests(&pod, earlier.as_ref(), settings.check_proxy_args)?;
+    let ports = ports::assign(&pod, &requests)?;
 
     // The apiserver mounts no token into a container that we have injected before.
     let may_add_token = stage == Stage::Manifest || earlier.is_some_and(|r| r.added_token());
     let mut record = Record::new();
-    for (index, (gate, ports)) in gates.iter().zip(ports).enumerate() {
+    for (index, (request, ports)) in requests.iter().zip(ports).enumerate() {
         let name = sidecar::name(index);
-        let controller = Controller::inspect(&pod["spec"], gate, may_add_token)?;
-        let mut sidecar = sidecar::container(&name, settings, gate, &controller, ports)?;
+        let controller = Controller::inspect(&pod["spec"], request, may_add_token)?;
+        let mut sidecar = sidecar::container(&name, settings, request, &controller, ports)?;
         if stage == Stage::Admission {
             sidecar::keep_outside_changes(&mut sidecar, list(&original["spec"], "initContainers"));
         }
@@ -63,8 +64,8 @@ pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Res
         if changes.added_token() && !record.added_token() {
             add(&mut pod, "volumes", service_account::volume())?;
         }
-        add_gate(&mut pod, gate, container, sidecar)?;
-        record.gates.push(changes);
+        add_sidecar(&mut pod, request, container, sidecar)?;
+        record.containers.push(changes);
     }
     record.write(&mut pod);
     keep_volume_order(&mut pod, original);
@@ -89,8 +90,13 @@ fn opts_in(pod: &Value) -> Result<bool, Error> {
     json::scalar(value).and_then(|text| text.parse().ok()).ok_or(Error::Label(value.clone()))
 }
 
-fn add_gate(pod: &mut Value, gate: &Gate, container: Value, sidecar: Value) -> Result<(), Error> {
-    if let Some(slot) = find_mut(&mut pod["spec"], "containers", &gate.container) {
+fn add_sidecar(
+    pod: &mut Value,
+    request: &SidecarRequest,
+    container: Value,
+    sidecar: Value,
+) -> Result<(), Error> {
+    if let Some(slot) = find_mut(&mut pod["spec"], "containers", &request.container) {
         *slot = container;
     }
     if list(&pod["spec"], "containers").iter().any(|other| name(other) == name(&sidecar)) {
@@ -123,7 +129,7 @@ fn undo(pod: &mut Value) -> Result<Option<Record>, Error> {
     let Some(record) = Record::take(pod)? else { return Ok(None) };
     json::check_shape(pod)?;
     let spec = &mut pod["spec"];
-    for changes in &record.gates {
+    for changes in &record.containers {
         for key in ["initContainers", "volumes"] {
             edit_list(spec, key, |items| items.retain(|item| name(item) != changes.sidecar));
         }
@@ -132,8 +138,9 @@ fn undo(pod: &mut Value) -> Result<Option<Record>, Error> {
             list(container, "volumeMounts").iter().any(|mount| name(mount) == changes.sidecar)
         };
         edit_list(spec, "containers", |containers| {
-            let suspects = containers.iter_mut().filter(has_mount);
-            if let Some(container) = suspects.min_by_key(|found| name(found) != changes.container) {
+            let candidates = containers.iter_mut().filter(has_mount);
+            if let Some(container) = candidates.min_by_key(|found| name(found) != changes.container)
+            {
                 controller::restore(container, changes);
             }
         });

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::inject::pod::{self, LABEL, is_ours};
+use crate::inject::pod::{self, LABEL, is_writegate_key};
 
 /// Where kinds keep their pod template.
 const TEMPLATES: [(&str, &[&str]); 4] = [
@@ -77,9 +77,10 @@ impl<F: Fn(&Value) -> Result<Value, pod::Error>> Editor<F> {
         let pod = object.pointer(path).unwrap_or(&Value::Null);
         let opts_in = has_label(pod) || pod::is_injected(pod);
         self.labelled += usize::from(opts_in);
-        let has_effect = |key: &String| opts_in && our_keys(pod).any(|own| own == key);
+        let has_effect = |key: &String| opts_in && writegate_keys(pod).any(|own| own == key);
         if self.strict
-            && let Some(key) = our_keys(pod).chain(our_keys(object)).find(|key| !has_effect(key))
+            && let Some(key) =
+                writegate_keys(pod).chain(writegate_keys(object)).find(|key| !has_effect(key))
         {
             return Err(Error::Misplaced { object: title, key: key.clone() });
         }
@@ -90,7 +91,7 @@ impl<F: Fn(&Value) -> Result<Value, pod::Error>> Editor<F> {
     }
 }
 
-fn our_keys(object: &Value) -> impl Iterator<Item = &String> {
+fn writegate_keys(object: &Value) -> impl Iterator<Item = &String> {
     let maps = ["labels", "annotations"].map(|key| object["metadata"][key].as_object());
-    maps.into_iter().flatten().flat_map(|map| map.keys()).filter(|key| is_ours(key))
+    maps.into_iter().flatten().flat_map(|map| map.keys()).filter(|key| is_writegate_key(key))
 }

@@ -27,7 +27,7 @@ const NAMES: [&str; 6] = [CONTROLLER_LEASE, LEASE, CONTAINER, ARGS, PORT, TRUST_
 const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 
 /// Far more than any pod has controllers.
-const MAX_GATES: usize = 32;
+const MAX_SIDECARS: usize = 32;
 
 /// Flags that the injection sets, or that would be wrong with one value for all replicas.
 const RESERVED_FLAGS: [&str; 9] = [
@@ -44,12 +44,12 @@ const RESERVED_FLAGS: [&str; 9] = [
 
 /// One container's wish for a sidecar.
 #[derive(Debug)]
-pub(super) struct Gate {
+pub(super) struct SidecarRequest {
     pub(super) container: String,
     pub(super) lease: Lease,
     pub(super) args: Vec<String>,
-    pub(super) port: Option<Setting<u16>>,
-    pub(super) trust_cluster_ca: Option<Setting<bool>>,
+    pub(super) port: Option<Annotation<u16>>,
+    pub(super) trust_cluster_ca: Option<Annotation<bool>>,
 }
 
 #[derive(Debug)]
@@ -74,29 +74,29 @@ impl Lease {
 
 /// A value, and the annotation to blame for it.
 #[derive(Clone, Debug)]
-pub(super) struct Setting<T> {
+pub(super) struct Annotation<T> {
     key: String,
     pub(super) value: T,
 }
 
-impl<T> Setting<T> {
+impl<T> Annotation<T> {
     pub(super) fn refuse(&self, problem: impl Into<String>) -> Error {
         Error::Annotation { key: self.key.clone(), problem: problem.into() }
     }
 }
 
-impl Setting<String> {
-    fn parse<T: std::str::FromStr>(&self, hint: &str) -> Result<Setting<T>, Error> {
+impl Annotation<String> {
+    fn parse<T: std::str::FromStr>(&self, hint: &str) -> Result<Annotation<T>, Error> {
         let refuse = |_| self.refuse(format!("is {:?}; write {hint}", self.value));
-        Ok(Setting { key: self.key.clone(), value: self.value.parse().map_err(refuse)? })
+        Ok(Annotation { key: self.key.clone(), value: self.value.parse().map_err(refuse)? })
     }
 }
 
 /// The annotations of the pod, or those of one container, by name.
-type Scope = BTreeMap<&'static str, Setting<String>>;
+type AnnotationsByName = BTreeMap<&'static str, Annotation<String>>;
 
 /// Whether a key is ours, or was evidently meant to be.
-pub(crate) fn is_ours(key: &str) -> bool {
+pub(crate) fn is_writegate_key(key: &str) -> bool {
     let key = key.to_ascii_lowercase();
     key.split_once('/').is_some_and(|(prefix, _)| {
         prefix.ends_with(DOMAIN) || prefix == "writegate" || prefix.starts_with("writegate.")
@@ -107,7 +107,8 @@ pub(crate) fn is_ours(key: &str) -> bool {
 /// Not so a name, whose spelling is lost once YAML has read `no` as false or `010` as 8.
 pub(super) fn quote_scalars(pod: &mut Value) {
     let is_scalar = |key: &str| {
-        key == LABEL || (is_ours(key) && (key.ends_with(PORT) || key.ends_with(TRUST_CLUSTER_CA)))
+        key == LABEL
+            || (is_writegate_key(key) && (key.ends_with(PORT) || key.ends_with(TRUST_CLUSTER_CA)))
     };
     for path in ["/metadata/labels", "/metadata/annotations"] {
         let entries = pod.pointer_mut(path).and_then(Value::as_object_mut).into_iter().flatten();
@@ -120,11 +121,11 @@ pub(super) fn quote_scalars(pod: &mut Value) {
 }
 
 /// The gates that a pod asks for, in the order of its containers.
-pub(super) fn gates(
+pub(super) fn sidecar_requests(
     pod: &Value,
     earlier: Option<&Record>,
     check_args: CheckProxyArgs,
-) -> Result<Vec<Gate>, Error> {
+) -> Result<Vec<SidecarRequest>, Error> {
     let containers: Vec<_> = list(&pod["spec"], "containers").iter().map(name).collect();
     let (mut shared, mut scopes) = read(pod, &containers)?;
 
@@ -141,21 +142,21 @@ pub(super) fn gates(
         return Err(Error::NoLease);
     }
 
-    let mut gates = Vec::new();
+    let mut requests = Vec::new();
     for container in containers {
         let Some(own) = scopes.remove(container) else { continue };
-        gates.push(gate(container, &own, &shared, check_args)?);
-        if gates.len() > MAX_GATES {
-            let problem = format!("is past the limit of {MAX_GATES} gates a pod; split the pod");
+        requests.push(sidecar_request(container, &own, &shared, check_args)?);
+        if requests.len() > MAX_SIDECARS {
+            let problem = format!("is past the limit of {MAX_SIDECARS} gates a pod; split the pod");
             return Err(Error::Container { name: container.to_owned(), problem });
         }
     }
     match choice {
-        Some(choice) if !gates.iter().any(|gate| gate.container == choice.value) => {
+        Some(choice) if !requests.iter().any(|request| request.container == choice.value) => {
             Err(choice
                 .refuse("names a container that has no Lease; add writegate.io/controller-lease"))
         }
-        _ => Ok(gates),
+        _ => Ok(requests),
     }
 }
 
@@ -163,12 +164,14 @@ pub(super) fn gates(
 fn read<'a>(
     pod: &Value,
     containers: &[&'a str],
-) -> Result<(Scope, BTreeMap<&'a str, Scope>), Error> {
-    let (mut shared, mut scopes) = (Scope::new(), BTreeMap::<_, Scope>::new());
+) -> Result<(AnnotationsByName, BTreeMap<&'a str, AnnotationsByName>), Error> {
+    let (mut shared, mut scopes) =
+        (AnnotationsByName::new(), BTreeMap::<_, AnnotationsByName>::new());
     let annotations = pod["metadata"]["annotations"].as_object().into_iter().flatten();
-    for (key, value) in annotations.filter(|(key, _)| is_ours(key) && *key != record::KEY) {
+    for (key, value) in annotations.filter(|(key, _)| is_writegate_key(key) && *key != record::KEY)
+    {
         let value = value.as_str().map(str::trim);
-        let setting = Setting { key: key.clone(), value: value.unwrap_or_default().to_owned() };
+        let setting = Annotation { key: key.clone(), value: value.unwrap_or_default().to_owned() };
         if key == LABEL {
             return Err(setting.refuse("is a label; remove it from the annotations"));
         }
@@ -197,9 +200,9 @@ fn read<'a>(
 fn choose<'a>(
     pod: &Value,
     containers: &[&'a str],
-    choice: Option<&Setting<String>>,
+    choice: Option<&Annotation<String>>,
     earlier: Option<&Record>,
-    lease: &Setting<String>,
+    lease: &Annotation<String>,
 ) -> Result<&'a str, Error> {
     if let Some(choice) = choice {
         return find(containers, &choice.value, choice);
@@ -208,8 +211,9 @@ fn choose<'a>(
     let found = containers.iter().find(|&&name| containers.len() == 1 || default == name);
     // A later webhook may have added a container to a pod that had only one.
     let gated_alone = |name: &&&str| {
-        earlier
-            .is_some_and(|record| matches!(&record.gates[..], [only] if only.container == **name))
+        earlier.is_some_and(
+            |record| matches!(&record.containers[..], [only] if only.container == **name),
+        )
     };
     found.or_else(|| containers.iter().find(gated_alone)).copied().ok_or_else(|| {
         lease.refuse(format!(
@@ -219,18 +223,18 @@ fn choose<'a>(
     })
 }
 
-fn find<'a>(containers: &[&'a str], name: &str, by: &Setting<String>) -> Result<&'a str, Error> {
+fn find<'a>(containers: &[&'a str], name: &str, by: &Annotation<String>) -> Result<&'a str, Error> {
     (containers.iter().copied().find(|&container| container == name)).ok_or_else(|| {
         by.refuse(format!("names {name:?}; choose among the containers {containers:?}"))
     })
 }
 
-fn gate(
+fn sidecar_request(
     container: &str,
-    own: &Scope,
-    shared: &Scope,
+    own: &AnnotationsByName,
+    shared: &AnnotationsByName,
     check_args: CheckProxyArgs,
-) -> Result<Gate, Error> {
+) -> Result<SidecarRequest, Error> {
     let (flag, setting) = match (own.get(CONTROLLER_LEASE), own.get(LEASE)) {
         (Some(setting), None) => (CONTROLLER_LEASE, setting),
         (None, Some(setting)) => (LEASE, setting),
@@ -244,9 +248,9 @@ fn gate(
         }
     };
     let lease = Lease { flag, reference: setting.value.clone() };
-    let check = |args: &[String], blame: &Setting<String>| {
+    let check = |args: &[String], source: &Annotation<String>| {
         let all = [&[lease.argument("default")], args].concat();
-        check_args(&all).map_err(|why| blame.refuse(format!("is not valid: {why}")))
+        check_args(&all).map_err(|why| source.refuse(format!("is not valid: {why}")))
     };
     check(&[], setting)?;
 
@@ -266,7 +270,7 @@ fn gate(
     if flag == LEASE && !args.iter().any(|arg| arg.starts_with("--on-loss")) {
         args.push("--on-loss=standby".to_owned());
     }
-    Ok(Gate {
+    Ok(SidecarRequest {
         container: container.to_owned(),
         port: get(PORT).map(|port| port.parse("a port number")).transpose()?,
         trust_cluster_ca: (get(TRUST_CLUSTER_CA).map(|trust| trust.parse("\"true\" or \"false\"")))

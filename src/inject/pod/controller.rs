@@ -5,12 +5,12 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{
-    annotations::Gate,
+    annotations::SidecarRequest,
     command_line,
     error::Error,
     json::{edit_list, list, name, text},
     names::{HOST_VARIABLE, KUBECONFIG_VARIABLE, PORT_VARIABLE, STATE_DIR},
-    record::{Changes, Token},
+    record::{ContainerChanges, TokenVolume},
     service_account,
 };
 
@@ -18,15 +18,15 @@ use super::{
 pub(super) struct Controller<'a> {
     pub(super) spec: &'a Value,
     pub(super) container: &'a Value,
-    pub(super) upstream: Upstream<'a>,
+    pub(super) credentials: Credentials<'a>,
 }
 
 /// Where the cluster's address and credentials come from. The sidecar takes them over.
-pub(super) enum Upstream<'a> {
+pub(super) enum Credentials<'a> {
     ServiceAccount {
         /// Of the volume at the standard path, whether it is there already or we add it.
         mount: Value,
-        token: Token,
+        token: TokenVolume,
     },
     Kubeconfig {
         /// The value of `--kubeconfig`; without one, `KUBECONFIG` applies.
@@ -39,12 +39,12 @@ pub(super) enum Upstream<'a> {
 impl<'a> Controller<'a> {
     pub(super) fn inspect(
         spec: &'a Value,
-        gate: &Gate,
+        request: &SidecarRequest,
         may_add_token: bool,
     ) -> Result<Self, Error> {
-        let refuse = |problem| Error::Container { name: gate.container.clone(), problem };
+        let refuse = |problem| Error::Container { name: request.container.clone(), problem };
         let container = (list(spec, "containers").iter())
-            .find(|container| name(container) == gate.container)
+            .find(|container| name(container) == request.container)
             .ok_or_else(|| refuse("is not in the pod".to_owned()))?;
         let inspect = || {
             check_mounts(container)?;
@@ -55,17 +55,17 @@ impl<'a> Controller<'a> {
                 None => service_account(spec, container, may_add_token),
             }
         };
-        Ok(Self { spec, container, upstream: inspect().map_err(refuse)? })
+        Ok(Self { spec, container, credentials: inspect().map_err(refuse)? })
     }
 
     /// The container as it is behind the sidecar, and the way back.
-    pub(super) fn redirect(self, sidecar: &str, port: u16) -> (Value, Changes) {
+    pub(super) fn redirect(self, sidecar: &str, port: u16) -> (Value, ContainerChanges) {
         let mut container = self.container.clone();
-        let mut changes = Changes {
+        let mut changes = ContainerChanges {
             container: name(&container).to_owned(),
             sidecar: sidecar.to_owned(),
             port,
-            ..Changes::default()
+            ..ContainerChanges::default()
         };
         edit_list(&mut container, "env", |env| {
             for ours in variables(port) {
@@ -84,7 +84,7 @@ impl<'a> Controller<'a> {
         edit_list(&mut container, "volumeMounts", |mounts| {
             // A kubeconfig may lead to another cluster, which must not be sent this one's token.
             // So then the CA stays, and an in-cluster client fails to verify the sidecar.
-            if let Upstream::ServiceAccount { mount, token } = self.upstream {
+            if let Credentials::ServiceAccount { mount, token } = self.credentials {
                 let mut moved = mount.clone();
                 moved["mountPath"] = service_account::MOVED_PATH.into();
                 match mounts.iter_mut().find(|other| **other == mount) {
@@ -101,7 +101,7 @@ impl<'a> Controller<'a> {
 }
 
 /// Undoes [`Controller::redirect`], except where somebody has since replaced a value of ours.
-pub(super) fn restore(container: &mut Value, changes: &Changes) {
+pub(super) fn restore(container: &mut Value, changes: &ContainerChanges) {
     edit_list(container, "env", |env| {
         for ours in variables(changes.port) {
             let Some(index) = env.iter().rposition(|entry| *entry == ours) else { continue };
@@ -117,8 +117,10 @@ pub(super) fn restore(container: &mut Value, changes: &Changes) {
         mounts.retain(|mount| name(mount) != changes.sidecar);
         let moved = mounts.iter().position(|m| m["mountPath"] == service_account::MOVED_PATH);
         match (moved, &changes.token) {
-            (Some(index), Some(Token::Added)) => drop(mounts.remove(index)),
-            (Some(index), Some(Token::MovedFrom(path))) => mounts[index]["mountPath"] = json!(path),
+            (Some(index), Some(TokenVolume::Added)) => drop(mounts.remove(index)),
+            (Some(index), Some(TokenVolume::MovedFrom(path))) => {
+                mounts[index]["mountPath"] = json!(path)
+            }
             _ => {}
         }
     });
@@ -141,12 +143,12 @@ fn mount_paths(container: &Value) -> impl Iterator<Item = (&Value, &str)> {
 }
 
 fn check_mounts(container: &Value) -> Result<(), String> {
-    let is_ours = |path| {
+    let is_reserved = |path| {
         [STATE_DIR, service_account::MOVED_PATH]
             .iter()
             .any(|ours| Path::new(path).starts_with(ours))
     };
-    match mount_paths(container).find(|&(_, path)| is_ours(path)) {
+    match mount_paths(container).find(|&(_, path)| is_reserved(path)) {
         Some((_, path)) => {
             Err(format!("has a volume at {path:?}, which the sidecar needs; move it"))
         }
@@ -192,7 +194,7 @@ fn check_root_ca(container: &Value) -> Result<(), String> {
     }
 }
 
-fn kubeconfig<'a>(spec: &Value, container: &'a Value) -> Result<Option<Upstream<'a>>, String> {
+fn kubeconfig<'a>(spec: &Value, container: &'a Value) -> Result<Option<Credentials<'a>>, String> {
     if command_line::is_in_script(container) {
         return Err(
             "names a kubeconfig inside a script or a variable, where it would go round the \
@@ -227,7 +229,7 @@ fn kubeconfig<'a>(spec: &Value, container: &'a Value) -> Result<Option<Upstream<
         root_only |= (list(spec, "volumes").iter())
             .any(|volume| name(volume) == name(mount) && is_root_only(spec, volume));
     }
-    Ok((!paths.is_empty()).then_some(Upstream::Kubeconfig { flag, root_only }))
+    Ok((!paths.is_empty()).then_some(Credentials::Kubeconfig { flag, root_only }))
 }
 
 fn is_root_only(spec: &Value, volume: &Value) -> bool {
@@ -241,13 +243,13 @@ fn service_account(
     spec: &Value,
     container: &Value,
     may_add: bool,
-) -> Result<Upstream<'static>, String> {
+) -> Result<Credentials<'static>, String> {
     let mut mounts = mount_paths(container)
         .filter_map(|(mount, path)| Some((mount, path, service_account::relative(path)?)));
     match (mounts.next(), mounts.next()) {
         (Some((mount, path, below)), None) if below.as_os_str().is_empty() => {
-            let token = Token::MovedFrom(path.to_owned());
-            Ok(Upstream::ServiceAccount { mount: mount.clone(), token })
+            let token = TokenVolume::MovedFrom(path.to_owned());
+            Ok(Credentials::ServiceAccount { mount: mount.clone(), token })
         }
         (Some(_), _) => Err(format!(
             "mounts single files into {}; mount one volume there instead",
@@ -256,7 +258,7 @@ fn service_account(
         (None, _) if may_add && spec["automountServiceAccountToken"] != false => {
             let (name, path) = (service_account::VOLUME, service_account::PATH);
             let mount = json!({"name": name, "mountPath": path, "readOnly": true});
-            Ok(Upstream::ServiceAccount { mount, token: Token::Added })
+            Ok(Credentials::ServiceAccount { mount, token: TokenVolume::Added })
         }
         (None, _) => Err("has no credentials for the sidecar to use; set \
                           automountServiceAccountToken: true, or give it --kubeconfig or KUBECONFIG"

@@ -11,13 +11,14 @@ const VERSION: u64 = 1;
 #[derive(Debug, Deserialize, Serialize)]
 pub(super) struct Record {
     version: u64,
-    pub(super) gates: Vec<Changes>,
+    #[serde(rename = "gates")]
+    pub(super) containers: Vec<ContainerChanges>,
 }
 
 /// What was done to one controller's container.
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Changes {
+pub(super) struct ContainerChanges {
     pub(super) container: String,
     /// The name of both the sidecar and its volume.
     pub(super) sidecar: String,
@@ -29,30 +30,30 @@ pub(super) struct Changes {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) kubeconfigs: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) token: Option<Token>,
+    pub(super) token: Option<TokenVolume>,
 }
 
 /// Where the service account's volume came from.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) enum Token {
+pub(super) enum TokenVolume {
     Added,
     MovedFrom(String),
 }
 
-impl Changes {
+impl ContainerChanges {
     pub(super) fn added_token(&self) -> bool {
-        self.token == Some(Token::Added)
+        self.token == Some(TokenVolume::Added)
     }
 }
 
 impl Record {
     pub(super) fn new() -> Self {
-        Self { version: VERSION, gates: Vec::new() }
+        Self { version: VERSION, containers: Vec::new() }
     }
 
     pub(super) fn added_token(&self) -> bool {
-        self.gates.iter().any(Changes::added_token)
+        self.containers.iter().any(ContainerChanges::added_token)
     }
 
     pub(super) fn is_on(pod: &Value) -> bool {

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use serde_json::{Value, json};
 
 use super::{
-    annotations::Gate,
-    controller::{Controller, Upstream},
+    annotations::SidecarRequest,
+    controller::{Controller, Credentials},
     error::Error,
     json::{self, edit_list, list, text},
     names::{HOST_VARIABLE, KUBECONFIG_VARIABLE, PORT_VARIABLE, STATE_DIR},
@@ -30,13 +30,13 @@ pub(super) fn name(index: usize) -> String {
 pub(super) fn container(
     name: &str,
     settings: &Settings,
-    gate: &Gate,
+    request: &SidecarRequest,
     controller: &Controller,
     ports: Ports,
 ) -> Result<Value, Error> {
     let probe = |path, period, failures| {
         let mut get = json!({"path": path, "port": ports.admin, "scheme": "HTTP"});
-        if ports.on_host {
+        if ports.host_network {
             get["host"] = "127.0.0.1".into();
         }
         json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures})
@@ -47,9 +47,9 @@ pub(super) fn container(
         "imagePullPolicy": settings.image_pull_policy,
         // This is what makes an init container a sidecar: started first, and stopped last.
         "restartPolicy": "Always",
-        "args": args(gate, controller, ports)?,
+        "args": args(request, controller, ports)?,
         "env": env(controller, ports),
-        "ports": if ports.on_host {
+        "ports": if ports.host_network {
             // Declared so that the scheduler keeps two pods with the same ports apart.
             json!([{"containerPort": ports.proxy}, {"containerPort": ports.admin}])
         } else {
@@ -66,7 +66,7 @@ pub(super) fn container(
     edit_list(&mut sidecar, "envFrom", |sources| {
         sources.extend_from_slice(list(controller.container, "envFrom"));
     });
-    if let Upstream::ServiceAccount { .. } = controller.upstream {
+    if let Credentials::ServiceAccount { .. } = controller.credentials {
         let command = ["/writegate", "link-service-account"];
         sidecar["lifecycle"] = json!({"postStart": {"exec": {"command": command}}});
     }
@@ -86,28 +86,32 @@ pub(super) fn keep_outside_changes(fresh: &mut Value, existing: &[Value]) {
     }
 }
 
-fn args(gate: &Gate, controller: &Controller, ports: Ports) -> Result<Vec<String>, Error> {
+fn args(
+    request: &SidecarRequest,
+    controller: &Controller,
+    ports: Ports,
+) -> Result<Vec<String>, Error> {
     let mut args = vec![
         "proxy".to_owned(),
-        gate.lease.argument(&format!("$({NAMESPACE_VARIABLE})")),
+        request.lease.argument(&format!("$({NAMESPACE_VARIABLE})")),
         format!("--listen=127.0.0.1:{}", ports.proxy),
         format!("--state-dir={STATE_DIR}"),
         "--shared-state".to_owned(),
     ];
-    match (&controller.upstream, gate.trust_cluster_ca.as_ref().filter(|trust| trust.value)) {
-        (Upstream::ServiceAccount { .. }, None) => {}
-        (Upstream::ServiceAccount { .. }, Some(_)) => {
+    match (&controller.credentials, request.trust_cluster_ca.as_ref().filter(|trust| trust.value)) {
+        (Credentials::ServiceAccount { .. }, None) => {}
+        (Credentials::ServiceAccount { .. }, Some(_)) => {
             args.push(format!("--extra-ca-file={}/ca.crt", service_account::PATH));
         }
-        (Upstream::Kubeconfig { flag, .. }, None) => {
+        (Credentials::Kubeconfig { flag, .. }, None) => {
             args.extend(flag.map(|path| format!("--kubeconfig={path}")));
         }
-        (Upstream::Kubeconfig { .. }, Some(trust)) => {
+        (Credentials::Kubeconfig { .. }, Some(trust)) => {
             return Err(trust.refuse("does nothing for a controller with a kubeconfig; remove it"));
         }
     }
     // The kubelet would expand `$(NAME)`.
-    args.extend(gate.args.iter().map(|arg| arg.replace('$', "$$")));
+    args.extend(request.args.iter().map(|arg| arg.replace('$', "$$")));
     Ok(args)
 }
 
@@ -116,11 +120,12 @@ fn env(controller: &Controller, ports: Ports) -> Vec<Value> {
     let mut wanted = HashSet::from([HOST_VARIABLE, PORT_VARIABLE, KUBECONFIG_VARIABLE]);
     wanted.extend(["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"]);
     let namespace = json!({"fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.namespace"}});
-    if let Upstream::Kubeconfig { flag: Some(path), .. } = controller.upstream {
+    if let Credentials::Kubeconfig { flag: Some(path), .. } = controller.credentials {
         wanted.extend(references(path));
     }
     // On the host's network, any other address would be open to all who can reach the node.
-    let admin = format!("{}:{}", if ports.on_host { "127.0.0.1" } else { "0.0.0.0" }, ports.admin);
+    let admin =
+        format!("{}:{}", if ports.host_network { "127.0.0.1" } else { "0.0.0.0" }, ports.admin);
     // Not a flag, so that `writegate status` in this container finds it too.
     let mut env = vec![json!({"name": "WRITEGATE_ADMIN_LISTEN", "value": admin})];
     // A variable can refer only to earlier ones.
@@ -149,12 +154,12 @@ fn mounts(name: &str, controller: &Controller) -> Vec<Value> {
         }
         mount
     };
-    match &controller.upstream {
-        Upstream::ServiceAccount { mount, .. } => {
+    match &controller.credentials {
+        Credentials::ServiceAccount { mount, .. } => {
             mounts.push(read_only(mount, service_account::PATH))
         }
         // A kubeconfig may refer to keys and certificates on any of the controller's volumes.
-        Upstream::Kubeconfig { .. } => mounts.extend(
+        Credentials::Kubeconfig { .. } => mounts.extend(
             (list(controller.container, "volumeMounts").iter())
                 .filter(|mount| mount["subPathExpr"].is_null())
                 .map(|mount| read_only(mount, text(mount, "mountPath"))),
@@ -171,8 +176,9 @@ fn security_context(controller: &Controller) -> Value {
             .into_iter()
             .find_map(|at| at["securityContext"].get(key))
     };
-    let needs_root = matches!(controller.upstream, Upstream::Kubeconfig { root_only: true, .. })
-        && theirs("runAsNonRoot").is_none_or(|required| required != true);
+    let needs_root =
+        matches!(controller.credentials, Credentials::Kubeconfig { root_only: true, .. })
+            && theirs("runAsNonRoot").is_none_or(|required| required != true);
     let user = match theirs("runAsUser").and_then(Value::as_u64) {
         None | Some(0) if needs_root => Some(0),
         Some(0) => Some(USER),

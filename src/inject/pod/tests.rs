@@ -189,13 +189,13 @@ fn each_container_with_a_lease_gets_its_own_gate_and_free_ports() {
 
 #[test]
 fn on_the_hosts_network_ports_follow_the_lease_and_stay_on_loopback() {
-    let on_host = |lease| {
+    let host_network = |lease| {
         let annotations = json!({"writegate.io/controller-lease": lease});
         let pod =
             pod(json!({"metadata": {"annotations": annotations}, "spec": {"hostNetwork": true}}));
         sidecar(&injected(&pod)).clone()
     };
-    let (one, other) = (on_host("kube-scheduler"), on_host("kube-controller-manager"));
+    let (one, other) = (host_network("kube-scheduler"), host_network("kube-controller-manager"));
     assert_ne!(flag(&one, "listen"), flag(&other, "listen"));
     assert!(variable(&one, "WRITEGATE_ADMIN_LISTEN").unwrap().starts_with("127.0.0.1:"));
     assert_eq!(one["livenessProbe"]["httpGet"]["host"], "127.0.0.1");

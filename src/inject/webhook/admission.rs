@@ -44,13 +44,13 @@ pub(super) struct Admission {
 }
 
 #[derive(Deserialize)]
-struct Review {
-    request: Question,
+struct AdmissionReview {
+    request: AdmissionRequest,
 }
 
 /// kube's own type would parse the pod, and drop the fields that it does not know.
 #[derive(Deserialize)]
-struct Question {
+struct AdmissionRequest {
     uid: String,
     operation: String,
     #[serde(default)]
@@ -110,8 +110,8 @@ impl Admission {
                 return text(StatusCode::REQUEST_TIMEOUT, line);
             }
         };
-        match serde_json::from_slice::<Review>(&body) {
-            Ok(Review { request }) => {
+        match serde_json::from_slice::<AdmissionReview>(&body) {
+            Ok(AdmissionReview { request }) => {
                 let review = json!({
                     "apiVersion": "admission.k8s.io/v1",
                     "kind": "AdmissionReview",
@@ -123,7 +123,10 @@ impl Admission {
         }
     }
 
-    fn answer(&self, Question { uid, operation, namespace, object }: &Question) -> Value {
+    fn answer(
+        &self,
+        AdmissionRequest { uid, operation, namespace, object }: &AdmissionRequest,
+    ) -> Value {
         let metadata = &object["metadata"];
         let is_new_pod = operation == "CREATE" && object["kind"] == "Pod";
         if !is_new_pod || metadata["annotations"].get(MIRROR).is_some() {

@@ -55,7 +55,7 @@ prop_compose! {
     /// A pod in which at least the first container asks for a gate.
     fn any_pod()(
         containers in vec((any_container(), any::<bool>()), 1..4),
-        on_host in any::<bool>(),
+        host_network in any::<bool>(),
         future in any_json(),
     ) -> Value {
         let mut pod = annotated(json!({"writegate.io/controller-lease": null}));
@@ -67,7 +67,7 @@ prop_compose! {
                 pod["metadata"]["annotations"][format!("c{index}.writegate.io/lease")] = "lock".into();
             }
         }
-        pod["spec"] = json!({"containers": named, "hostNetwork": on_host, "future": future});
+        pod["spec"] = json!({"containers": named, "hostNetwork": host_network, "future": future});
         pod
     }
 }
