@@ -33,7 +33,7 @@ async fn kubectl_in_a_pod_is_gated_however_it_finds_the_cluster() {
     let log = node.kubectl(&["logs", "clients", "-c=writegate"]).await;
     assert!(log.contains(&format!("https://{}:6443", node::ADDRESS)), "another upstream: {log}");
 
-    going_round_the_sidecar_fails(&node).await;
+    bypassing_the_sidecar_fails(&node).await;
     a_restarted_sidecar_is_still_trusted(&node, &pod).await;
     the_token_rotates_and_the_ca_stays(&node).await;
     tunnels_follow_the_gate(&node, &pod).await;
@@ -58,7 +58,7 @@ async fn shell(node: &Node, container: &str, script: &str) -> Result<String, Str
         .await
 }
 
-async fn going_round_the_sidecar_fails(node: &Node) {
+async fn bypassing_the_sidecar_fails(node: &Node) {
     let direct = format!(
         "env -u KUBECONFIG KUBERNETES_SERVICE_HOST={} KUBERNETES_SERVICE_PORT=6443 kubectl get pods",
         node::ADDRESS
@@ -105,8 +105,9 @@ async fn tunnels_follow_the_gate(node: &Node, pod: &Value) {
         exec.logged("inside").await;
         let forward = start(format!("{protocol} kubectl port-forward target {port}:7"));
         forward.logged("Forwarding from").await;
-        let talk = start(format!("(echo there and back; exec sleep 3600) | nc 127.0.0.1 {port}"));
-        talk.logged("there and back").await;
+        let echo_client =
+            start(format!("(echo there and back; exec sleep 3600) | nc 127.0.0.1 {port}"));
+        echo_client.logged("there and back").await;
         tunnels.extend([exec, forward]);
     }
     assert!(tunnels.iter().all(Process::is_running));

@@ -11,7 +11,7 @@ use crate::{
 };
 
 const GRACE: Duration = Duration::from_secs(6);
-const GATE: &str = "--feature-gates=ExternalNodeLivenessDetection=true";
+const FEATURE_GATE: &str = "--feature-gates=ExternalNodeLivenessDetection=true";
 const CERTIFICATE: &str = "pki/kubelet-client-current.pem";
 
 #[tokio::test]
@@ -30,7 +30,7 @@ async fn a_stock_kubelet_runs_without_lease_heartbeats() {
     node.kubectl(&["create", "clusterrolebinding", "rotation", role, "--group=system:nodes"]).await;
 
     // The controller first, then the kubelet, as the docs say.
-    sign_for(&mut node, "60s");
+    sign_certificates_for(&mut node, "60s");
     let controller = behind_sidecar(
         &node,
         env!("CARGO_BIN_EXE_writegate-node-lifecycle"),
@@ -57,7 +57,7 @@ async fn a_stock_kubelet_runs_without_lease_heartbeats() {
     node.kubectl(&["delete", "node", "other"]).await;
     let controller = env!("CARGO_BIN_EXE_writegate-node-lifecycle");
     let _controller = behind_sidecar(&node, controller, 3, &controller_args("kubelet")).await;
-    the_wrong_order_flaps_until_leases_are_back(&node, proxy).await;
+    a_controller_that_expects_leases_flaps_until_they_are_back(&node, proxy).await;
 }
 
 async fn the_certificate_keeps_rotating(node: &mut Node) {
@@ -75,7 +75,7 @@ async fn the_certificate_keeps_rotating(node: &mut Node) {
     for _ in 0..3 {
         next(node).await;
     }
-    sign_for(node, "24h");
+    sign_certificates_for(node, "24h");
     until("the kubelet has a certificate that lasts", async || {
         let pem = std::fs::read(node.machine.sandbox.path(CERTIFICATE)).unwrap_or_default();
         let Ok((_, pem)) = x509_parser::pem::parse_x509_pem(&pem) else { return false };
@@ -117,7 +117,7 @@ async fn the_detector_stands_in_for_the_heartbeats(node: &Node) {
     assert_eq!(not_ready_events(node).await, events_before + 1);
 }
 
-async fn the_wrong_order_flaps_until_leases_are_back(node: &Node, proxy: Process) {
+async fn a_controller_that_expects_leases_flaps_until_they_are_back(node: &Node, proxy: Process) {
     let before = not_ready_events(node).await;
     // Each of these events is a fall from Ready, so between them the kubelet has set it back.
     until("the node flaps", async || not_ready_events(node).await >= before + 2).await;
@@ -137,7 +137,7 @@ async fn the_wrong_order_flaps_until_leases_are_back(node: &Node, proxy: Process
 }
 
 /// Replaces kube-controller-manager by one that signs certificates and leaves the nodes to us.
-fn sign_for(node: &mut Node, duration: &str) {
+fn sign_certificates_for(node: &mut Node, duration: &str) {
     node.controller_manager.kill();
     node.machine.sandbox.write("ca.key", &node.machine.ca.pem.key);
     node.controller_manager = node.machine.controller_manager(&[
@@ -151,7 +151,7 @@ fn sign_for(node: &mut Node, duration: &str) {
 fn controller_args(source: &str) -> [String; 5] {
     let source = format!("--node-liveness-source={source}");
     let grace = format!("--node-monitor-grace-period={GRACE:?}");
-    [&*source, &grace, GATE, "--node-monitor-period=1s", "--admin-listen=127.0.0.1:0"]
+    [&*source, &grace, FEATURE_GATE, "--node-monitor-period=1s", "--admin-listen=127.0.0.1:0"]
         .map(str::to_owned)
 }
 
@@ -178,10 +178,10 @@ async fn behind_sidecar(
         ],
     );
     sidecar.logged("the gate is open").await;
-    let wiring =
+    let sidecar_args =
         [format!("--kubeconfig={folder}/kubeconfig"), format!("--gate-url=http://{admin}")];
     let args: Vec<&str> =
-        wiring.iter().map(String::as_str).chain(args.iter().map(AsRef::as_ref)).collect();
+        sidecar_args.iter().map(String::as_str).chain(args.iter().map(AsRef::as_ref)).collect();
     [node.machine.spawn(program, &args), sidecar]
 }
 
@@ -206,7 +206,7 @@ async fn kubelet_proxy(node: &Node, leases: bool) -> Process {
         NAME,
         "--kubeconfig=kubelet.conf",
         "--state-dir=kubelet-proxy",
-        GATE,
+        FEATURE_GATE,
         &leases,
     ];
     let proxy = node.machine.spawn(lab::writegate().to_str().unwrap(), &args);

@@ -28,9 +28,10 @@ pub(crate) fn detector() -> PathBuf {
 
 /// Build scripts that saw these variables change would run again, here and in the next `cargo test`.
 fn run_cargo(command: &mut Command) {
-    let is_ours =
+    let describes_package =
         |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_ours)) {
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(describes_package))
+    {
         command.env_remove(name);
     }
     binaries::run(command).unwrap();

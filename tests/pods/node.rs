@@ -101,17 +101,17 @@ pub(crate) struct Machine {
     pub(crate) sandbox: Arc<Sandbox>,
     pub(crate) ca: Ca,
     /// Takes the machine down when its standard input closes, however we end.
-    keeper: Child,
+    supervisor: Child,
 }
 
 impl Machine {
     async fn boot() -> Self {
         let sandbox = Sandbox::new();
         let mut up = sandbox.command(MACHINE);
-        let keeper = up.arg("up").process_group(0).stdin(Stdio::piped()).spawn().unwrap();
-        let mut machine = Self { sandbox, ca: Ca::generate(), keeper };
+        let supervisor = up.arg("up").process_group(0).stdin(Stdio::piped()).spawn().unwrap();
+        let mut machine = Self { sandbox, ca: Ca::generate(), supervisor };
         until("the machine boots", async || {
-            assert!(machine.keeper.try_wait().unwrap().is_none(), "the machine did not boot");
+            assert!(machine.supervisor.try_wait().unwrap().is_none(), "the machine did not boot");
             machine.sandbox.path("booted").exists()
         })
         .await;
@@ -227,7 +227,7 @@ impl Machine {
     pub(crate) fn controller_manager(&self, args: &[&str]) -> Process {
         let usual = "--kubeconfig=admin.conf --secure-port=0 --leader-elect=false \
                      --root-ca-file=ca.crt --flex-volume-plugin-dir=flex";
-        self.spawn_line("kube-controller-manager", usual, args)
+        self.spawn_with_flags("kube-controller-manager", usual, args)
     }
 
     fn etcd(&self) -> Process {
@@ -237,7 +237,7 @@ impl Machine {
              --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} \
              --initial-cluster=default={peer}"
         );
-        self.spawn_line("etcd", &args, &[])
+        self.spawn_with_flags("etcd", &args, &[])
     }
 
     fn apiserver(&self) -> Process {
@@ -249,7 +249,7 @@ impl Machine {
                     --kubelet-client-certificate=server.crt --kubelet-client-key=server.key \
                     --kubelet-certificate-authority=ca.crt \
                     --kubelet-preferred-address-types=InternalIP";
-        self.spawn_line("kube-apiserver", args, &["--advertise-address", ADDRESS])
+        self.spawn_with_flags("kube-apiserver", args, &["--advertise-address", ADDRESS])
     }
 
     fn containerd(&self) -> Process {
@@ -271,7 +271,7 @@ impl Machine {
         self.spawn("containerd", &["--config=containerd.toml", "--address", CONTAINERD])
     }
 
-    fn spawn_line(&self, program: &str, line: &str, more: &[&str]) -> Process {
+    fn spawn_with_flags(&self, program: &str, line: &str, more: &[&str]) -> Process {
         self.spawn(
             program,
             &line.split_whitespace().chain(more.iter().copied()).collect::<Vec<_>>(),
@@ -282,6 +282,6 @@ impl Machine {
 impl Drop for Machine {
     fn drop(&mut self) {
         // `wait` closes the pipe first.
-        let _ = self.keeper.wait();
+        let _ = self.supervisor.wait();
     }
 }

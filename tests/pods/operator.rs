@@ -26,13 +26,13 @@ async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
 
     // With no webhook yet, these are stock pods. The injected ones must inherit their Lease.
     node.apply(include_str!("fixtures/operator.yaml")).await;
-    let question = ping(&node).await;
-    until_some("a stock pod reconciles", async || answer(&node, &question).await).await;
+    let ping_value = ping(&node).await;
+    until_some("a stock pod reconciles", async || answered_by(&node, &ping_value).await).await;
     let lease = async || node.get(&["leases"]).await["items"].take();
     let stock = lease().await;
 
     helm(&node, "install", &[]).await;
-    let leader = roll(&node).await;
+    let leader = restart_rollout(&node).await;
     let injected = lease().await;
     assert_eq!(injected[0]["metadata"]["uid"], stock[0]["metadata"]["uid"]);
     assert!(injected[0]["spec"]["holderIdentity"].as_str().unwrap().starts_with(&leader));
@@ -42,12 +42,12 @@ async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
 
     outage(&node, &leader).await;
 
-    let successor = roll(&node).await;
+    let successor = restart_rollout(&node).await;
     assert_ne!(successor, leader);
 
     node.kubectl(&["delete", "pod", &successor]).await;
     assert_ne!(reconciler(&node).await, successor);
-    rolled_out(&node).await;
+    await_rollout(&node).await;
 
     upgrade(&node).await;
 
@@ -83,8 +83,9 @@ async fn outage(node: &Node, leader: &str) {
     let (rejected, first_term) = (rejections().await, term().await);
 
     node.machine.cut_pods_off().await;
-    let question = ping(node).await;
-    holds_for(OUTAGE, "nobody reconciles", async || answer(node, &question).await.is_none()).await;
+    let ping_value = ping(node).await;
+    holds_for(OUTAGE, "nobody reconciles", async || answered_by(node, &ping_value).await.is_none())
+        .await;
     // As the chart's alerts spell it.
     let recovering = r#"writegate_state{name="example-operator",state="recovering"}"#;
     assert_eq!(lab::metric(&node.sidecar_page(&pod, "/metrics").await, recovering), 1.0);
@@ -162,14 +163,14 @@ async fn pods(node: &Node) -> Vec<Value> {
 }
 
 /// Replaces the operator's pods by a rolling update, and returns the new leader.
-async fn roll(node: &Node) -> String {
+async fn restart_rollout(node: &Node) -> String {
     node.kubectl(&["rollout", "restart", "deployment/operator"]).await;
-    rolled_out(node).await;
+    await_rollout(node).await;
     reconciler(node).await
 }
 
 /// Waits for exactly two pods, both ready, whichever of them leads.
-async fn rolled_out(node: &Node) {
+async fn await_rollout(node: &Node) {
     node.kubectl(&["rollout", "status", "deployment/operator"]).await;
     until("two pods are left", async || {
         let pods = pods(node).await;
@@ -179,22 +180,23 @@ async fn rolled_out(node: &Node) {
 }
 
 async fn ping(node: &Node) -> String {
-    let question = lab::unique("ping");
-    let patch = json!({"data": {"ping": question}}).to_string();
+    let ping_value = lab::unique("ping");
+    let patch = json!({"data": {"ping": ping_value}}).to_string();
     node.kubectl(&["patch", "configmap/echo", "-p", &patch]).await;
-    question
+    ping_value
 }
 
-/// The pod that has answered `question`, if any has.
-async fn answer(node: &Node, question: &str) -> Option<String> {
+/// The pod that has answered `ping_value`, if any has.
+async fn answered_by(node: &Node, ping_value: &str) -> Option<String> {
     let data = &node.get(&["configmap/echo"]).await["data"];
-    (data["pong"] == question).then(|| data["by"].as_str().unwrap().to_owned())
+    (data["pong"] == ping_value).then(|| data["by"].as_str().unwrap().to_owned())
 }
 
 /// The pod that reconciles a new change, which must be the one with the only open gate.
 async fn reconciler(node: &Node) -> String {
-    let question = ping(node).await;
-    let name = until_some("the operator reconciles", async || answer(node, &question).await).await;
+    let ping_value = ping(node).await;
+    let name =
+        until_some("the operator reconciles", async || answered_by(node, &ping_value).await).await;
     for pod in pods(node).await.iter().filter(|pod| is_ready(pod)) {
         assert_eq!(node.gate(pod).await == "leading", pod["metadata"]["name"] == name);
     }
