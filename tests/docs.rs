@@ -12,8 +12,16 @@ fn root() -> &'static Path {
 }
 
 fn files(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    paths.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            found.extend(files(&path));
+        } else {
+            found.push(path);
+        }
+    }
+    found
 }
 
 /// The rows of the first table under a heading, as cells.
@@ -25,9 +33,16 @@ fn table(page: &str, heading: &str) -> Vec<Vec<String>> {
     rows.map(|row| row.split('|').skip(1).map(|cell| cell.trim().to_owned()).collect()).collect()
 }
 
-/// What stands in backquotes in the first column.
+/// Every name in backquotes in a table's first column.
 fn names(rows: &[Vec<String>]) -> BTreeSet<String> {
     rows.iter().flat_map(|row| row[0].split('`').skip(1).step_by(2)).map(str::to_owned).collect()
+}
+
+/// The default in a flag's help entry, unless there is none or it is a description in words.
+fn literal_default(entry: &str) -> Option<&str> {
+    let (_, rest) = entry.split_once("[default: ")?;
+    let (default, _) = rest.split_once(']')?;
+    if default.contains(' ') { None } else { Some(default) }
 }
 
 #[test]
@@ -47,8 +62,7 @@ fn every_flag_is_listed_with_its_default() {
         let mut flags = BTreeSet::new();
         for entry in help.split("\n      --").skip(1) {
             let flag = format!("--{}", entry.split([' ', '[', '\n']).next().unwrap());
-            let default = entry.split_once("[default: ").and_then(|(_, rest)| rest.split_once(']'));
-            if let Some((default, _)) = default.filter(|(default, _)| !default.contains(' ')) {
+            if let Some(default) = literal_default(entry) {
                 let row = rows.iter().find(|row| row[0].contains(&format!("`{flag}`")));
                 let stated = row.is_some_and(|row| row[1].contains(&format!("`{default}`")));
                 assert!(stated, "{command:?} {flag} defaults to {default}");

@@ -29,21 +29,22 @@ struct Workload<'a> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let wanted =
-        |part| !std::env::args().any(|arg| ["cpu", "memory"].contains(&&*arg) && arg != part);
+    let is_named = |part| std::env::args().any(|arg| arg == part);
+    let run_all = !is_named("cpu") && !is_named("memory");
     let cluster = Cluster::start().await;
     let data = Workload::create(&cluster).await;
     println!("| | writegate | haproxy | nginx | kubectl proxy | writegate / best peer |");
     println!("|---|---|---|---|---|---|");
-    if wanted("cpu") {
+    if run_all || is_named("cpu") {
         compare_cpu(&cluster, &data).await;
     }
-    if wanted("memory") {
+    if run_all || is_named("memory") {
         compare_memory(&cluster, &data).await;
         open_watches(&cluster, &data).await;
     }
 }
 
+/// `values` are in the order of `KINDS`, with writegate first.
 fn print_row(title: &str, values: &[f64]) {
     let best = values[1..].iter().copied().fold(f64::INFINITY, f64::min);
     let cells: Vec<_> = values.iter().map(|value| format!("{value:.1}")).collect();
@@ -71,19 +72,27 @@ async fn compare_cpu(cluster: &Cluster, data: &Workload<'_>) {
                 data.watch(peer).await,
                 cpu_per_unit(peer, list(api, &data.lists[1])).await,
             ];
-            samples.iter_mut().zip(costs).for_each(|(samples, cost)| samples[i].push(cost));
+            for (row, cost) in samples.iter_mut().zip(costs) {
+                row[i].push(cost);
+            }
         }
     }
     for (title, samples) in TITLES.iter().zip(samples) {
         print_row(title, &samples.map(median));
     }
 
+    compare_latency(&peers, data).await;
+}
+
+async fn compare_latency(peers: &[Peer], data: &Workload<'_>) {
     eprintln!("measuring latency");
+    // The last client goes straight to the apiserver, as the baseline.
     let apis: Vec<_> = peers.iter().map(|peer| &peer.api).chain([&data.fixture.api]).collect();
     let mut times = vec![Vec::new(); apis.len()];
-    // In random order, so that all meet the same moods of the apiserver.
+    // Pick the clients in random order, so that changes in the apiserver's speed affect all alike.
     for _ in 0..ROUNDS * READS * apis.len() {
-        let (i, start) = (fastrand::usize(..apis.len()), Instant::now());
+        let i = fastrand::usize(..apis.len());
+        let start = Instant::now();
         apis[i].get(&data.small).await;
         times[i].push(start.elapsed().as_secs_f64() * 1e6);
     }
@@ -97,7 +106,7 @@ async fn compare_cpu(cluster: &Cluster, data: &Workload<'_>) {
     }
 }
 
-/// The peer's CPU time for each of the units that `work` says it has done.
+/// The peer's CPU time during `work`, divided by the number of units that `work` returns.
 async fn cpu_per_unit(peer: &Peer, work: impl Future<Output = f64>) -> f64 {
     let before = peer.cpu_micros();
     let units = work.await;
@@ -124,10 +133,9 @@ async fn compare_memory(cluster: &Cluster, data: &Workload<'_>) {
         "… and after a 10 MB list",
         "… and after a 100 MB list",
     ];
-    titles
-        .iter()
-        .zip(peaks)
-        .for_each(|(title, peaks)| print_row(&format!("{title} (MiB)"), &peaks));
+    for (title, peaks) in titles.iter().zip(peaks) {
+        print_row(&format!("{title} (MiB)"), &peaks);
+    }
 }
 
 async fn open_watches(cluster: &Cluster, data: &Workload<'_>) {
@@ -144,7 +152,7 @@ async fn open_watches(cluster: &Cluster, data: &Workload<'_>) {
     }
 }
 
-/// Streams a list to nowhere, and returns its size in MB.
+/// Reads and discards a list, and returns its size in MB.
 async fn list(api: &Api, path: &str) -> f64 {
     let request = http::Request::get(path).header("accept", "application/vnd.kubernetes.protobuf");
     let mut response = api.send(request.body(Bytes::new()).unwrap()).await.unwrap();

@@ -10,7 +10,7 @@ pub(crate) enum Kind {
     Writegate,
     Haproxy,
     Nginx,
-    /// It serves plain HTTP/1.1, and so is spared half of the TLS.
+    /// `kubectl proxy` serves plain HTTP/1.1, so it pays for TLS on the upstream side only.
     Kubectl,
 }
 
@@ -27,8 +27,11 @@ enum Running {
 
 impl Peer {
     pub(crate) async fn start(cluster: &Cluster, kind: Kind) -> Self {
-        let (sandbox, admin, port) = (&cluster.sandbox, cluster.admin(), Port::reserve());
-        let (listen, upstream) = (port.address(), cluster.address());
+        let sandbox = &cluster.sandbox;
+        let admin = cluster.admin();
+        let port = Port::reserve();
+        let listen = port.address();
+        let upstream = cluster.address();
         let direct = cluster.kubeconfig(&admin, upstream);
         let pem = cluster.ca.issue("peer", None, &["127.0.0.1"]);
         let pem = sandbox.write("peer.pem", pem.cert + &pem.key);
@@ -47,7 +50,8 @@ impl Peer {
                 command.args(["proxy", "--lease", &lease, "--kubeconfig"]).arg(direct);
                 let sidecar = Sidecar::launch(sandbox, command).await;
                 sidecar.reaches("leading").await;
-                let (api, kubeconfig) = (sidecar.api(), sidecar.kubeconfig());
+                let api = sidecar.api();
+                let kubeconfig = sidecar.kubeconfig();
                 return Self { api, kubeconfig, running: Running::Sidecar(sidecar) };
             }
             Kind::Haproxy => configured("haproxy", &["-db", "-f"], haproxy(listen, upstream)),
@@ -84,9 +88,14 @@ impl Peer {
     /// The CPU time of all of its threads, in microseconds.
     pub(crate) fn cpu_micros(&self) -> f64 {
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.process().pid())).unwrap();
-        let stats =
-            threads.filter_map(|t| std::fs::read_to_string(t.ok()?.path().join("schedstat")).ok());
-        stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e3).sum()
+        let mut nanos = 0;
+        for thread in threads.flatten() {
+            // A thread may have exited since the folder was listed.
+            if let Ok(stat) = std::fs::read_to_string(thread.path().join("schedstat")) {
+                nanos += stat.split(' ').next().unwrap().parse::<u64>().unwrap();
+            }
+        }
+        nanos as f64 / 1e3
     }
 }
 
@@ -100,7 +109,7 @@ fn haproxy(listen: SocketAddr, upstream: SocketAddr) -> String {
     )
 }
 
-/// HTTP/2 in front, and kept-alive HTTP/1.1 behind, which is all that it can do there.
+/// HTTP/2 to clients, and HTTP/1.1 with keep-alive upstream, since nginx cannot proxy to HTTP/2.
 fn nginx(listen: SocketAddr, upstream: SocketAddr) -> String {
     format!(
         "daemon off; master_process off; pid nginx.pid; events {{ worker_connections 1000; }}

@@ -11,8 +11,14 @@ fn scratch(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name)
 }
 
+struct Standby {
+    rival: Replica,
+    sidecar: Replica,
+    client: Process,
+}
+
 /// Starts the client behind a sidecar, while a rival holds the Lease.
-async fn stand_by(fixture: &Fixture<'_>, mut command: Command) -> (Replica, Replica, Process) {
+async fn stand_by(fixture: &Fixture<'_>, mut command: Command) -> Standby {
     let rival = fixture.leader(&[]).await;
     let sidecar = fixture.controller_sidecar(&[]).await;
     command.args([&fixture.namespace, fixture.name]).env("KUBECONFIG", sidecar.kubeconfig());
@@ -22,14 +28,12 @@ async fn stand_by(fixture: &Fixture<'_>, mut command: Command) -> (Replica, Repl
         !client.log().contains("started leading")
     })
     .await;
-    (rival, sidecar, client)
+    Standby { rival, sidecar, client }
 }
 
 /// The client wins, rides out a partition, and exits when it has really lost.
-async fn lead_and_lose(
-    fixture: &Fixture<'_>,
-    (rival, sidecar, client): (Replica, Replica, Process),
-) {
+async fn lead_and_lose(fixture: &Fixture<'_>, standby: Standby) {
+    let Standby { rival, sidecar, client } = standby;
     let writes = async || {
         let written = async || {
             fixture.api.get(&fixture.config_maps()).await.text().matches("written-").count()
@@ -60,7 +64,8 @@ async fn lead_and_lose(
 #[tokio::test]
 #[ignore = "needs Python"]
 async fn the_official_python_client() {
-    let (folder, venv) = (source("tests/programs/python"), scratch("venv"));
+    let folder = source("tests/programs/python");
+    let venv = scratch("venv");
     run(Command::new("python3").args(["-m", "venv"]).arg(&venv)).unwrap();
     let install =
         ["install", "--quiet", "--disable-pip-version-check", "--requirement", "requirements.txt"];
@@ -75,7 +80,8 @@ async fn the_official_python_client() {
 #[tokio::test]
 #[ignore = "needs Java and Maven"]
 async fn fabric8() {
-    let (folder, out) = (source("tests/programs/java"), scratch("java"));
+    let folder = source("tests/programs/java");
+    let out = scratch("java");
     let copy = [
         "--quiet",
         "--batch-mode",
@@ -92,10 +98,11 @@ async fn fabric8() {
     command.args(["-XX:TieredStopAtLevel=1", "-cp", &classes, "Elect"]);
     let standby = stand_by(&fixture, command).await;
 
-    // Its watch is a WebSocket. Had the gate refused that, it would have fallen back to HTTP.
+    // fabric8 watches over a WebSocket, and falls back to HTTP if that is refused. One watch
+    // request and no rejection show that the WebSocket passed the closed gate.
     fixture.create(&fixture.api, "while-closed").await.ok();
-    standby.2.logged("saw while-closed").await;
-    assert_eq!(standby.1.metric("leader_election_write_gate_rejections_total").await, 0.0);
-    assert_eq!(standby.1.metric("writegate_requests_total{class=\"watch\"}").await, 1.0);
+    standby.client.logged("saw while-closed").await;
+    assert_eq!(standby.sidecar.metric("leader_election_write_gate_rejections_total").await, 0.0);
+    assert_eq!(standby.sidecar.metric("writegate_requests_total{class=\"watch\"}").await, 1.0);
     lead_and_lose(&fixture, standby).await;
 }

@@ -53,7 +53,11 @@ async fn a_restarted_controller_leads_again_but_a_crash_loop_loses_to_a_standby(
     let (first, manager) = leading(&fixture, &[HOUR_LONG_LEASE]).await;
     let old = fixture.holder().await;
     manager.restart();
-    until("the new process leads", async || ![&old, ""].contains(&&*fixture.holder().await)).await;
+    until("the new process leads", async || {
+        let holder = fixture.holder().await;
+        !holder.is_empty() && holder != old
+    })
+    .await;
 
     let second = fixture.controller_sidecar(&[]).await;
     let standby = idle_manager(&fixture, &second);
@@ -104,12 +108,23 @@ async fn a_controller_that_elects_on_another_lease_draws_a_warning() {
     assert!(sidecar.leader().await["warnings"].to_string().contains(advice));
 }
 
+struct RolloutStep {
+    injected: bool,
+    predecessor_crashes: bool,
+}
+
+struct Pod {
+    operator: Process,
+    sidecar: Option<Replica>,
+}
+
 #[tokio::test]
 #[ignore = "needs Go"]
 async fn a_rollout_to_sidecars_and_back_never_has_two_writers() {
     let program = go_build("examples/operator");
     let mut fixture = Fixture::shared().await;
-    let (cluster, prefix) = (fixture.cluster, unique("rollout"));
+    let cluster = fixture.cluster;
+    let prefix = unique("rollout");
     fixture.assign(Work::Echo).await;
     // Who has written, in the apiserver's order, with repeats left out.
     let writers = || {
@@ -122,31 +137,41 @@ async fn a_rollout_to_sidecars_and_back_never_has_two_writers() {
         writers
     };
 
-    let (mut old, mut expected) = (None::<(Process, Option<Replica>)>, Vec::new());
-    // Each kind hands over to the other both by a release and by a crash.
-    for (i, (injected, crash)) in
-        [(false, false), (true, false), (false, false), (true, true), (false, true)]
-            .into_iter()
-            .enumerate()
-    {
+    // Pods with and without a sidecar hand over to each other, both by a release and by a crash.
+    let steps = [
+        RolloutStep { injected: false, predecessor_crashes: false },
+        RolloutStep { injected: true, predecessor_crashes: false },
+        RolloutStep { injected: false, predecessor_crashes: false },
+        RolloutStep { injected: true, predecessor_crashes: true },
+        RolloutStep { injected: false, predecessor_crashes: true },
+    ];
+    let mut predecessor: Option<Pod> = None;
+    let mut expected = Vec::new();
+    for (i, step) in steps.into_iter().enumerate() {
         fixture.user = cluster.superuser_named(&format!("{prefix}-{i}")).await;
-        let sidecar = if injected { Some(fixture.controller_sidecar(&[]).await) } else { None };
-        let direct = || cluster.kubeconfig(&fixture.user, cluster.address());
-        let kubeconfig = sidecar.as_ref().map_or_else(direct, |sidecar| sidecar.kubeconfig());
-        let new = fixture.operator(&program, &kubeconfig, &["--resync=50ms"]);
-        new.logged("ttempting to acquire leader lease").await;
-        if let Some((old, old_sidecar)) = &old {
+        let sidecar =
+            if step.injected { Some(fixture.controller_sidecar(&[]).await) } else { None };
+        let kubeconfig = match &sidecar {
+            Some(sidecar) => sidecar.kubeconfig(),
+            None => cluster.kubeconfig(&fixture.user, cluster.address()),
+        };
+        let operator = fixture.operator(&program, &kubeconfig, &["--resync=50ms"]);
+        // client-go capitalizes this message in some versions.
+        operator.logged("ttempting to acquire leader lease").await;
+        if let Some(old) = &predecessor {
             holds_for(LEASE_DURATION, "the new one waits", async || writers() == expected).await;
-            if crash {
-                old_sidecar.iter().for_each(|sidecar| sidecar.process.kill());
-                old.kill();
+            if step.predecessor_crashes {
+                if let Some(sidecar) = &old.sidecar {
+                    sidecar.process.kill();
+                }
+                old.operator.kill();
             } else {
-                old.terminate();
+                old.operator.terminate();
             }
         }
         expected.push(fixture.user.name.clone());
         until("the new one writes", async || writers().contains(&fixture.user.name)).await;
-        old = Some((new, sidecar));
+        predecessor = Some(Pod { operator, sidecar });
     }
     assert_eq!(writers(), expected);
 }

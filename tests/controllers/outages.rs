@@ -45,18 +45,22 @@ async fn assert_survive_outages(cluster: &Cluster, controllers: &[Controller<'_>
     let lists =
         || controllers.iter().map(|c| cluster.lists(&c.fixture.user.name)).collect::<Vec<_>>();
     let terms = async || join_all(controllers.iter().map(|c| c.fixture.term())).await;
-    let mut settled = (lists(), Instant::now());
+    let mut lists_before = lists();
+    let mut last_change = Instant::now();
     until("every informer has started", async || {
-        if settled.0 != lists() {
-            settled = (lists(), Instant::now());
+        let current = lists();
+        if current != lists_before {
+            lists_before = current;
+            last_change = Instant::now();
         }
-        settled.1.elapsed() > Duration::from_secs(4)
+        last_change.elapsed() > Duration::from_secs(4)
     })
     .await;
-    let (lists_before, terms_before) = (settled.0, terms().await);
+    let terms_before = terms().await;
     assert!(!lists_before.contains(&0));
 
-    // With the time to close the gate, this outlasts the controllers' own Leases.
+    // Counted with the time that the gate takes to close, each outage is longer than the lease
+    // duration that the controllers declare.
     let check_outage = async || {
         join_all(controllers.iter().map(|c| c.sidecar.reaches("recovering"))).await;
         holds_for(2 * LEASE_DURATION, "they run", async || {
@@ -116,7 +120,8 @@ async fn the_controller_manager_and_the_scheduler_ride_out_every_outage() {
     let controllers: [_; 2] = tokio::join!(manager, scheduler).into();
     assert_survive_outages(&cluster, &controllers).await;
 
-    // Its tokens were not outranked by the sidecar's certificate.
+    // Requests made with a service account's token ran as that account, and not as the user in
+    // the sidecar's client certificate.
     let own = cluster.audit("system:serviceaccount:kube-system:deployment-controller");
     assert!(own.iter().any(|event| event.verb == "create" && event.uri.contains("replicasets")));
 }
@@ -124,7 +129,8 @@ async fn the_controller_manager_and_the_scheduler_ride_out_every_outage() {
 #[tokio::test]
 #[ignore = "needs Go"]
 async fn controllers_with_streaming_lists_ride_out_every_outage() {
-    let (etcd, program) = (go_build("tests/programs/etcd"), go_build("examples/operator"));
+    let etcd = go_build("tests/programs/etcd");
+    let program = go_build("examples/operator");
     let cluster =
         Cluster::start_with(ClusterOptions { etcd: Some(etcd), ..Default::default() }).await;
     let controllers = [
@@ -178,7 +184,8 @@ async fn of_three_replicas_the_leader_is_still_the_leader_after_ten_outages() {
         }
         replicas.push((sidecar, manager));
     }
-    let (term, leader) = (fixture.term().await, &replicas[0].0);
+    let term = fixture.term().await;
+    let (leader, _) = &replicas[0];
     for round in 0..10 {
         let fault = [Fault::Partition, Fault::Refuse][round % 2];
         replicas.iter().for_each(|(sidecar, _)| sidecar.link.set(fault));
@@ -198,7 +205,8 @@ async fn the_stock_node_controller_marks_only_the_dead_node_after_an_outage() {
     const GRACE: Duration = Duration::from_secs(6);
     let cluster = Cluster::start().await;
     let fixture = Fixture::on(&cluster).await;
-    let (api, nodes) = (&fixture.api, ["dead", "healthy-1", "healthy-2", "healthy-3"]);
+    let api = &fixture.api;
+    let nodes = ["dead", "healthy-1", "healthy-2", "healthy-3"];
     for name in nodes {
         api.post("/api/v1/nodes", &json!({"metadata": {"name": name}})).await.ok();
     }
@@ -235,7 +243,7 @@ async fn the_stock_node_controller_marks_only_the_dead_node_after_an_outage() {
         sidecar.reaches("recovering").await;
         tokio::time::sleep(GRACE).await;
         sidecar.link.heal();
-        // The controller is back before the kubelets are, and sets about condemning them all.
+        // The controller is back before the kubelets are, and tries to mark every node Unknown.
         sidecar.reaches("leading").await;
         let rejected = || sidecar.metric("leader_election_write_gate_rejections_total");
         let before = rejected().await;
@@ -245,7 +253,8 @@ async fn the_stock_node_controller_marks_only_the_dead_node_after_an_outage() {
         loop {
             let node = changes.event().await["object"].take();
             if node["status"]["conditions"][0]["status"] == "Unknown" {
-                break assert_eq!(node["metadata"]["name"], "dead");
+                assert_eq!(node["metadata"]["name"], "dead");
+                break;
             }
         }
         let unknown_nodes =

@@ -5,9 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     images,
-    node::{
-        Node, restarts, {self},
-    },
+    node::{self, Node, restarts},
 };
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -27,7 +25,7 @@ async fn kubectl_in_a_pod_is_gated_however_it_finds_the_cluster() {
     node.ready_pod("default", "target").await;
     let pod = node.ready_pod("default", "clients").await;
     node.get(&["configmap/made-in-setup"]).await;
-    // The last sidecar, which is that of the container `strict`.
+    // `await_gate` asks the pod's last sidecar, which serves the container `strict`.
     node.await_gate(&pod, "leading").await;
 
     let log = node.kubectl(&["logs", "clients", "-c=writegate"]).await;
@@ -43,11 +41,11 @@ async fn kubectl_in_a_pod_is_gated_however_it_finds_the_cluster() {
         let refusal = shell(&node, "strict", &write).await.unwrap_err();
         assert!(refusal.contains("default/strict"), "{refusal}");
         shell(&node, "strict", &format!("{environment} kubectl get pods")).await.unwrap();
-        // Its neighbour has a gate of its own.
+        // The container `trusting` has a gate of its own, which is still open.
         shell(&node, "trusting", &write).await.unwrap();
     }
 
-    // The sidecar stops last.
+    // A container writes this while it stops, so its sidecar must outlive it.
     node.kubectl(&["delete", "pod/clients", "--grace-period=15"]).await;
     node.get(&["configmap/farewell"]).await;
 }
@@ -82,7 +80,8 @@ async fn a_restarted_sidecar_is_still_trusted(node: &Node, pod: &Value) {
 
 async fn the_token_rotates_and_the_ca_stays(node: &Node) {
     let read = async |file| shell(node, "strict", &format!("cat {SERVICE_ACCOUNT}/{file}")).await;
-    let (token, ca) = (read("token").await.unwrap(), read("ca.crt").await.unwrap());
+    let token = read("token").await.unwrap();
+    let ca = read("ca.crt").await.unwrap();
     assert_eq!(read("namespace").await.unwrap(), "default");
     // A new kubelet has no tokens cached, and replaces them as it otherwise does every hour.
     node.kubelet.restart();

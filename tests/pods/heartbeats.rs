@@ -29,7 +29,7 @@ async fn a_stock_kubelet_runs_without_lease_heartbeats() {
     let role = "--clusterrole=system:certificates.k8s.io:certificatesigningrequests:selfnodeclient";
     node.kubectl(&["create", "clusterrolebinding", "rotation", role, "--group=system:nodes"]).await;
 
-    // The controller first, then the kubelet, as the docs say.
+    // Turn heartbeats off in the documented order: first in the controller, then at the kubelet.
     sign_certificates_for(&mut node, "60s");
     let controller = behind_sidecar(
         &node,
@@ -71,7 +71,8 @@ async fn the_certificate_keeps_rotating(node: &mut Node) {
         })
         .await;
     };
-    // The third was asked for with the second, which came through the proxy itself.
+    // Three certificates show a whole cycle: the kubelet gets the second through the proxy, and
+    // the proxy then presents the second to request the third.
     for _ in 0..3 {
         next(node).await;
     }
@@ -87,7 +88,8 @@ async fn the_certificate_keeps_rotating(node: &mut Node) {
 
 async fn no_heartbeat_arrives_and_all_works(node: &Node) {
     let version = async || lease(node).await["metadata"]["resourceVersion"].take();
-    let (before, absorbed_before) = (version().await, absorbed(node).await);
+    let before = version().await;
+    let absorbed_before = absorbed(node).await;
     let overrides = format!("--overrides={}", json!({"spec": {"nodeName": NAME}}));
     let run = ["run", "p", "--image=localhost/toolbox:1", "--image-pull-policy=Never", &overrides];
     node.kubectl(&[&run[..], &["--", "sh", "-c", "echo logged; sleep 7200"]].concat()).await;
@@ -119,7 +121,7 @@ async fn the_detector_stands_in_for_the_heartbeats(node: &Node) {
 
 async fn a_controller_that_expects_leases_flaps_until_they_are_back(node: &Node, proxy: Process) {
     let before = not_ready_events(node).await;
-    // Each of these events is a fall from Ready, so between them the kubelet has set it back.
+    // Each event is a change from Ready, so two of them mean that the node was Ready in between.
     until("the node flaps", async || not_ready_events(node).await >= before + 2).await;
 
     let stale = lease(node).await;
@@ -155,14 +157,15 @@ fn controller_args(source: &str) -> [String; 5] {
         .map(str::to_owned)
 }
 
-/// Starts a program and its sidecar. `number` sets them apart from the others.
+/// Starts a program and its sidecar. `number` selects the sidecar's port, folder and Lease.
 async fn behind_sidecar(
     node: &Node,
     program: &str,
     number: u8,
     args: &[impl AsRef<str>],
 ) -> [Process; 2] {
-    let (folder, admin) = (format!("sidecar-{number}"), format!("127.0.0.1:1700{number}"));
+    let folder = format!("sidecar-{number}");
+    let admin = format!("127.0.0.1:1700{number}");
     let sidecar = node.machine.spawn(
         lab::writegate().to_str().unwrap(),
         &[
@@ -214,7 +217,8 @@ async fn kubelet_proxy(node: &Node, leases: bool) -> Process {
     proxy
 }
 
-/// With quick heartbeats and status checks, but the usual rare status reports.
+/// Starts a kubelet with frequent heartbeats and status checks, but the default 5 minutes between
+/// status reports.
 fn kubelet(node: &Node) -> Process {
     let quick = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",

@@ -26,13 +26,15 @@ pub(crate) fn detector() -> PathBuf {
     lab::writegate().with_file_name("examples/detector")
 }
 
-/// Build scripts that saw these variables change would run again, here and in the next `cargo test`.
+/// Runs a command that calls Cargo, without the package variables that Cargo set for this test.
+/// Build scripts track those, and would otherwise rerun both here and in the next `cargo test`.
 fn run_cargo(command: &mut Command) {
     let describes_package =
         |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(describes_package))
-    {
-        command.env_remove(name);
+    for (name, _) in env::vars_os() {
+        if name.to_str().is_some_and(describes_package) {
+            command.env_remove(name);
+        }
     }
     binaries::run(command).unwrap();
 }

@@ -4,9 +4,7 @@ mod kubectl;
 
 use std::{
     ffi::OsStr,
-    fs::{
-        Permissions, {self},
-    },
+    fs::{self, Permissions},
     os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
@@ -21,13 +19,13 @@ pub(crate) use self::kubectl::{is_ready, restarts};
 use crate::images;
 
 pub(crate) const NAME: &str = "node";
-/// Of the node, the apiserver and the pods' gateway.
+/// The address of the node, which is also that of the apiserver and of the pods' gateway.
 pub(crate) const ADDRESS: &str = "10.244.0.1";
 const MACHINE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/pods/machine.sh");
 const CONTAINERD: &str = "/run/containerd/containerd.sock";
 
 /// The daemons can be killed and restarted, or replaced by others from [`Machine::spawn`].
-/// Gentler signals do not reach them.
+/// Only SIGKILL reaches them, since each runs under a `machine.sh run` wrapper.
 pub(crate) struct Node {
     pub(crate) kubelet: Process,
     pub(crate) controller_manager: Process,
@@ -41,8 +39,9 @@ impl Node {
     pub(crate) async fn start() -> Self {
         let machine = Machine::boot().await;
         let image = images::writegate(&machine.sandbox);
-        let [etcd, containerd, apiserver] =
-            [machine.etcd(), machine.containerd(), machine.apiserver()];
+        let etcd = machine.etcd();
+        let containerd = machine.containerd();
+        let apiserver = machine.apiserver();
         until("containerd answers", async || machine.succeeds("ctr", &["version"]).await).await;
         machine.import(&images::toolbox(&machine.sandbox, "localhost/pause:1", &[])).await;
         machine.import(&image).await;
@@ -56,7 +55,7 @@ impl Node {
             machine.spawn("kube-scheduler", &[admin, "--secure-port=0", "--leader-elect=false"]);
         let proxy = machine.spawn(
             "kube-proxy",
-            // The last two leave the host's own limits alone.
+            // The last two flags keep kube-proxy from changing the host's conntrack and OOM settings.
             &[
                 admin,
                 "--proxy-mode=nftables",
@@ -100,7 +99,8 @@ impl Drop for Node {
 pub(crate) struct Machine {
     pub(crate) sandbox: Arc<Sandbox>,
     pub(crate) ca: Ca,
-    /// Takes the machine down when its standard input closes, however we end.
+    /// `machine.sh up`. It takes the machine down when its standard input closes, which happens
+    /// even if the test is killed.
     supervisor: Child,
 }
 
@@ -126,7 +126,7 @@ impl Machine {
         machine
     }
 
-    /// Runs a program inside, as `admin`.
+    /// A command that runs inside the machine, with the kubeconfig of `admin`.
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let program = program.as_ref();
         let program = match program.to_str() {
@@ -231,7 +231,8 @@ impl Machine {
     }
 
     fn etcd(&self) -> Process {
-        let (client, peer) = ("http://127.0.0.1:2379", "http://127.0.0.1:2380");
+        let client = "http://127.0.0.1:2379";
+        let peer = "http://127.0.0.1:2380";
         let args = format!(
             "--data-dir=/run/etcd --listen-client-urls={client} --advertise-client-urls={client} \
              --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} \
@@ -271,17 +272,17 @@ impl Machine {
         self.spawn("containerd", &["--config=containerd.toml", "--address", CONTAINERD])
     }
 
-    fn spawn_with_flags(&self, program: &str, line: &str, more: &[&str]) -> Process {
-        self.spawn(
-            program,
-            &line.split_whitespace().chain(more.iter().copied()).collect::<Vec<_>>(),
-        )
+    /// Starts `program` with the words of `flags`, followed by `more`.
+    fn spawn_with_flags(&self, program: &str, flags: &str, more: &[&str]) -> Process {
+        let mut args: Vec<&str> = flags.split_whitespace().collect();
+        args.extend(more);
+        self.spawn(program, &args)
     }
 }
 
 impl Drop for Machine {
     fn drop(&mut self) {
-        // `wait` closes the pipe first.
+        // `wait` first closes the supervisor's standard input, which tells it to stop.
         let _ = self.supervisor.wait();
     }
 }

@@ -63,7 +63,8 @@ async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
     node.kubectl(&["rollout", "restart", "deployment/operator"]).await;
     node.kubectl(&["rollout", "status", "deployment/operator"]).await;
     until("a stock pod leads on the same Lease", async || {
-        let (pods, lease) = (pods(&node).await, lease().await);
+        let pods = pods(&node).await;
+        let lease = lease().await;
         let holder = lease[0]["spec"]["holderIdentity"].as_str().unwrap_or_default();
         assert_eq!(lease[0]["metadata"]["uid"], stock[0]["metadata"]["uid"]);
         pods.len() == 1
@@ -80,13 +81,14 @@ async fn outage(node: &Node, leader: &str) {
         let lease = &node.get(&["lease", "example-operator"]).await["spec"];
         ["holderIdentity", "acquireTime", "leaseTransitions"].map(|key| lease[key].clone())
     };
-    let (rejected, first_term) = (rejections().await, term().await);
+    let rejected = rejections().await;
+    let first_term = term().await;
 
     node.machine.cut_pods_off().await;
     let ping_value = ping(node).await;
     holds_for(OUTAGE, "nobody reconciles", async || answered_by(node, &ping_value).await.is_none())
         .await;
-    // As the chart's alerts spell it.
+    // The chart's alerts select this series.
     let recovering = r#"writegate_state{name="example-operator",state="recovering"}"#;
     assert_eq!(lab::metric(&node.sidecar_page(&pod, "/metrics").await, recovering), 1.0);
     until("a write is rejected", async || rejections().await > rejected).await;
@@ -126,7 +128,8 @@ async fn upgrade(node: &Node) {
             .to_owned()
     };
     assert_eq!(probe().await, "10m");
-    let (before, done) = (ca().await, Cell::new(false));
+    let before = ca().await;
+    let done = Cell::new(false);
     let upgrade = async {
         helm(node, "upgrade", &["--set=sidecar.resources.requests.cpu=11m"]).await;
         until("the old injectors are gone", async || {
@@ -179,6 +182,7 @@ async fn await_rollout(node: &Node) {
     .await;
 }
 
+/// Writes a new value for the operator to echo, and returns it.
 async fn ping(node: &Node) -> String {
     let ping_value = lab::unique("ping");
     let patch = json!({"data": {"ping": ping_value}}).to_string();
@@ -189,7 +193,10 @@ async fn ping(node: &Node) -> String {
 /// The pod that has answered `ping_value`, if any has.
 async fn answered_by(node: &Node, ping_value: &str) -> Option<String> {
     let data = &node.get(&["configmap/echo"]).await["data"];
-    (data["pong"] == ping_value).then(|| data["by"].as_str().unwrap().to_owned())
+    if data["pong"] != ping_value {
+        return None;
+    }
+    Some(data["by"].as_str().unwrap().to_owned())
 }
 
 /// The pod that reconciles a new change, which must be the one with the only open gate.

@@ -4,16 +4,15 @@ use lab::{binaries, until};
 
 use crate::{
     images,
-    node::{
-        Node, restarts, {self},
-    },
+    node::{self, Node, restarts},
 };
 
 #[tokio::test]
 #[ignore = "needs root and containerd"]
 async fn kube_controller_manager_runs_gated_and_publishes_the_clusters_ca() {
     let node = Node::start().await;
-    let (machine, sandbox) = (&node.machine, &node.machine.sandbox);
+    let machine = &node.machine;
+    let sandbox = &machine.sandbox;
     node.controller_manager.kill();
     let programs = [binaries::find("kube-controller-manager")];
     machine
@@ -31,7 +30,7 @@ async fn kube_controller_manager_runs_gated_and_publishes_the_clusters_ca() {
 
     let name = format!("kube-controller-manager-{}", node::NAME);
     let pod = node.ready_pod("kube-system", &name).await;
-    // The sidecar campaigns only when its controller does so through it.
+    // A sidecar leads only if its controller campaigns through it, so this proves the wiring.
     node.await_gate(&pod, "leading").await;
     node.kubectl(&["create", "namespace", "new"]).await;
     node.await_namespace("new").await;

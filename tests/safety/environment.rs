@@ -15,9 +15,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use lab::{
     Fault, Fixture, Sidecar,
-    mock::{
-        Mock, reply, {self},
-    },
+    mock::{self, Mock, reply},
     until, within,
 };
 use rustix::process::{Resource, getrlimit};
@@ -39,7 +37,8 @@ async fn until_renewed(fixture: &Fixture<'_>) {
 #[tokio::test]
 async fn stalled_handshakes_lose_their_slots_and_leave_descriptors_for_the_election() {
     let fixture = Fixture::shared().await;
-    let (sandbox, link) = (&fixture.cluster.sandbox, fixture.cluster.link());
+    let sandbox = &fixture.cluster.sandbox;
+    let link = fixture.cluster.link();
     let mut command = sandbox.command("sh");
     command.args(["-c", r#"ulimit -n 128 && ulimit -d 524288 && exec "$@""#, "sh"]);
     command.arg(lab::writegate()).args(["proxy", "--lease", &fixture.lease_name(), "--kubeconfig"]);
@@ -85,7 +84,9 @@ async fn a_throttled_election_closes_the_gate_and_keeps_its_term() {
     const API: &str = "/apis/flowcontrol.apiserver.k8s.io/v1";
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&["--allow=verb=create,resource=secrets"]).await;
-    let (term, name, all) = (fixture.term().await, &fixture.namespace, json!(["*"]));
+    let term = fixture.term().await;
+    let name = &fixture.namespace;
+    let all = json!(["*"]);
     let no_seats = json!({"metadata": {"name": name}, "spec": {"type": "Limited", "limited": {
         "nominalConcurrencyShares": 0, "borrowingLimitPercent": 0,
         "limitResponse": {"type": "Reject"},
@@ -99,7 +100,8 @@ async fn a_throttled_election_closes_the_gate_and_keeps_its_term() {
     }});
     fixture.api.post(&format!("{API}/prioritylevelconfigurations"), &no_seats).await.ok();
     fixture.api.post(&format!("{API}/flowschemas"), &flow).await.ok();
-    // Even a level without seats runs one request, so writes whose bodies never come take that.
+    // API Priority and Fairness runs one request at a time even at a level with no seats. Occupy
+    // that place with writes whose bodies never arrive.
     let kubeconfig: Value =
         serde_json::from_slice(&fs::read(leader.kubeconfig()).unwrap()).unwrap();
     let head = format!(
@@ -138,7 +140,8 @@ async fn a_state_file_that_another_user_planted_is_refused() {
 async fn without_descriptors_the_gate_closes_and_with_them_it_reopens() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
-    let (api, term) = (leader.api(), fixture.term().await);
+    let api = leader.api();
+    let term = fixture.term().await;
     api.get("/version").await;
 
     set_soft_limit(&leader.process, Resource::Nofile, Some(0));
@@ -158,7 +161,7 @@ async fn without_descriptors_the_gate_closes_and_with_them_it_reopens() {
 async fn a_term_that_could_not_be_saved_is_not_resumed() {
     let fixture = Fixture::shared().await;
     let sidecar = fixture.controller_sidecar(&[]).await;
-    // Permissions do not stop root, but a folder in the place of the draft does.
+    // Permissions do not stop root from saving, but a folder with the temporary file's name does.
     fs::create_dir(sidecar.state_dir.join(".term.json.new")).unwrap();
     let set_mode = |mode| fs::set_permissions(&sidecar.state_dir, PermissionsExt::from_mode(mode));
     set_mode(0o555).unwrap();
@@ -181,7 +184,8 @@ async fn a_term_that_could_not_be_saved_is_not_resumed() {
 
 const KINDS_OF_GARBAGE: usize = 9;
 
-/// Shows a free Lease, so as to be sent claims, and answers those with anything but a success.
+/// Serves a free Lease, so that the sidecar claims it, and answers each claim with another kind
+/// of invalid response.
 async fn garbage(request: Request<Incoming>, claims: Arc<AtomicUsize>) -> Response<mock::Body> {
     let lease = |spec| json!({"metadata": {"uid": "u", "resourceVersion": "1"}, "spec": spec});
     if request.method() == Method::GET {
@@ -206,20 +210,24 @@ async fn garbage(request: Request<Incoming>, claims: Arc<AtomicUsize>) -> Respon
 async fn a_garbage_upstream_never_opens_the_gate() {
     let fixture = Fixture::shared().await;
     let pem = fixture.cluster.ca.issue("garbage", None, &["127.0.0.1"]);
-    let counts = [(); 2].map(|()| Arc::new(AtomicUsize::new(0)));
-    let [claims, dials] = counts.clone();
-    let http = Mock::serve(Some((&pem, "h2")), move |r| garbage(r, claims.clone())).await;
+    let claims = Arc::new(AtomicUsize::new(0));
+    let claims_seen = claims.clone();
+    let http = Mock::serve(Some((&pem, "h2")), move |r| garbage(r, claims_seen.clone())).await;
+
+    // The second upstream does not even speak TLS.
     let noise = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let addresses = [http.address, noise.local_addr().unwrap()];
+    let noise_address = noise.local_addr().unwrap();
+    let dials = Arc::new(AtomicUsize::new(0));
+    let dials_seen = dials.clone();
     let _noise = AbortOnDropHandle::new(tokio::spawn(async move {
         while let Ok((mut client, _)) = noise.accept().await {
-            dials.fetch_add(1, SeqCst);
+            dials_seen.fetch_add(1, SeqCst);
             let bytes: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(4096).collect();
             let _ = client.write_all(&bytes).await;
         }
     }));
 
-    for (address, count) in addresses.into_iter().zip(counts) {
+    for (address, count) in [(http.address, claims), (noise_address, dials)] {
         let kubeconfig = fixture.cluster.kubeconfig(&fixture.user, address);
         let sidecar =
             fixture.sidecar_with(&kubeconfig, &["--leader-elect-retry-period=100ms"]).await;

@@ -14,8 +14,10 @@ use tokio::{
 use crate::{assert_running_without_panic, env_number, history::History, renew_forever};
 
 const IDENTITIES: [&str; 3] = ["a", "b", "c"];
-const WRITERS: usize = 4;
-/// A writer sends its next write after this, answered or not, so that a cut link strands some.
+/// For each replica, which also has one writer on HTTP/1.1.
+const HTTP2_WRITERS: usize = 3;
+/// A writer waits this long for an answer before it sends another write, so that several are in
+/// flight when a link fails.
 const WRITE_INTERVAL: Duration = Duration::from_millis(300);
 const MAX_UNANSWERED: usize = 4;
 const TIMINGS: [&str; 3] = [
@@ -26,9 +28,9 @@ const TIMINGS: [&str; 3] = [
 
 #[derive(Clone, Copy, Debug)]
 enum Disruption {
-    /// On the leader's link, until a successor has the Lease.
+    /// A fault on the leader's link that lasts until a successor has the Lease.
     LinkFaultUntilTakeover(Fault),
-    /// On the leader's link, for about as long as it takes the gate to close.
+    /// A fault on the leader's link that lasts about as long as the gate takes to close.
     BriefLinkFault(Fault),
     BlackholeConnections,
     Freeze,
@@ -38,8 +40,8 @@ enum Disruption {
     RestartEtcd,
 }
 
-/// One round of every disruption. `FAULT_TAKEOVERS=200` goes on until there have been that many, and
-/// `FAULT_SEED` repeats an order of disruptions.
+/// Runs each disruption once. `FAULT_TAKEOVERS=200` goes on until there have been that many
+/// takeovers, and `FAULT_SEED` repeats an order of disruptions.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_write_commits_after_a_successor_took_the_lease() {
     let wanted = env_number("FAULT_TAKEOVERS").unwrap_or(1);
@@ -51,11 +53,12 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
     let cluster = Cluster::start_with(ClusterOptions { etcd: None, apiserver_args }).await;
     let fixture = Fixture::on(&cluster).await;
     let history = History::begin(&fixture).await;
-    let (mut replicas, mut writers) = (Vec::new(), JoinSet::new());
+    let mut replicas = Vec::new();
+    let mut writers = JoinSet::new();
     for name in IDENTITIES {
         fixture.create(&fixture.api, name).await.ok();
-        let (identity, pause) =
-            (format!("--identity={name}"), format!("--pause-writes={}", name != "a"));
+        let identity = format!("--identity={name}");
+        let pause = format!("--pause-writes={}", name != "a");
         let flags = [&TIMINGS[..], &[&pause]].concat();
         let replica = if name == "c" {
             let sidecar = fixture.controller_sidecar(&flags).await;
@@ -64,19 +67,25 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
         } else {
             fixture.replica(&[&flags[..], &[&identity, "--on-loss=standby"]].concat()).await
         };
-        let (api, path) = (replica.api(), format!("{}/{name}", fixture.config_maps()));
-        for writer in 0..WRITERS {
-            writers.spawn(write(if writer == 0 { api.http1() } else { api.clone() }, path.clone()));
+        let api = replica.api();
+        let path = format!("{}/{name}", fixture.config_maps());
+        writers.spawn(write(api.http1(), path.clone()));
+        for _ in 0..HTTP2_WRITERS {
+            writers.spawn(write(api.clone(), path.clone()));
         }
         replicas.push(replica);
     }
 
-    let (mut last, mut takeovers) = (None, 0);
+    let mut previous_leader = None;
+    let mut takeovers = 0;
     for round in 0.. {
         for disruption in shuffled_disruptions(round, &mut random) {
             let leader =
                 until_some("somebody leads", async || leader(&fixture, &replicas).await).await;
-            takeovers += u64::from(last.replace(leader).is_some_and(|last| last != leader));
+            if previous_leader.is_some_and(|previous| previous != leader) {
+                takeovers += 1;
+            }
+            previous_leader = Some(leader);
             let standby_link = &replicas[(leader + random.usize(1..3)) % 3].link;
             standby_link.set(Fault::Delay(Duration::from_millis(random.u64(..100))));
             sleep(Duration::from_millis(random.u64(100..400))).await;
@@ -88,7 +97,7 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
             break;
         }
     }
-    // Whatever the last disruption stranded needs time to land.
+    // Give writes that the last disruption delayed the time to commit.
     sleep(Duration::from_secs(1)).await;
     assert!(writers.try_join_next().is_none(), "a writer stopped");
     writers.shutdown().await;
@@ -113,7 +122,8 @@ fn shuffled_disruptions(round: usize, random: &mut fastrand::Rng) -> Vec<Disrupt
         Disruption::Kill,
         Disruption::Terminate,
     ]);
-    // These take long and seldom move the Lease, so most rounds have more of the sharpest instead.
+    // Restarts take long and seldom move the Lease, so seven rounds in eight replace them with the
+    // disruptions that are likeliest to expose a second writer.
     disruptions.extend(match round % 8 {
         0 => [Disruption::RestartApiserver, Disruption::RestartEtcd],
         _ => [Disruption::Freeze, Disruption::LinkFaultUntilTakeover(Fault::Partition)],
@@ -159,11 +169,12 @@ async fn disrupt(
     fixture.cluster.ready().await;
 }
 
-/// The Lease has the last word, since a broken sidecar may go on saying that it leads.
+/// The index of the replica that the Lease names, once that replica says that it leads. The Lease
+/// is read first because a broken sidecar may still claim to lead after a takeover.
 async fn leader(fixture: &Fixture<'_>, replicas: &[Replica]) -> Option<usize> {
     let spec = lease_spec(fixture).await?;
     let index = IDENTITIES.iter().position(|name| spec["holderIdentity"] == *name)?;
-    replicas[index].is("leading").await.then_some(index)
+    if replicas[index].is("leading").await { Some(index) } else { None }
 }
 
 async fn transitions(fixture: &Fixture<'_>) -> u64 {

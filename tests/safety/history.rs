@@ -1,4 +1,4 @@
-//! Judges a run by etcd's own order of events, which no clock and no sidecar has a say in.
+//! Checks a run against etcd's order of events, which depends on no clock and no sidecar.
 //!
 //! An object's `resourceVersion` is the etcd revision that wrote it. Each candidate writes only
 //! the ConfigMap that has its identity for a name.
@@ -12,8 +12,9 @@ const END_MARKER: &str = "end-of-history";
 
 pub(crate) struct History<'a> {
     fixture: &'a Fixture<'a>,
-    /// Watches on the Leases and the ConfigMaps, from before there were any.
-    watches: [String; 2],
+    /// The paths of watches that start before the first Lease and the first ConfigMap existed.
+    lease_watch: String,
+    config_map_watch: String,
 }
 
 #[derive(Debug)]
@@ -26,30 +27,33 @@ pub(crate) struct Report {
 }
 
 impl<'a> History<'a> {
-    /// Has etcd keep every revision, and watches read from there.
+    /// Makes etcd keep every revision, and the apiserver serve watches from etcd.
     pub(crate) const APISERVER_ARGS: [&'static str; 2] =
         ["--etcd-compaction-interval=0", "--watch-cache=false"];
 
     pub(crate) async fn begin(fixture: &'a Fixture<'a>) -> Self {
-        let leases = fixture.api.watch_path(&fixture.leases()).await;
-        Self { fixture, watches: [leases, fixture.api.watch_path(&fixture.config_maps()).await] }
+        let lease_watch = fixture.api.watch_path(&fixture.leases()).await;
+        let config_map_watch = fixture.api.watch_path(&fixture.config_maps()).await;
+        Self { fixture, lease_watch, config_map_watch }
     }
 
     pub(crate) async fn check(self) -> Report {
-        let [leases, config_maps] = &self.watches;
-        let holders = self.replay(leases, |event| &event["object"]["spec"]["holderIdentity"]).await;
-        let writes = self.replay(config_maps, |event| match event["type"].as_str() {
-            Some("MODIFIED") => &event["object"]["metadata"]["name"],
-            _ => &Value::Null,
-        });
-        find_violations(&holders, &writes.await)
+        let holders = self.replay(&self.lease_watch, holder).await;
+        let writes = self.replay(&self.config_map_watch, writer).await;
+        find_violations(&holders, &writes)
     }
 
-    /// One field of every event so far, by revision.
-    async fn replay(&self, watch: &str, field: fn(&Value) -> &Value) -> BTreeMap<u64, String> {
-        let (api, (collection, _)) = (&self.fixture.api, watch.split_once('?').unwrap());
+    /// Replays a watch up to now, and returns `field` of each event that has it, by revision.
+    async fn replay(
+        &self,
+        watch: &str,
+        field: fn(&Value) -> Option<&str>,
+    ) -> BTreeMap<u64, String> {
+        let api = &self.fixture.api;
+        let (collection, _query) = watch.split_once('?').unwrap();
         api.post(collection, &json!({"metadata": {"name": END_MARKER}})).await.ok();
-        let (mut events, mut found) = (api.stream(watch).await, BTreeMap::new());
+        let mut events = api.stream(watch).await;
+        let mut found = BTreeMap::new();
         loop {
             let event = events.event().await;
             assert_ne!(event["type"], "ERROR", "{event}");
@@ -58,16 +62,30 @@ impl<'a> History<'a> {
                 return found;
             }
             let revision = metadata["resourceVersion"].as_str().unwrap().parse().unwrap();
-            found.extend(field(&event).as_str().map(|value| (revision, value.to_owned())));
+            if let Some(value) = field(&event) {
+                found.insert(revision, value.to_owned());
+            }
         }
     }
 }
 
+fn holder(event: &Value) -> Option<&str> {
+    event["object"]["spec"]["holderIdentity"].as_str()
+}
+
+/// The test itself creates the ConfigMaps, so only a modification is a candidate's write.
+fn writer(event: &Value) -> Option<&str> {
+    if event["type"] == "MODIFIED" { event["object"]["metadata"]["name"].as_str() } else { None }
+}
+
 fn find_violations(holders: &BTreeMap<u64, String>, writes: &BTreeMap<u64, String>) -> Report {
-    let violation = |(revision, writer): (&u64, &String)| {
+    let mut violations = Vec::new();
+    for (revision, writer) in writes {
         let holder = holders.range(..revision).next_back().map_or("", |(_, holder)| holder);
-        (holder != writer).then(|| format!("{writer} wrote revision {revision} under {holder:?}"))
-    };
+        if holder != writer {
+            violations.push(format!("{writer} wrote revision {revision} under {holder:?}"));
+        }
+    }
     let mut successive_holders: Vec<_> =
         holders.values().filter(|holder| !holder.is_empty()).collect();
     successive_holders.dedup();
@@ -75,7 +93,7 @@ fn find_violations(holders: &BTreeMap<u64, String>, writes: &BTreeMap<u64, Strin
         takeovers: successive_holders.len().saturating_sub(1) as u64,
         writes: writes.len(),
         writers: writes.values().collect::<BTreeSet<_>>().len(),
-        violations: writes.iter().filter_map(violation).collect(),
+        violations,
     }
 }
 

@@ -32,7 +32,7 @@ fn assert_running_without_panic(sidecar: &lab::Sidecar) {
     assert!(sidecar.process.is_running() && !sidecar.process.log().contains("panicked"));
 }
 
-/// The election of a controller that never gives up.
+/// Claims and renews a Lease like a controller that ignores every refusal.
 async fn renew_forever(api: lab::http::Api, path: String, identity: &str, seconds: u32) {
     let spec = serde_json::json!({"holderIdentity": identity, "leaseDurationSeconds": seconds});
     let lease = serde_json::json!({"spec": spec});

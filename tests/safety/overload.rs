@@ -36,7 +36,9 @@ fn send_concurrently(
     body: &Value,
 ) -> JoinSet<Reply> {
     let request = |_| {
-        let (api, path, body) = (api.clone(), path.to_owned(), body.clone());
+        let api = api.clone();
+        let path = path.to_owned();
+        let body = body.clone();
         async move { api.try_call(method, &path, &body).await.unwrap() }
     };
     (0..count).map(request).collect()
@@ -51,9 +53,11 @@ async fn held_writes_are_bounded_in_size_and_in_number() {
     let fixture = Fixture::shared().await;
     let leader = recovering(&fixture).await;
     let held = async || leader.metric("writegate_writes_held").await as usize;
-    // With its head, each large one takes a little more than 2 MiB of the 64.
+    // With its headers, each large write takes a little more than 2 MiB, so 31 fit in 64 MiB.
     let mut cases = vec![(json!("x".repeat(2 << 20)), 31)];
-    cases.extend(env_number("FULL_LOAD").map(|_| (json!({}), 8192)));
+    if env_number("FULL_LOAD").is_some() {
+        cases.push((json!({}), 8192));
+    }
     for (body, limit) in cases {
         let mut writes =
             send_concurrently(&leader.api(), limit + 3, "POST", &fixture.config_maps(), &body);
@@ -105,7 +109,8 @@ async fn each_class_of_request_has_a_limit_of_its_own() {
     if env_number("FULL_LOAD").is_some() {
         classes.extend([("POST", "", 12_000), ("GET", "?watch=true", 16_000)]);
     }
-    let (api, mut open) = (sidecar.api(), Vec::new());
+    let api = sidecar.api();
+    let mut open = Vec::new();
     for (method, query, limit) in classes {
         let path = format!("/api/v1/namespaces/default/events{query}");
         let mut requests = send_concurrently(&api, limit + 1, method, &path, &Value::Null);
@@ -124,9 +129,11 @@ async fn readers_that_do_not_read_hold_up_nobody_else() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
     cap_memory(&leader);
-    let (term, before) = (fixture.term().await, leader.process.kilobytes("VmHWM"));
+    let term = fixture.term().await;
+    let before = leader.process.kilobytes("VmHWM");
     let watch = fixture.api.watch_path(&fixture.config_maps()).await;
-    let (api, mut stalled) = (leader.api(), Vec::new());
+    let api = leader.api();
+    let mut stalled = Vec::new();
     for _ in 0..STALLED_WATCHES {
         stalled.push(api.stream(&watch).await);
     }

@@ -22,7 +22,8 @@ async fn no_odd_path_reaches_a_container_through_a_closed_gate() {
     let _kubelet = pod_on_a_node(&fixture, sessions.clone()).await;
     let standby = standby(&fixture).await;
 
-    let (mut tried, mut effective) = (0, 0);
+    let mut tried = 0;
+    let mut effective = 0;
     for subresource in ["exec", "attach", "portforward"] {
         for path in odd_paths(&fixture.namespace, subresource) {
             for upgrade in [false, true] {
@@ -30,7 +31,9 @@ async fn no_odd_path_reaches_a_container_through_a_closed_gate() {
                 get(&standby.api(), &path, upgrade).await;
                 assert_eq!(sessions.load(SeqCst), before, "{path} passed the gate");
                 get(&fixture.api, &path, upgrade).await;
-                effective += usize::from(sessions.load(SeqCst) > before);
+                if sessions.load(SeqCst) > before {
+                    effective += 1;
+                }
                 tried += 1;
             }
         }
@@ -40,11 +43,12 @@ async fn no_odd_path_reaches_a_container_through_a_closed_gate() {
 }
 
 #[tokio::test]
-async fn no_safe_method_is_talked_into_a_write() {
+async fn no_method_override_turns_a_read_into_a_write() {
     let fixture = Fixture::shared().await;
     let before = fixture.create(&fixture.api, "subject").await.ok();
     let standby = standby(&fixture).await;
-    let (api, subject) = (standby.api(), format!("{}/subject", fixture.config_maps()));
+    let api = standby.api();
+    let subject = format!("{}/subject", fixture.config_maps());
     let mut passed = 0;
     for method in ["GET", "HEAD", "OPTIONS", "TRACE", "get", "delete"] {
         for tail in ["", "/", "?_method=DELETE", "?verb=delete&watch=false", "/../subject"] {
@@ -54,7 +58,9 @@ async fn no_safe_method_is_talked_into_a_write() {
                 .header("content-type", "application/merge-patch+json")
                 .body(Bytes::from(r#"{"data":{"changed":"yes"}}"#));
             let response = within("it is answered", api.send(request.unwrap())).await;
-            passed += usize::from(response.is_ok_and(|response| response.status() == 200));
+            if response.is_ok_and(|response| response.status() == 200) {
+                passed += 1;
+            }
         }
     }
     assert!(passed > 0);
@@ -73,7 +79,8 @@ async fn standby(fixture: &Fixture<'_>) -> Replica {
 
 fn odd_paths(namespace: &str, subresource: &str) -> Vec<String> {
     let escaped = format!("%{:02x}{}", subresource.as_bytes()[0], &subresource[1..]);
-    let (pods, upper) = (format!("namespaces/{namespace}/pods"), subresource.to_uppercase());
+    let pods = format!("namespaces/{namespace}/pods");
+    let upper = subresource.to_uppercase();
     let paths = [
         format!("/api/v1/{pods}/p/{subresource}"),
         format!("/api/v1/{pods}/p/{subresource}/"),
@@ -116,8 +123,9 @@ async fn get(api: &Api, path: &str, upgrade: bool) {
 async fn pod_on_a_node(fixture: &Fixture<'_>, sessions: Arc<AtomicUsize>) -> Mock {
     let pem = fixture.cluster.ca.issue("kubelet", None, &["127.0.0.1"]);
     let kubelet = Mock::serve(Some((&pem, "http/1.1")), move |request| {
-        sessions
-            .fetch_add(usize::from(!request.uri().path().starts_with("/containerLogs/")), SeqCst);
+        if !request.uri().path().starts_with("/containerLogs/") {
+            sessions.fetch_add(1, SeqCst);
+        }
         async { reply(400, "no such container") }
     })
     .await;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use base64::prelude::*;
 use http_body_util::BodyExt;
 use lab::{
-    Fixture, holds_for,
+    Fixture, Replica, holds_for,
     mock::{Mock, reply},
     until, within,
 };
@@ -20,19 +20,26 @@ enum Webhook {
     Released,
 }
 
+struct Scenario {
+    fixture: Fixture<'static>,
+    // These keep running while the test watches for the write.
+    _webhook: Mock,
+    _old_leader: Replica,
+}
+
 #[tokio::test]
 async fn a_capped_write_is_abandoned_where_an_uncapped_one_commits_under_the_successor() {
     let (uncapped, capped) =
         tokio::join!(stall_write_across_takeover(false), stall_write_across_takeover(true));
-    until("the uncapped write commits", async || uncapped.0.exists("slow").await).await;
+    until("the uncapped write commits", async || uncapped.fixture.exists("slow").await).await;
     holds_for(Duration::from_secs(2), "the capped one does not", async || {
-        !capped.0.exists("slow").await
+        !capped.fixture.exists("slow").await
     })
     .await;
 }
 
 /// Returns once a successor leads and the webhook has let the old leader's write go.
-async fn stall_write_across_takeover(cap: bool) -> (Fixture<'static>, impl Sized) {
+async fn stall_write_across_takeover(cap: bool) -> Scenario {
     let fixture = Fixture::shared().await;
     let webhook = watch::Sender::new(Webhook::Unused);
     let mock = install_webhook(&fixture, webhook.clone()).await;
@@ -41,9 +48,10 @@ async fn stall_write_across_takeover(cap: bool) -> (Fixture<'static>, impl Sized
     let successor = fixture.standby(&[]).await;
 
     // The client's own timeout must not lift the cap.
-    let (api, path) = (leader.api(), format!("{}?timeout=50s", fixture.config_maps()));
+    let api = leader.api();
+    let path = format!("{}?timeout=50s", fixture.config_maps());
     let write = async {
-        // On a busy machine the gate may be closed, or the cap may run out, before the webhook.
+        // On a busy machine a write may be rejected, or time out, before it reaches the webhook.
         while *webhook.borrow() < Webhook::Stalling {
             api.post(&path, &json!({"metadata": {"name": "slow"}})).await;
         }
@@ -53,16 +61,17 @@ async fn stall_write_across_takeover(cap: bool) -> (Fixture<'static>, impl Sized
         webhook.subscribe().wait_for(|&state| state == Webhook::Stalling).await.unwrap();
         leader.link.partition();
     };
-    within("the write is stranded", futures::future::join(write, partition)).await;
+    within("the write is stalled", futures::future::join(write, partition)).await;
     successor.reaches("leading").await;
     assert!(!fixture.exists("slow").await);
     webhook.send_replace(Webhook::Released);
-    (fixture, (mock, leader))
+    Scenario { fixture, _webhook: mock, _old_leader: leader }
 }
 
 /// Registers a webhook that stalls the ConfigMap `slow`, and waits until it is being called.
 async fn install_webhook(fixture: &Fixture<'_>, state: watch::Sender<Webhook>) -> Mock {
-    let (ca, shared) = (&fixture.cluster.ca, state.clone());
+    let ca = &fixture.cluster.ca;
+    let shared = state.clone();
     let pem = ca.issue("webhook", None, &["127.0.0.1"]);
     let mock = Mock::serve(Some((&pem, "h2")), move |request| {
         let state = shared.clone();

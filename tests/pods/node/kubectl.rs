@@ -59,7 +59,7 @@ impl Node {
         self.machine.run("curl", &["--silent", "--show-error", &url]).await
     }
 
-    /// `standby`, `leading`, `recovering` or `ended`.
+    /// The state of a pod's sidecar: `standby`, `leading`, `recovering` or `ended`.
     pub(crate) async fn gate(&self, pod: &Value) -> String {
         let leader: Value = serde_json::from_str(&self.sidecar_page(pod, "/leader").await).unwrap();
         leader["state"].as_str().unwrap().to_owned()
@@ -70,13 +70,13 @@ impl Node {
     }
 }
 
-/// Of a pod or a node.
+/// Whether a pod or a node has the condition Ready.
 pub(crate) fn is_ready(object: &Value) -> bool {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
 }
 
-/// Of all of a pod's containers together.
+/// The sum of the restart counts of a pod's containers.
 pub(crate) fn restarts(pod: &Value) -> u64 {
     let statuses = ["initContainerStatuses", "containerStatuses"]
         .map(|key| pod["status"][key].as_array().unwrap());
