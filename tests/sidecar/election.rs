@@ -61,6 +61,18 @@ async fn two_sidecars_give_one_writer_until_it_crashes() {
 }
 
 #[tokio::test]
+async fn a_cut_off_leader_closes_its_gate_before_a_successor_leads() {
+    let fixture = Fixture::shared().await;
+    let first = fixture.leader(&[]).await;
+    let second = fixture.standby(&[]).await;
+    // The first sidecar cannot learn of its successor, so only its deadline can close its gate.
+    first.link.set(Fault::Refuse);
+    second.reaches("leading").await;
+    let reply = fixture.create(&first.api(), "late").await;
+    assert!(reply.is_rejection(), "two gates are open at once: {reply:?}");
+}
+
+#[tokio::test]
 async fn sidecars_that_share_an_identity_still_exclude_each_other() {
     let fixture = Fixture::shared().await;
     let _first = fixture.leader(&["--identity=shared"]).await;
