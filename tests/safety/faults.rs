@@ -35,6 +35,8 @@ enum Disruption {
     BlackholeConnections,
     Freeze,
     Kill,
+    /// The leader dies with writes queued in a partition, which heals after the takeover.
+    KillInPartition,
     Terminate,
     RestartApiserver,
     RestartEtcd,
@@ -81,7 +83,8 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
     for round in 0.. {
         for disruption in shuffled_disruptions(round, &mut random) {
             let leader =
-                until_some("somebody leads", async || leader(&fixture, &replicas).await).await;
+                until_some("a leader writes", async || writing_leader(&fixture, &replicas).await)
+                    .await;
             if previous_leader.is_some_and(|previous| previous != leader) {
                 takeovers += 1;
             }
@@ -120,6 +123,7 @@ fn shuffled_disruptions(round: usize, random: &mut fastrand::Rng) -> Vec<Disrupt
         Disruption::BlackholeConnections,
         Disruption::Freeze,
         Disruption::Kill,
+        Disruption::KillInPartition,
         Disruption::Terminate,
     ]);
     // Restarts take long and seldom move the Lease, so seven rounds in eight replace them with the
@@ -156,6 +160,13 @@ async fn disrupt(
             leader.process.thaw();
         }
         Disruption::Kill => leader.process.restart(),
+        Disruption::KillInPartition => {
+            leader.link.partition();
+            sleep(2 * WRITE_INTERVAL).await;
+            leader.process.kill();
+            takeover.await;
+            leader.process.restart();
+        }
         Disruption::Terminate => {
             leader.process.terminate();
             leader.process.exited().await;
@@ -167,6 +178,17 @@ async fn disrupt(
     leader.link.heal();
     leader.ready().await;
     fixture.cluster.ready().await;
+}
+
+/// The leader, if a write of its commits within one write interval. Disrupting a leader that has
+/// no writes under way could not produce a late one.
+async fn writing_leader(fixture: &Fixture<'_>, replicas: &[Replica]) -> Option<usize> {
+    let index = leader(fixture, replicas).await?;
+    let path = format!("{}/{}", fixture.config_maps(), IDENTITIES[index]);
+    let before = try_get(fixture, &path).await?;
+    sleep(WRITE_INTERVAL).await;
+    let after = try_get(fixture, &path).await?;
+    if after["data"] == before["data"] { None } else { Some(index) }
 }
 
 /// The index of the replica that the Lease names, once that replica says that it leads. The Lease
@@ -182,10 +204,15 @@ async fn transitions(fixture: &Fixture<'_>) -> u64 {
     until_some("the Lease can be read", read).await
 }
 
-/// `None` while the apiserver is away.
 async fn lease_spec(fixture: &Fixture<'_>) -> Option<Value> {
-    let reply = fixture.api.try_call("GET", &fixture.lease_path(), &Value::Null).await.ok()?;
-    Some(reply.json()["spec"].take())
+    let mut lease = try_get(fixture, &fixture.lease_path()).await?;
+    Some(lease["spec"].take())
+}
+
+/// `None` while the apiserver is away.
+async fn try_get(fixture: &Fixture<'_>, path: &str) -> Option<Value> {
+    let reply = fixture.api.try_call("GET", path, &Value::Null).await.ok()?;
+    if reply.status == 200 { Some(reply.json()) } else { None }
 }
 
 /// Each write changes the object, so each one that commits gets a revision of its own.
