@@ -51,8 +51,8 @@ pub(super) struct Cli {
     admin_listen: SocketAddr,
 
     /// Who decides that a node is dead, unless its label writegate.io/liveness-source says
-    #[arg(long, value_name = "SOURCE", value_enum, default_value_t = Source::Kubelet)]
-    node_liveness_source: Source,
+    #[arg(long, value_name = "SOURCE", value_enum, default_value_t = SourceFlag::Kubelet)]
+    node_liveness_source: SourceFlag,
 
     /// ExternalNodeLivenessDetection=true allows the source `external`
     #[arg(long, value_name = "NAME=BOOL,...")]
@@ -108,6 +108,15 @@ pub(super) struct Cli {
     log: LogOptions,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum SourceFlag {
+    /// This controller, when the kubelet's heartbeats stop
+    #[value(alias = "")]
+    Kubelet,
+    /// A detector that writes Ready=Unknown
+    External,
+}
+
 impl Cli {
     pub(super) fn run(self) -> Result<(), BoxError> {
         let config = self.config()?;
@@ -135,7 +144,11 @@ impl Cli {
 
     fn config(&self) -> Result<Config, &'static str> {
         let gates = self.feature_gates.unwrap_or_default();
-        let external = self.node_liveness_source == Source::External;
+        let source = match self.node_liveness_source {
+            SourceFlag::Kubelet => Source::Kubelet,
+            SourceFlag::External => Source::External,
+        };
+        let external = source == Source::External;
         if external && !gates.external_node_liveness_detection {
             return Err("--node-liveness-source=external is behind a feature gate; \
                         add --feature-gates=ExternalNodeLivenessDetection=true");
@@ -157,7 +170,7 @@ impl Cli {
             secondary_eviction_rate: self.secondary_node_eviction_rate,
             large_zone_threshold: self.large_cluster_size_threshold,
             unhealthy_zone_threshold: self.unhealthy_zone_threshold,
-            source: self.node_liveness_source,
+            source,
             external_allowed: gates.external_node_liveness_detection,
             pods_only: self.pods_only,
         })

@@ -1,8 +1,14 @@
 //! Connects the machine to the apiserver, the gate and the clock.
 
+mod admin;
+mod client;
+mod events;
+mod metrics;
+mod watch;
+
 use std::{
     convert::Infallible,
-    future::{pending, ready},
+    future::pending,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -16,30 +22,22 @@ use futures::{
         FuturesUnordered, {self},
     },
 };
-use http::{Request, StatusCode};
 use kube::runtime::watcher::Event as Change;
 use prometheus::Registry;
 use tracing::{debug, info, warn};
 
+use self::{client::Client, events::Recorder, metrics::Metrics};
 use super::{
-    Bucket, Config, Now,
-    client::{
-        Client, {self},
-    },
-    events::Recorder,
+    config::Config,
     machine::{Call, Failure, Machine, Reply, Report},
-    metrics::Metrics,
-    watch,
+    now::Now,
+    token_bucket::Bucket,
 };
 use crate::{
     pause::Gate,
     support::{
-        clock::{
-            Instant, {self},
-        },
-        server::{
-            Server, {self},
-        },
+        clock::{self, Instant},
+        server::Server,
         telemetry::{ErrorChain, LogThrottle},
     },
 };
@@ -72,26 +70,11 @@ pub(crate) async fn run(
     // Tasks of their own, so that they are not polled at every change in the cluster.
     let mut background = tokio::task::JoinSet::new();
     background.spawn(send_events);
-    background.spawn(serve(admin, registry, synced));
+    background.spawn(admin::serve(admin, registry, synced));
     tokio::select! {
         never = driver.run() => Ok(never),
         Some(Err(error)) = background.join_next() => std::panic::resume_unwind(error.into_panic()),
     }
-}
-
-/// Shares the driver's thread, so `/livez` falls silent if that is stuck.
-async fn serve(admin: Server, registry: Registry, synced: Arc<AtomicBool>) -> Infallible {
-    let handler = move |request: Request<_>| {
-        ready(match request.uri().path() {
-            "/metrics" => server::metrics(&registry),
-            "/readyz" if !synced.load(Ordering::Relaxed) => {
-                server::text(StatusCode::SERVICE_UNAVAILABLE, "the caches are not filled yet")
-            }
-            "/readyz" | "/livez" => server::text(StatusCode::OK, "ok"),
-            _ => server::text(StatusCode::NOT_FOUND, "try /metrics, /livez or /readyz"),
-        })
-    };
-    admin.serve(move || handler.clone()).await
 }
 
 type Finished = (Call, Result<Reply, client::Error>);

@@ -3,21 +3,22 @@
 //! A job is one write, together with the live reads that guard it. Each request is decided when
 //! the reply to the one before it arrives.
 
-use std::collections::{HashSet, VecDeque};
-
-use serde_json::Value;
 use tracing::info;
 
-use super::{Machine, Phase, Report};
+use super::{
+    event::Event,
+    job::{Job, Trial},
+    patches,
+    report::Report,
+    request::{Call, Failure, Reply, Request},
+    state::{Machine, Phase},
+    taints::{self, Eviction},
+};
 use crate::{
     node_lifecycle::{
-        Now, Source,
-        events::Event,
-        objects::{Lease, Name, Node, PodMeta, Time, Version},
-        patches,
-        taints::{
-            Eviction, {self},
-        },
+        config::Source,
+        now::Now,
+        objects::{Name, Time},
     },
     support::clock::Instant,
 };
@@ -25,85 +26,11 @@ use crate::{
 /// How often one pass writes a verdict on a node that keeps changing under it.
 const VERDICT_TRIES: u8 = 5;
 
-/// A request, and the node on whose behalf it is made.
-#[derive(Debug)]
-pub(in crate::node_lifecycle) struct Call {
-    pub(in crate::node_lifecycle) node: Name,
-    pub(in crate::node_lifecycle) request: Request,
-}
-
-#[derive(Debug)]
-pub(in crate::node_lifecycle) enum Request {
-    GetLease,
-    GetNode,
-    PatchNodeStatus(Value),
-    PatchNode(Value),
-    PatchPodStatus(PodMeta, Value),
-}
-
-impl Request {
-    pub(in crate::node_lifecycle) fn name(&self) -> &'static str {
-        match self {
-            Self::GetLease => "get_lease",
-            Self::GetNode => "get_node",
-            Self::PatchNodeStatus(_) => "patch_node_status",
-            Self::PatchNode(_) => "patch_node",
-            Self::PatchPodStatus(..) => "patch_pod_status",
-        }
-    }
-}
-
-#[derive(Debug)]
-pub(in crate::node_lifecycle) enum Reply {
-    Lease(Lease),
-    Node(Box<Node>),
-    Pod,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::node_lifecycle) enum Failure {
-    NotFound,
-    /// The object has changed since the version that the patch names.
-    Conflict,
-    /// The sidecar did not send the write on.
-    GateClosed,
-    Refused,
-    /// No answer, or a server error. A write may or may not have happened.
-    Unanswered,
-}
-
-/// The request that a node is waiting on.
-#[derive(Debug)]
-pub(super) enum Job {
-    /// A stalled watch looks just like a dead kubelet, so the Lease is read live.
-    CheckLease(Trial),
-    WriteVerdict(Trial),
-    /// The node changed under the verdict.
-    RereadSuspect(Trial),
-    Tidy {
-        version: Version,
-        evicts: bool,
-    },
-    /// The node changed under the taints.
-    Reread {
-        version: Version,
-    },
-    /// The node is read live before each pod, in case it has recovered.
-    CheckNode,
-    MarkPod(PodMeta),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Trial {
-    began: Instant,
-    tries: u8,
-}
-
 type Step = Option<(Job, Request)>;
 
 impl Machine {
     /// Begins the most urgent job, if there is one.
-    pub(in crate::node_lifecycle) fn start(&mut self, now: Now) -> Option<Call> {
+    pub(crate) fn start(&mut self, now: Now) -> Option<Call> {
         while self.is_running() {
             let name = self.node_queue.pop().or_else(|| self.pod_queue.pop())?;
             // A busy node is queued again when its job ends.
@@ -118,7 +45,7 @@ impl Machine {
     }
 
     /// Takes the outcome of a node's request. The job's next request is to be sent at once.
-    pub(in crate::node_lifecycle) fn finish(
+    pub(crate) fn finish(
         &mut self,
         name: Name,
         outcome: Result<Reply, Failure>,
@@ -131,19 +58,6 @@ impl Machine {
             self.schedule(&name);
         }
         self.take(name, step)
-    }
-
-    /// Queues a node if it needs anything. After a pause it is the first pass that does so.
-    pub(super) fn schedule(&mut self, name: &Name) {
-        if !self.is_running() {
-            return;
-        }
-        let needs_tidying = self.nodes.get(name).is_some_and(|r| r.needs_tidying(&self.config));
-        if needs_tidying || self.is_suspect(name) {
-            self.node_queue.push(name);
-        } else if self.pods.next_due(name).is_some() {
-            self.pod_queue.push(name);
-        }
     }
 
     fn take(&mut self, node: Name, step: Step) -> Option<Call> {
@@ -281,41 +195,10 @@ impl Machine {
         None
     }
 
-    fn is_suspect(&self, name: &Name) -> bool {
-        matches!(&self.phase, Phase::Judging { suspects, .. } if suspects.contains(name))
-    }
-
     fn dismiss(&mut self, name: &Name, now: Instant) {
         if let Phase::Judging { suspects, .. } = &mut self.phase {
             suspects.remove(name);
         }
         self.end_pass_if_judged(now);
-    }
-}
-
-/// Names in order of arrival, each of them once.
-#[derive(Debug, Default)]
-pub(super) struct Queue {
-    order: VecDeque<Name>,
-    members: HashSet<Name>,
-}
-
-impl Queue {
-    pub(super) fn push(&mut self, name: &Name) {
-        if self.members.insert(name.clone()) {
-            self.order.push_back(name.clone());
-        }
-    }
-
-    /// Puts a name first.
-    pub(super) fn jump(&mut self, name: Name) {
-        if !self.members.insert(name.clone()) {
-            self.order.retain(|queued| *queued != name);
-        }
-        self.order.push_front(name);
-    }
-
-    fn pop(&mut self) -> Option<Name> {
-        self.order.pop_front().inspect(|name| drop(self.members.take(name)))
     }
 }

@@ -8,10 +8,10 @@ use proptest::{prelude::*, sample::select};
 use serde_json::json;
 
 use super::{
-    Failure,
-    world::{GRACE, SOURCE_LABEL, Store, World, config},
+    fake_cluster::{GRACE, SOURCE_LABEL, Store, World, config},
+    request::Failure,
 };
-use crate::node_lifecycle::{Config, Source};
+use crate::node_lifecycle::config::{Config, Source};
 
 /// Each node with its source. The zones are `a`, `b` and `z`; nothing ever happens to `z`.
 const NODES: [(&str, &str); 4] =

@@ -1,17 +1,19 @@
 //! Exact timings and orders of events, which a real cluster cannot be held to.
 
+use kube::runtime::watcher::Event as Change;
 use serde_json::json;
 
 use super::{
-    Change, Failure,
-    world::{GRACE, PERIOD, SOURCE_LABEL, STARTUP_GRACE, Store, World, config},
+    event::What,
+    fake_cluster::{GRACE, PERIOD, SOURCE_LABEL, STARTUP_GRACE, Store, World, config},
+    request::Failure,
 };
 use crate::node_lifecycle::{
-    Config, Now,
-    Source::{
-        External, Kubelet, {self},
+    config::{
+        Config,
+        Source::{self, External, Kubelet},
     },
-    events::What,
+    now::Now,
 };
 
 /// `a1` is the subject, and `z` keeps the cluster out of total outage.

@@ -6,7 +6,7 @@ use http::{Method, header::CONTENT_TYPE};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
-use super::machine::{Call, Failure, Reply, Request};
+use crate::node_lifecycle::machine::{Call, Failure, Reply, Request};
 
 pub(super) const LEASE_NAMESPACE: &str = "kube-node-lease";
 pub(super) const JSON: &str = "application/json";

@@ -9,20 +9,17 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tracing::warn;
 
-use super::{
-    Bucket, Now,
-    client::{
-        Client, JSON, MERGE_PATCH, {self},
-    },
-    machine::Failure,
-    objects::{Node, PodMeta, Time},
-};
+use super::client::{self, Client, JSON, MERGE_PATCH};
 use crate::{
+    node_lifecycle::{
+        machine::{Event, Failure, What},
+        now::Now,
+        objects::Time,
+        token_bucket::Bucket,
+    },
     pause::Gate,
     support::{
-        clock::{
-            Instant, {self},
-        },
+        clock::{self, Instant},
         telemetry::{ErrorChain, LogThrottle},
     },
 };
@@ -37,35 +34,7 @@ const REPEAT_REFILL: Duration = Duration::from_secs(300);
 const TRIES: u32 = 12;
 const RETRY: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Event {
-    pub(super) what: What,
-    pub(super) name: Box<str>,
-    uid: Box<str>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum What {
-    Registered,
-    Removing,
-    NodeNotReady,
-    PodNotReady { namespace: Box<str> },
-}
-
 impl Event {
-    pub(super) fn about(node: &Node, what: What) -> Self {
-        Self { what, name: (*node.metadata.name).into(), uid: node.metadata.uid.clone() }
-    }
-
-    pub(super) fn pod_not_ready(pod: &PodMeta) -> Self {
-        let what = What::PodNotReady { namespace: pod.namespace.clone() };
-        Self { what, name: pod.name.clone(), uid: pod.uid.clone() }
-    }
-
-    fn namespace(&self) -> &str {
-        if let What::PodNotReady { namespace } = &self.what { namespace } else { "default" }
-    }
-
     fn body(&self, series: &Series, at: Timestamp) -> Value {
         let Self { name, uid, .. } = self;
         let mut object = json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid});

@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, VecDeque};
 
 use tracing::{info, warn};
 
-use super::{Bucket, Config, objects::Name};
-use crate::support::clock::Instant;
+use crate::{
+    node_lifecycle::{config::Config, objects::Name, token_bucket::Bucket},
+    support::clock::Instant,
+};
 
 /// The nodes of a zone that count towards its health.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Census {
-    pub(super) size: usize,
-    pub(super) unhealthy: usize,
+pub(crate) struct Census {
+    pub(crate) size: usize,
+    pub(crate) unhealthy: usize,
 }
 
 /// A zone as one pass found it.

@@ -14,11 +14,11 @@ use kube::{
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use tracing::warn;
 
-use super::{
-    client::LEASE_NAMESPACE,
-    objects::{Lease, Node, Pod, Version},
+use super::client::LEASE_NAMESPACE;
+use crate::{
+    node_lifecycle::objects::{Lease, Node, Pod, Version},
+    support::telemetry::{ErrorChain, LogThrottle},
 };
-use crate::support::telemetry::{ErrorChain, LogThrottle};
 
 /// A connection that died without a word is replaced this soon, in seconds.
 const WATCH_TIMEOUT: u32 = 60;

@@ -5,12 +5,8 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    objects::{Kind, Node, PodMeta, Reason, Status, Time},
-    taints::{
-        Eviction, {self},
-    },
-};
+use super::taints::{self, Eviction};
+use crate::node_lifecycle::objects::{Kind, Node, PodMeta, Reason, Status, Time};
 
 /// A JSON patch that makes the kubelet's conditions Unknown.
 pub(super) fn verdict(node: &Node, now: Time) -> Value {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::objects::{Pod, PodMeta, Version};
+use crate::node_lifecycle::objects::{Pod, PodMeta, Version};
 
 #[derive(Debug, Default)]
 pub(super) struct Pods(HashMap<Box<str>, Vec<Entry>>);

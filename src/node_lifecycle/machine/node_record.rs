@@ -5,14 +5,17 @@ use std::time::Duration;
 use tracing::warn;
 
 use super::{
-    Config, Now, Source,
-    objects::{Condition, Name, Node, Reason, Status, Time, Version},
     pods::Sentence,
-    taints::{
-        Eviction, {self},
-    },
+    taints::{self, Eviction},
 };
-use crate::support::clock::Instant;
+use crate::{
+    node_lifecycle::{
+        config::{Config, Source},
+        now::Now,
+        objects::{Condition, Name, Node, Reason, Status, Time, Version},
+    },
+    support::clock::Instant,
+};
 
 /// A Ready condition is stale once it has missed this many of the kubelet's reports.
 const STALE_AFTER_REPORTS: u32 = 3;

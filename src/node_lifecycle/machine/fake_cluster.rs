@@ -8,12 +8,22 @@ use std::{
 };
 
 use k8s_openapi::jiff::Timestamp;
+use kube::runtime::watcher::Event as Change;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Call, Change, Failure, Machine, Reply, Report, Request, Summary};
+use super::{
+    event::What,
+    report::{Report, Summary},
+    request::{Call, Failure, Reply, Request},
+    state::Machine,
+};
 use crate::{
-    node_lifecycle::{Config, Now, Source, events::What, objects::Time},
+    node_lifecycle::{
+        config::{Config, Source},
+        now::Now,
+        objects::Time,
+    },
     support::clock::Instant,
 };
 

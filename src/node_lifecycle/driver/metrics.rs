@@ -7,12 +7,13 @@ use prometheus::{
     exponential_buckets,
 };
 
-use super::{
-    Config,
-    machine::{Failure, Request, Summary},
-    zones::Census,
+use crate::{
+    node_lifecycle::{
+        config::Config,
+        machine::{Census, Failure, Request, Summary},
+    },
+    support::telemetry::register,
 };
-use crate::support::telemetry::register;
 
 pub(super) struct Metrics {
     zone_size: GaugeVec,

@@ -1,0 +1,31 @@
+use crate::{
+    node_lifecycle::objects::{PodMeta, Version},
+    support::clock::Instant,
+};
+
+/// The request that a node is waiting on.
+#[derive(Debug)]
+pub(super) enum Job {
+    /// A stalled watch looks just like a dead kubelet, so the Lease is read live.
+    CheckLease(Trial),
+    WriteVerdict(Trial),
+    /// The node changed under the verdict.
+    RereadSuspect(Trial),
+    Tidy {
+        version: Version,
+        evicts: bool,
+    },
+    /// The node changed under the taints.
+    Reread {
+        version: Version,
+    },
+    /// The node is read live before each pod, in case it has recovered.
+    CheckNode,
+    MarkPod(PodMeta),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Trial {
+    pub(super) began: Instant,
+    pub(super) tries: u8,
+}
