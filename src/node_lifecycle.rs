@@ -11,7 +11,7 @@ mod objects;
 mod token_bucket;
 
 pub(crate) use self::{
-    config::{Config, Source},
+    config::{Config, LivenessSource},
     driver::run,
-    token_bucket::Bucket,
+    token_bucket::TokenBucket,
 };

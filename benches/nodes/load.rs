@@ -58,9 +58,9 @@ impl Load {
     /// Plays the kubelets until `work` ends. Also returns the renewals made per second.
     pub(crate) async fn during<T>(&mut self, work: impl Future<Output = T>) -> (T, f64) {
         let (nodes, began, done) = (self.leases.len(), Instant::now(), Cell::new(false));
-        let beat = async |turn: usize| {
-            let (number, round) = (turn % nodes, turn / nodes);
-            let due = began + RENEWAL_PERIOD.mul_f64(turn as f64 / nodes as f64);
+        let renew = async |sequence: usize| {
+            let (number, round) = (sequence % nodes, sequence / nodes);
+            let due = began + RENEWAL_PERIOD.mul_f64(sequence as f64 / nodes as f64);
             tokio::time::sleep_until(due.into()).await;
             let mut lease = self.leases[number].take();
             lease["spec"]["renewTime"] = json!(micro_now());
@@ -72,14 +72,14 @@ impl Load {
                 report_pod(&self.api, number, round % PODS_PER_NODE).await;
             }
         };
-        let turns = stream::iter((0..).take_while(|_| !done.get()));
-        let beats = turns.map(beat).buffered(CONCURRENCY.min(nodes)).count();
+        let sequences = stream::iter((0..).take_while(|_| !done.get()));
+        let renewing = sequences.map(renew).buffered(CONCURRENCY.min(nodes)).count();
         let work = async {
             let result = work.await;
             done.set(true);
             result
         };
-        let (result, renewals) = tokio::join!(work, beats);
+        let (result, renewals) = tokio::join!(work, renewing);
         (result, renewals as f64 / began.elapsed().as_secs_f64())
     }
 }
@@ -124,7 +124,7 @@ fn node_conditions() -> Value {
     json!(kinds.map(|kind| json!({
         "type": kind,
         "status": if kind == "Ready" { "True" } else { "False" },
-        "reason": "KubeletIsContent",
+        "reason": "KubeletIsHealthy",
         "message": "kubelet is posting its status",
         "lastHeartbeatTime": now(),
         "lastTransitionTime": "2026-01-01T00:00:00Z",

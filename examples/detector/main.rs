@@ -128,7 +128,7 @@ pub(crate) async fn run(options: Options) -> Result<()> {
             info!("the gate is open; probing");
             tokio::select! {
                 () = gate.closed() => detector.restart_intervals(),
-                () = detector.probe_for_ever() => {}
+                () = detector.probe_forever() => {}
             }
         }
     };
@@ -159,11 +159,11 @@ struct Failure {
     /// The Ready condition that has stood unchanged since then.
     ready: NodeCondition,
     /// We have sent a verdict on `ready`, which may have been written.
-    sent: bool,
+    patch_sent: bool,
 }
 
 impl Detector {
-    async fn probe_for_ever(&mut self) {
+    async fn probe_forever(&mut self) {
         loop {
             self.round().await;
             tokio::time::sleep(self.period).await;
@@ -178,7 +178,7 @@ impl Detector {
             .buffer_unordered(CONCURRENT_PROBES)
             .collect()
             .await;
-        let living = results.iter().filter(|(_, target)| !target.is_unknown()).count();
+        let not_unknown = results.iter().filter(|(_, target)| !target.is_unknown()).count();
         let failed: HashMap<_, _> = (results.into_iter().filter(|(result, _)| result.is_err()))
             .filter_map(|(_, target)| Some((target.node.uid()?, target)))
             .collect();
@@ -186,17 +186,21 @@ impl Detector {
 
         // Nodes that are known to be dead say nothing about our own network.
         let failing = failed.values().filter(|target| !target.is_unknown()).count();
-        if failing > 1 && failing * 2 > living {
-            warn!(failing, of = living, "most nodes fail at once, so the fault is likely ours");
+        if failing > 1 && failing * 2 > not_unknown {
+            warn!(
+                failing,
+                of = not_unknown,
+                "most nodes fail at once, so the fault is likely ours"
+            );
             return self.restart_intervals();
         }
 
         for (uid, target) in failed {
-            let fresh = || Failure { since: None, ready: target.ready.clone(), sent: false };
+            let fresh = || Failure { since: None, ready: target.ready.clone(), patch_sent: false };
             let failure = self.failures.entry(uid).or_insert_with(fresh);
             if failure.ready != target.ready {
                 // A Ready condition that is newer than our verdict is never overwritten.
-                if failure.sent {
+                if failure.patch_sent {
                     continue;
                 }
                 // The kubelet has reported, so it was alive after the failure began.
@@ -206,12 +210,12 @@ impl Detector {
             if began.saturating_duration_since(since) < self.interval || target.is_unknown() {
                 continue;
             }
-            let sent_before = std::mem::replace(&mut failure.sent, true);
+            let sent_before = std::mem::replace(&mut failure.patch_sent, true);
             let node = target.node.name_any();
-            match condemn(&self.api, &target.node).await {
+            match mark_unknown(&self.api, &target.node).await {
                 Ok(()) => info!(node, "marked Unknown"),
                 Err(error) => {
-                    failure.sent = sent_before || !is_refusal(&error);
+                    failure.patch_sent = sent_before || !is_refusal(&error);
                     warn!(node, "not marked: {error:#}");
                 }
             }
@@ -269,7 +273,7 @@ fn is_refusal(error: &anyhow::Error) -> bool {
 }
 
 /// Leaves `lastHeartbeatTime` alone, and fails if the node has changed since it was probed.
-async fn condemn(api: &Api<Node>, node: &Node) -> Result<()> {
+async fn mark_unknown(api: &Api<Node>, node: &Node) -> Result<()> {
     let version = node.resource_version();
     ensure!(version.is_some(), "the node has no resourceVersion");
     let patch = Patch::Strategic(json!({

@@ -13,7 +13,7 @@ use crate::{
     BoxError,
     k8s::{duration, feature_gates::FeatureGates, kubeconfig},
     node_lifecycle::{
-        Bucket, Config, Source, {self},
+        Config, LivenessSource, TokenBucket, {self},
     },
     pause::Gate,
     support::{
@@ -120,7 +120,7 @@ enum SourceFlag {
 impl Cli {
     pub(super) fn run(self) -> Result<(), BoxError> {
         let config = self.config()?;
-        let limit = Bucket::per_second(self.kube_api_qps, self.kube_api_burst)
+        let limit = TokenBucket::per_second(self.kube_api_qps, self.kube_api_burst)
             .ok_or("--kube-api-qps must be above zero")?;
         let cluster = self.cluster()?;
         self.log.init();
@@ -145,10 +145,10 @@ impl Cli {
     fn config(&self) -> Result<Config, &'static str> {
         let gates = self.feature_gates.unwrap_or_default();
         let source = match self.node_liveness_source {
-            SourceFlag::Kubelet => Source::Kubelet,
-            SourceFlag::External => Source::External,
+            SourceFlag::Kubelet => LivenessSource::Kubelet,
+            SourceFlag::External => LivenessSource::External,
         };
-        let external = source == Source::External;
+        let external = source == LivenessSource::External;
         if external && !gates.external_node_liveness_detection {
             return Err("--node-liveness-source=external is behind a feature gate; \
                         add --feature-gates=ExternalNodeLivenessDetection=true");

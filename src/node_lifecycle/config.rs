@@ -13,7 +13,7 @@ pub(crate) struct Config {
     pub(crate) large_zone_threshold: usize,
     pub(crate) unhealthy_zone_threshold: f32,
     /// For nodes that do not choose by label.
-    pub(crate) source: Source,
+    pub(crate) source: LivenessSource,
     /// The `ExternalNodeLivenessDetection` feature gate.
     pub(crate) external_allowed: bool,
     pub(crate) pods_only: bool,
@@ -21,14 +21,14 @@ pub(crate) struct Config {
 
 /// Who decides that a node is dead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Source {
+pub(crate) enum LivenessSource {
     /// This controller, when the kubelet's heartbeats stop
     Kubelet,
     /// A detector that writes Ready=Unknown
     External,
 }
 
-impl Source {
+impl LivenessSource {
     pub(super) const ALL: [Self; 2] = [Self::Kubelet, Self::External];
 
     pub(super) fn name(self) -> &'static str {

@@ -22,7 +22,7 @@ use futures::{
         FuturesUnordered, {self},
     },
 };
-use kube::runtime::watcher::Event as Change;
+use kube::runtime::watcher::Event as WatchEvent;
 use prometheus::Registry;
 use tracing::{debug, info, warn};
 
@@ -31,7 +31,7 @@ use super::{
     config::Config,
     machine::{Call, Failure, Machine, Reply, Report},
     now::Now,
-    token_bucket::Bucket,
+    token_bucket::TokenBucket,
 };
 use crate::{
     pause::Gate,
@@ -50,7 +50,7 @@ pub(crate) async fn run(
     config: Config,
     client: kube::Client,
     gate: Option<Gate>,
-    limit: Bucket,
+    limit: TokenBucket,
     admin: Server,
 ) -> prometheus::Result<Infallible> {
     let (registry, synced) = (Registry::new(), Arc::new(AtomicBool::new(false)));
@@ -84,7 +84,7 @@ struct Driver {
     watch_leases: bool,
     client: Client,
     gate: Option<Gate>,
-    limit: Bucket,
+    limit: TokenBucket,
     calls: FuturesUnordered<LocalBoxFuture<'static, Finished>>,
     recorder: Recorder,
     metrics: Metrics,
@@ -98,7 +98,7 @@ impl Driver {
         let (mut nodes, mut pods) = (watch::nodes(client.clone()), watch::pods(client.clone()));
         let mut leases = match self.watch_leases {
             true => watch::leases(client.clone()),
-            false => stream::iter([Change::InitDone]).chain(stream::pending()).boxed(),
+            false => stream::iter([WatchEvent::InitDone]).chain(stream::pending()).boxed(),
         };
         let mut listed = [false; 3];
         loop {
@@ -112,15 +112,15 @@ impl Driver {
                 () = clock::sleep_until_some(wake) => {}
                 Some((call, outcome)) = self.calls.next() => self.finish(call, outcome),
                 Some(change) = nodes.next() => {
-                    listed[0] |= matches!(change, Change::InitDone);
+                    listed[0] |= matches!(change, WatchEvent::InitDone);
                     self.machine.observe_node(change, Now::read());
                 }
                 Some(change) = pods.next() => {
-                    listed[1] |= matches!(change, Change::InitDone);
+                    listed[1] |= matches!(change, WatchEvent::InitDone);
                     self.machine.observe_pod(change);
                 }
                 Some(change) = leases.next() => {
-                    listed[2] |= matches!(change, Change::InitDone);
+                    listed[2] |= matches!(change, WatchEvent::InitDone);
                     self.machine.observe_lease(change, Instant::now());
                 }
             }
@@ -157,7 +157,7 @@ impl Driver {
             match report {
                 Report::Event(event) => self.recorder.record(event, now),
                 Report::Eviction(zone) => self.metrics.eviction(&zone),
-                Report::Judged(took) => self.metrics.judged(took),
+                Report::NodeChecked(took) => self.metrics.node_checked(took),
                 Report::Pass(summary) => self.metrics.pass(&summary, now.instant.elapsed()),
             }
         }

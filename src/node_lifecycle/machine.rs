@@ -26,9 +26,9 @@ mod properties;
 mod tests;
 
 pub(super) use self::{
-    event::{Event, What},
-    report::{Report, Summary},
+    event::{Event, EventKind},
+    report::{PassSummary, Report},
     request::{Call, Failure, Reply, Request},
     state::Machine,
-    zones::Census,
+    zones::ZoneCounts,
 };

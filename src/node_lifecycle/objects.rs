@@ -106,7 +106,7 @@ pub(super) struct Conditions {
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Condition {
     #[serde(rename = "type")]
-    pub(super) kind: Kind,
+    pub(super) kind: ConditionType,
     pub(super) status: Status,
     pub(super) reason: Reason,
     pub(super) last_heartbeat_time: Option<Time>,
@@ -114,7 +114,7 @@ pub(super) struct Condition {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub(super) enum Kind {
+pub(super) enum ConditionType {
     Ready,
     MemoryPressure,
     DiskPressure,
@@ -148,12 +148,12 @@ pub(super) enum Reason {
 
 impl Node {
     /// The first condition of that kind, and its place in the list.
-    pub(super) fn condition(&self, kind: Kind) -> Option<(usize, Condition)> {
+    pub(super) fn condition(&self, kind: ConditionType) -> Option<(usize, Condition)> {
         self.status.conditions.iter().copied().enumerate().find(|(_, found)| found.kind == kind)
     }
 
     pub(super) fn ready(&self) -> Option<Condition> {
-        self.condition(Kind::Ready).map(|(_, ready)| ready)
+        self.condition(ConditionType::Ready).map(|(_, ready)| ready)
     }
 
     pub(super) fn readiness(&self) -> Option<Status> {
@@ -199,14 +199,14 @@ struct PodStatus {
 #[serde(default)]
 struct PodCondition {
     #[serde(rename = "type")]
-    kind: Kind,
+    kind: ConditionType,
     status: Status,
 }
 
 impl Pod {
     /// Whether it has a Ready condition that is not False already.
     pub(super) fn can_be_marked(&self) -> bool {
-        let ready = self.status.conditions.iter().find(|found| found.kind == Kind::Ready);
+        let ready = self.status.conditions.iter().find(|found| found.kind == ConditionType::Ready);
         ready.is_some_and(|ready| ready.status != Status::False)
     }
 }

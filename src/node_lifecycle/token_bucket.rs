@@ -5,14 +5,14 @@ use std::time::Duration;
 use crate::support::clock::Instant;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Bucket {
+pub(crate) struct TokenBucket {
     /// The time that one token takes to come back.
     interval: Duration,
     capacity: u32,
     full_at: Instant,
 }
 
-impl Bucket {
+impl TokenBucket {
     /// A full bucket, or none if it would never refill.
     pub(crate) fn per_second(rate: f32, capacity: u32) -> Option<Self> {
         let interval = Duration::try_from_secs_f32(rate.recip()).ok()?;
@@ -46,12 +46,12 @@ mod tests {
     #[test]
     fn allows_a_burst_and_then_the_rate() {
         let now = Instant::ZERO + Duration::from_secs(100);
-        let mut bucket = Bucket::per_second(0.5, 3).unwrap();
+        let mut bucket = TokenBucket::per_second(0.5, 3).unwrap();
         for _ in 0..3 {
             assert!(bucket.is_ready(now));
             bucket.take(now);
         }
         assert_eq!(bucket.ready_at(), now + Duration::from_secs(2));
-        assert!(Bucket::per_second(0.0, 1).is_none());
+        assert!(TokenBucket::per_second(0.0, 1).is_none());
     }
 }

@@ -7,75 +7,75 @@ use serde_json::{Value, json};
 
 use crate::{
     controller::{Controller, GRACE},
-    fleet::{Beat, Fleet, NOT_READY, Node, UNREACHABLE},
+    simulation::{Heartbeat, NOT_READY, Node, Simulation, UNREACHABLE},
 };
 
 const PAUSED: &str = "writegate_node_lifecycle_paused";
-/// So slow that a test has many seconds to interrupt a batch of pods.
+/// So slow that a test has many seconds to interrupt a marking of pods.
 const SLOW: [&str; 2] = ["--kube-api-qps=4", "--kube-api-burst=4"];
-const BATCH: u32 = 50;
+const EXTRA_PODS: u32 = 50;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn through_the_sidecar() {
-    let fleet = Fleet::start().await;
-    let release = Release::install(&fleet.cluster, "full", "livenessSource=external").await;
-    let bystander = fleet.node("bystander").await;
+    let simulation = Simulation::start().await;
+    let release = Release::install(&simulation.cluster, "full", "livenessSource=external").await;
+    let always_healthy = simulation.node("always-healthy").await;
 
-    a_verdict_ends_in_eviction(&fleet, &release).await;
+    a_detected_failure_ends_in_eviction(&simulation, &release).await;
     let leader = release.replica(&SLOW).await;
-    leader.controller.shows(PAUSED, 0.0).await;
-    an_outage_loses_no_work_and_harms_no_node(&fleet, &release, &leader).await;
-    a_failover_loses_no_work(&fleet, &release, &leader).await;
-    bystander.assert_unharmed();
+    leader.controller.wait_for_metric(PAUSED, 0.0).await;
+    an_outage_loses_no_work_and_harms_no_node(&simulation, &release, &leader).await;
+    a_failover_loses_no_work(&simulation, &release, &leader).await;
+    always_healthy.assert_never_treated_as_dead();
 }
 
-async fn a_verdict_ends_in_eviction(fleet: &Fleet, release: &Release<'_>) {
-    let cluster = &fleet.cluster;
+async fn a_detected_failure_ends_in_eviction(simulation: &Simulation, release: &Release<'_>) {
+    let cluster = &simulation.cluster;
     let _stock = cluster.controller_manager(
         &cluster.kubeconfig(&cluster.admin(), cluster.address()),
         &["--controllers=*,-node-lifecycle-controller", "--leader-elect=false"],
     );
-    let node = fleet.node("doomed").await;
+    let node = simulation.node("failed").await;
     let toleration = json!({
         "key": "node.kubernetes.io/unreachable", "operator": "Exists",
         "effect": "NoExecute", "tolerationSeconds": 2,
     });
-    fleet.pod("impatient", Some("doomed"), json!({"tolerations": [toleration]})).await;
+    simulation.pod("short-toleration", Some("failed"), json!({"tolerations": [toleration]})).await;
     // A period this long leaves time to see that one pass does it all.
     let Replica { controller, sidecar, .. } = &release.replica(&["--node-monitor-period=8s"]).await;
-    node.is_registered().await;
-    node.detect().await;
+    node.wait_until_registered().await;
+    node.mark_unknown_as_detector().await;
     let passes = controller.pass_count().await;
-    node.is_handled_as_dead(1).await;
-    fleet.pod_is_marked("impatient").await;
+    node.wait_until_handled_as_dead(1).await;
+    simulation.wait_until_pod_not_ready("short-toleration").await;
     assert!(controller.pass_count().await <= passes + 1.0, "it took more than one pass");
 
-    let evicted = |pod| fleet.pod_object(pod)["metadata"]["deletionTimestamp"].is_string();
-    lab::until("the pod is evicted", async || evicted("impatient")).await;
-    assert!(!evicted("doomed"), "it tolerates the taint for five minutes");
+    let evicted = |pod| simulation.pod_object(pod)["metadata"]["deletionTimestamp"].is_string();
+    lab::until("the pod is evicted", async || evicted("short-toleration")).await;
+    assert!(!evicted("failed"), "it tolerates the taint for five minutes");
     sidecar.process.terminate();
     sidecar.process.exited().await;
 }
 
 async fn an_outage_loses_no_work_and_harms_no_node(
-    fleet: &Fleet,
+    simulation: &Simulation,
     release: &Release<'_>,
     Replica { controller, link, .. }: &Replica,
 ) {
     let label = json!({"metadata": {"labels": {"writegate.io/liveness-source": "kubelet"}}});
-    let healthy = fleet.node_with("healthy", Beat::Lease, label.clone()).await;
-    let dead = fleet.node_with("dead", Beat::Lease, label).await;
-    let meanwhile = fleet.node("meanwhile").await;
-    let batch = Batch::begin(fleet, "interrupted").await;
-    let lists = fleet.cluster.lists(&release.user.name);
+    let healthy = simulation.node_with("healthy", Heartbeat::Lease, label.clone()).await;
+    let dead = simulation.node_with("dead", Heartbeat::Lease, label).await;
+    let meanwhile = simulation.node("meanwhile").await;
+    let marking = PodMarking::begin(simulation, "interrupted").await;
+    let lists = simulation.cluster.lists(&release.user.name);
 
     // A last renewal that arrived after the outage would pass for a sign of life.
-    tokio::join!(healthy.beat(Beat::Silent), dead.beat(Beat::Silent));
-    controller.passes(1).await;
+    tokio::join!(healthy.set_heartbeat(Heartbeat::Silent), dead.set_heartbeat(Heartbeat::Silent));
+    controller.wait_for_passes(1).await;
     link.partition();
-    controller.shows(PAUSED, 1.0).await;
-    batch.assert_unfinished();
-    meanwhile.detect().await;
+    controller.wait_for_metric(PAUSED, 1.0).await;
+    marking.assert_unfinished();
+    meanwhile.mark_unknown_as_detector().await;
     let activity = async || {
         let requests = controller.metric("writegate_node_lifecycle_requests_total").await;
         (requests, controller.pass_count().await)
@@ -89,48 +89,52 @@ async fn an_outage_loses_no_work_and_harms_no_node(
 
     // The kubelet is slower to reconnect than the controller.
     link.heal();
-    controller.shows(PAUSED, 0.0).await;
-    controller.passes(3).await;
-    healthy.beat(Beat::Lease).await;
-    batch.ends().await;
-    meanwhile.is_handled_as_dead(1).await;
-    dead.is_handled_as_dead(1).await;
-    healthy.assert_unharmed();
-    assert_eq!(fleet.cluster.lists(&release.user.name), lists, "a cache was rebuilt");
+    controller.wait_for_metric(PAUSED, 0.0).await;
+    controller.wait_for_passes(3).await;
+    healthy.set_heartbeat(Heartbeat::Lease).await;
+    marking.wait_until_finished().await;
+    meanwhile.wait_until_handled_as_dead(1).await;
+    dead.wait_until_handled_as_dead(1).await;
+    healthy.assert_never_treated_as_dead();
+    assert_eq!(simulation.cluster.lists(&release.user.name), lists, "a cache was rebuilt");
 }
 
-async fn a_failover_loses_no_work(fleet: &Fleet, release: &Release<'_>, leader: &Replica) {
+async fn a_failover_loses_no_work(
+    simulation: &Simulation,
+    release: &Release<'_>,
+    leader: &Replica,
+) {
     let standby = release.replica(&[]).await;
-    let batch = Batch::begin(fleet, "handed-over").await;
+    let marking = PodMarking::begin(simulation, "handed-over").await;
     assert_eq!(standby.controller.pass_count().await, 0.0, "a standby is at work");
     leader.sidecar.process.kill();
     leader.controller.process.kill();
-    batch.assert_unfinished();
-    batch.ends().await;
+    marking.assert_unfinished();
+    marking.wait_until_finished().await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn pods_only_beside_the_stock_controller() {
-    let fleet = Fleet::start().await;
-    let cluster = &fleet.cluster;
+    let simulation = Simulation::start().await;
+    let cluster = &simulation.cluster;
     let release = Release::install(cluster, "partial", "podsOnly=true").await;
-    let nodes = ["bystander", "detected", "unready"].map(|name| fleet.node(name));
+    let nodes = ["always-healthy", "detected", "unready"].map(|name| simulation.node(name));
     let nodes = futures::future::join_all(nodes).await;
-    let [bystander, detected, unready] = &nodes[..] else { unreachable!() };
-    unready.post("Ready", "False").await;
+    let [always_healthy, detected, unready] = &nodes[..] else { unreachable!() };
+    unready.post_condition("Ready", "False").await;
     let Replica { controller, .. } = &release.replica(&[]).await;
-    controller.passes(1).await;
+    controller.wait_for_passes(1).await;
     let kubeconfig = cluster.kubeconfig(&cluster.admin(), cluster.address());
     let _stock = Controller::stock(cluster, &kubeconfig).await;
-    unready.carries(&NOT_READY).await;
+    unready.wait_for_taints(&NOT_READY).await;
 
-    detected.detect().await;
-    detected.carries(&UNREACHABLE).await;
-    fleet.pod_is_marked("detected").await;
+    detected.mark_unknown_as_detector().await;
+    detected.wait_for_taints(&UNREACHABLE).await;
+    simulation.wait_until_pod_not_ready("detected").await;
     // The stock controller alone would leave the pod Ready, as the node was not Ready before.
-    unready.beat(Beat::Silent).await;
-    fleet.pod_is_marked("unready").await;
-    bystander.assert_unharmed();
+    unready.set_heartbeat(Heartbeat::Silent).await;
+    simulation.wait_until_pod_not_ready("unready").await;
+    always_healthy.assert_never_treated_as_dead();
 
     for request in cluster.audit(&release.user.name) {
         let allowed = ["get", "list", "watch"].contains(&&*request.verb)
@@ -150,32 +154,35 @@ fn the_chart_leaves_it_out_by_default_and_refuses_a_contradiction() {
 }
 
 /// A node whose pods the controller is in the middle of marking.
-struct Batch<'a> {
-    fleet: &'a Fleet,
+struct PodMarking<'a> {
+    simulation: &'a Simulation,
     node: Node<'a>,
     pods: Vec<String>,
 }
 
-impl<'a> Batch<'a> {
-    async fn begin(fleet: &'a Fleet, name: &str) -> Self {
-        let node = fleet.node(name).await;
-        let pods = node.add_pods(BATCH).await;
-        node.is_registered().await;
-        node.detect().await;
-        fleet.pod_is_marked(name).await;
-        fleet.records("Node", name, "NodeNotReady", 1).await;
-        Self { fleet, node, pods }
+impl<'a> PodMarking<'a> {
+    async fn begin(simulation: &'a Simulation, name: &str) -> Self {
+        let node = simulation.node(name).await;
+        let pods = node.add_pods(EXTRA_PODS).await;
+        node.wait_until_registered().await;
+        node.mark_unknown_as_detector().await;
+        simulation.wait_until_pod_not_ready(name).await;
+        simulation.wait_for_events("Node", name, "NodeNotReady", 1).await;
+        Self { simulation, node, pods }
     }
 
     fn assert_unfinished(&self) {
-        assert!(self.pods.iter().any(|pod| self.fleet.pod_is_ready(pod)), "the batch had ended");
+        assert!(
+            self.pods.iter().any(|pod| self.simulation.pod_is_ready(pod)),
+            "the marking had ended"
+        );
     }
 
-    async fn ends(&self) {
+    async fn wait_until_finished(&self) {
         for pod in &self.pods {
-            self.fleet.pod_is_marked(pod).await;
+            self.simulation.wait_until_pod_not_ready(pod).await;
         }
-        self.node.is_handled_as_dead(1).await;
+        self.node.wait_until_handled_as_dead(1).await;
     }
 }
 

@@ -67,7 +67,7 @@ impl Controller {
         let process = cluster.controller_manager(kubeconfig, &args);
         let tls = Some(Api::new(port.address(), &cluster.ca.pem.cert, None));
         let controller = Self { process, port, tls, page: Mutex::default() };
-        controller.passes(1).await;
+        controller.wait_for_passes(1).await;
         controller
     }
 
@@ -77,11 +77,11 @@ impl Controller {
 
     pub(crate) async fn restart(&self) {
         self.process.restart();
-        self.passes(1).await;
+        self.wait_for_passes(1).await;
     }
 
     /// Waits for this many passes to end.
-    pub(crate) async fn passes(&self, count: u32) {
+    pub(crate) async fn wait_for_passes(&self, count: u32) {
         let target = self.pass_count().await + f64::from(count);
         let done = async || self.metric(PASSES).await.is_some_and(|passes| passes >= target);
         lab::until("the controller makes its passes", done).await;
@@ -93,14 +93,15 @@ impl Controller {
         self.metric(PASSES).await.unwrap_or_default()
     }
 
-    pub(crate) async fn shows(&self, series: &str, value: f64) {
+    pub(crate) async fn wait_for_metric(&self, series: &str, value: f64) {
         let shown = async || self.metric(series).await == Some(value);
         lab::until(&format!("{series:?} is {value}"), shown).await;
     }
 
-    /// Waits for a `node_collector_*` value of a zone of the fleet.
-    pub(crate) async fn shows_zone(&self, name: &str, zone: &str, value: f64) {
-        self.shows(&format!("node_collector_{name}{{zone=\"lab:\0:{zone}\"}}"), value).await;
+    /// Waits for a `node_collector_*` value of a zone of the simulation.
+    pub(crate) async fn wait_for_zone_metric(&self, name: &str, zone: &str, value: f64) {
+        self.wait_for_metric(&format!("node_collector_{name}{{zone=\"lab:\0:{zone}\"}}"), value)
+            .await;
     }
 
     pub(crate) async fn metric(&self, series: &str) -> Option<f64> {

@@ -23,16 +23,16 @@ use tokio::sync::watch;
 use crate::{
     chart::{deploy, portable_args},
     controller::{Controller, FEATURE_GATE},
-    fleet::{Beat, Fleet, Node},
-    tap::{Effect, Tap},
+    fault_proxy::{FaultProxy, RequestFault},
+    simulation::{Heartbeat, Node, Simulation},
 };
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// Long enough for a verdict that should not come.
-const WATCHFUL: Duration = Duration::from_secs(10);
+const OBSERVATION_TIME: Duration = Duration::from_secs(10);
 
 /// A node whose kubelet port is a link that we can break.
-struct Machine<'a> {
+struct ProbedNode<'a> {
     node: Node<'a>,
     port: Link,
     /// Changes at each probe that gets through.
@@ -42,8 +42,8 @@ struct Machine<'a> {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn the_example_detector_keeps_the_contract() {
-    let fleet = Fleet::start().await;
-    let cluster = &fleet.cluster;
+    let simulation = Simulation::start().await;
+    let cluster = &simulation.cluster;
     let manifests = include_str!("../../examples/detector/detector.yaml");
     let (user, pod) = deploy(cluster, "writegate", manifests).await;
     let kubeconfig = cluster.kubeconfig(&user, cluster.address());
@@ -54,16 +54,16 @@ async fn the_example_detector_keeps_the_contract() {
     let health_url = format!("--app-health-url=http://{}/", health.address());
     args.push(&health_url);
     let sidecar = Sidecar::start(&cluster.sandbox, &kubeconfig, &args).await;
-    let tap = Tap::over(cluster, sidecar.api()).await;
+    let proxy = FaultProxy::over(cluster, sidecar.api()).await;
 
     let admin = cluster.kubeconfig(&cluster.admin(), cluster.address());
     let args = ["--node-liveness-source=external", FEATURE_GATE];
     let _controller = Controller::ungated(cluster, &admin, &args).await;
     let names = ["frozen", "cut-off", "racing", "spare-1", "spare-2", "spare-3", "spare-4"];
-    let machines = join_all(names.map(|name| machine(&fleet, name))).await;
+    let targets = join_all(names.map(|name| probed_node(&simulation, name))).await;
 
     let own = [
-        format!("--kubeconfig={}", tap.kubeconfig.display()),
+        format!("--kubeconfig={}", proxy.kubeconfig.display()),
         format!("--gate-url=http://{}", sidecar.admin()),
         format!("--failure-interval={}", INTERVAL.as_secs()),
         format!("--health-listen={}", health.address()),
@@ -72,13 +72,13 @@ async fn the_example_detector_keeps_the_contract() {
     let args = ["detector"].into_iter().chain(portable_args(&pod["containers"][0]));
     let options = example::Options::parse_from(args.chain(own.iter().map(String::as_str)));
     let scenarios = async {
-        it_stands_down_when_most_nodes_fail(&machines[2..]).await;
+        it_marks_nothing_when_most_nodes_fail(&targets[2..]).await;
         tokio::join!(
-            a_dead_kubelet_is_marked_each_time(&fleet, &machines[0]),
-            a_kubelet_that_contradicts_the_verdict_is_believed(&machines[1]),
+            a_dead_kubelet_is_marked_each_time(&simulation, &targets[0]),
+            a_kubelet_that_reports_ready_again_is_not_overwritten(&targets[1]),
         );
-        machines[2..].iter().for_each(|machine| machine.node.assert_unharmed());
-        a_report_just_before_the_verdict_restarts_the_interval(&tap, &machines[2]).await;
+        targets[2..].iter().for_each(|target| target.node.assert_never_treated_as_dead());
+        a_report_just_before_the_patch_restarts_the_interval(&proxy, &targets[2]).await;
     };
     tokio::select! {
         result = example::run(options) => panic!("the detector ended: {result:?}"),
@@ -86,7 +86,7 @@ async fn the_example_detector_keeps_the_contract() {
     }
 }
 
-async fn machine<'a>(fleet: &'a Fleet, name: &str) -> Machine<'a> {
+async fn probed_node<'a>(simulation: &'a Simulation, name: &str) -> ProbedNode<'a> {
     let (answer, answered) = watch::channel(());
     let certificate = lab::Ca::generate().issue(name, None, &[name]);
     let kubelet = Mock::serve(Some((&certificate, "http/1.1")), move |_| {
@@ -99,73 +99,76 @@ async fn machine<'a>(fleet: &'a Fleet, name: &str) -> Machine<'a> {
         "addresses": [{"type": "InternalIP", "address": port.address().ip()}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": port.address().port()}},
     });
-    let node = fleet.node_with(name, Beat::Silent, json!({"status": status})).await;
-    node.carries(&[]).await;
-    Machine { node, port, answered, _kubelet: kubelet }
+    let node = simulation.node_with(name, Heartbeat::Silent, json!({"status": status})).await;
+    node.wait_for_taints(&[]).await;
+    ProbedNode { node, port, answered, _kubelet: kubelet }
 }
 
 /// Waits for two answered probes, by when the round of the first has been judged.
-async fn is_probed(machine: &Machine<'_>) {
-    let mut answered = machine.answered.clone();
+async fn wait_until_probed(target: &ProbedNode<'_>) {
+    let mut answered = target.answered.clone();
     answered.mark_unchanged();
     for _ in 0..2 {
         lab::within("the node is probed", answered.changed()).await.unwrap();
     }
 }
 
-async fn stay_ready(machines: &[Machine<'_>], what: &str) {
-    let ready = |machine: &Machine| machine.node.condition("Ready")["status"] == "True";
-    lab::holds_for(WATCHFUL, what, async || machines.iter().all(ready)).await;
+async fn assert_stay_ready(targets: &[ProbedNode<'_>], what: &str) {
+    let ready = |target: &ProbedNode| target.node.condition("Ready")["status"] == "True";
+    lab::holds_for(OBSERVATION_TIME, what, async || targets.iter().all(ready)).await;
 }
 
-async fn it_stands_down_when_most_nodes_fail(most: &[Machine<'_>]) {
-    is_probed(&most[0]).await;
-    most.iter().for_each(|machine| machine.port.set(Fault::Refuse));
-    stay_ready(most, "no node is marked while most fail").await;
+async fn it_marks_nothing_when_most_nodes_fail(most: &[ProbedNode<'_>]) {
+    wait_until_probed(&most[0]).await;
+    most.iter().for_each(|target| target.port.set(Fault::Refuse));
+    assert_stay_ready(most, "no node is marked while most fail").await;
     // Those that come back last have not been failing for an interval that counts.
-    most[1..].iter().for_each(|machine| machine.port.heal());
-    is_probed(&most[1]).await;
+    most[1..].iter().for_each(|target| target.port.heal());
+    wait_until_probed(&most[1]).await;
     most[0].port.heal();
-    is_probed(&most[0]).await;
+    wait_until_probed(&most[0]).await;
 }
 
-async fn a_dead_kubelet_is_marked_each_time(fleet: &Fleet, machine: &Machine<'_>) {
-    let Machine { node, port, .. } = machine;
+async fn a_dead_kubelet_is_marked_each_time(simulation: &Simulation, target: &ProbedNode<'_>) {
+    let ProbedNode { node, port, .. } = target;
     // It accepts connections and never answers; later it refuses them.
     for (round, fault) in [(1, Fault::Partition), (2, Fault::Refuse)] {
         let (before, failed) = (node.condition("Ready"), Instant::now());
         port.set(fault);
-        node.becomes("Unknown").await;
+        node.wait_for_ready_status("Unknown").await;
         assert!(failed.elapsed() >= INTERVAL, "marked after {:?}", failed.elapsed());
-        let verdict = node.condition("Ready");
-        assert_eq!(verdict["reason"], "KubeletUnreachable");
-        assert_eq!(verdict["lastHeartbeatTime"], before["lastHeartbeatTime"]);
-        assert_ne!(verdict["lastTransitionTime"], before["lastTransitionTime"]);
-        node.is_handled_as_dead(round).await;
+        let after = node.condition("Ready");
+        assert_eq!(after["reason"], "KubeletUnreachable");
+        assert_eq!(after["lastHeartbeatTime"], before["lastHeartbeatTime"]);
+        assert_ne!(after["lastTransitionTime"], before["lastTransitionTime"]);
+        node.wait_until_handled_as_dead(round).await;
 
         port.heal();
-        is_probed(machine).await;
-        node.post("Ready", "True").await;
-        fleet.revive_pod(&node.name).await;
-        node.carries(&[]).await;
+        wait_until_probed(target).await;
+        node.post_condition("Ready", "True").await;
+        simulation.set_pod_ready(&node.name).await;
+        node.wait_for_taints(&[]).await;
     }
 }
 
-async fn a_kubelet_that_contradicts_the_verdict_is_believed(machine: &Machine<'_>) {
-    machine.port.set(Fault::Refuse);
-    machine.node.becomes("Unknown").await;
-    machine.node.post("Ready", "True").await;
-    stay_ready(std::slice::from_ref(machine), "a newer Ready is not overwritten").await;
-    machine.port.heal();
+async fn a_kubelet_that_reports_ready_again_is_not_overwritten(target: &ProbedNode<'_>) {
+    target.port.set(Fault::Refuse);
+    target.node.wait_for_ready_status("Unknown").await;
+    target.node.post_condition("Ready", "True").await;
+    assert_stay_ready(std::slice::from_ref(target), "a newer Ready is not overwritten").await;
+    target.port.heal();
 }
 
-async fn a_report_just_before_the_verdict_restarts_the_interval(tap: &Tap, machine: &Machine<'_>) {
-    let hold = tap.add(Effect::Hold, "/nodes/racing/status");
-    machine.port.set(Fault::Refuse);
-    hold.catches(1).await;
+async fn a_report_just_before_the_patch_restarts_the_interval(
+    proxy: &FaultProxy,
+    target: &ProbedNode<'_>,
+) {
+    let hold = proxy.add(RequestFault::Hold, "/nodes/racing/status");
+    target.port.set(Fault::Refuse);
+    hold.wait_for_matches(1).await;
     let reported = Instant::now();
-    machine.node.post("Ready", "True").await;
+    target.node.post_condition("Ready", "True").await;
     drop(hold);
-    machine.node.becomes("Unknown").await;
+    target.node.wait_for_ready_status("Unknown").await;
     assert!(reported.elapsed() >= INTERVAL, "the late verdict was written");
 }

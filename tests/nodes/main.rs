@@ -8,6 +8,6 @@ mod cli;
 mod controller;
 mod detector;
 mod external;
-mod fleet;
+mod fault_proxy;
 mod parity;
-mod tap;
+mod simulation;

@@ -11,36 +11,36 @@ use serde_json::Value;
 
 use crate::{
     controller::Controller,
-    fleet::{Beat, Fleet, Node},
-    tap::Tap,
+    fault_proxy::FaultProxy,
+    simulation::{Heartbeat, Node, Simulation},
 };
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn the_stock_controller_passes_the_scenarios() {
-    let fleet = Fleet::start().await;
-    let tap = Tap::to(&fleet.cluster).await;
-    let controller = Controller::stock(&fleet.cluster, &tap.kubeconfig).await;
-    Stage { controller, tap, fleet }.play().await;
+    let simulation = Simulation::start().await;
+    let proxy = FaultProxy::to(&simulation.cluster).await;
+    let controller = Controller::stock(&simulation.cluster, &proxy.kubeconfig).await;
+    Fixture { controller, proxy, simulation }.run_scenarios().await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn our_controller_passes_the_scenarios() {
-    let fleet = Fleet::start().await;
-    let tap = Tap::to(&fleet.cluster).await;
-    let controller = Controller::ungated(&fleet.cluster, &tap.kubeconfig, &[]).await;
-    Stage { controller, tap, fleet }.play().await;
+    let simulation = Simulation::start().await;
+    let proxy = FaultProxy::to(&simulation.cluster).await;
+    let controller = Controller::ungated(&simulation.cluster, &proxy.kubeconfig, &[]).await;
+    Fixture { controller, proxy, simulation }.run_scenarios().await;
 }
 
-struct Stage {
+struct Fixture {
     controller: Controller,
-    tap: Tap,
-    fleet: Fleet,
+    proxy: FaultProxy,
+    simulation: Simulation,
 }
 
-impl Stage {
-    async fn play(&self) {
+impl Fixture {
+    async fn run_scenarios(&self) {
         // One healthy node keeps the cluster out of total outage.
-        let bystander = self.node("bystander").await;
+        let always_healthy = self.node("always-healthy").await;
         join_all([
             liveness::any_heartbeat_keeps_a_node_ready(self).boxed_local(),
             liveness::a_silent_node_fails_recovers_and_fails_again(self).boxed_local(),
@@ -61,24 +61,24 @@ impl Stage {
             zones::a_deleted_node_leaves_its_zone(self).boxed_local(),
         ])
         .await;
-        bystander.assert_unharmed();
-        drop(bystander);
+        always_healthy.assert_never_treated_as_dead();
+        drop(always_healthy);
 
-        self.fleet.clear().await;
+        self.simulation.clear().await;
         cluster::a_restart_and_a_total_outage(self).await;
-        self.fleet.clear().await;
+        self.simulation.clear().await;
         cluster::stalled_watches(self).await;
     }
 
     async fn node(&self, name: &str) -> Node<'_> {
-        self.node_with(name, Beat::Lease, serde_json::json!({})).await
+        self.node_with(name, Heartbeat::Lease, serde_json::json!({})).await
     }
 
     /// Returns once the controller has seen the node in a whole pass.
-    async fn node_with(&self, name: &str, beat: Beat, changes: Value) -> Node<'_> {
-        let node = self.fleet.node_with(name, beat, changes).await;
-        node.is_registered().await;
-        self.controller.passes(1).await;
+    async fn node_with(&self, name: &str, heartbeat: Heartbeat, changes: Value) -> Node<'_> {
+        let node = self.simulation.node_with(name, heartbeat, changes).await;
+        node.wait_until_registered().await;
+        self.controller.wait_for_passes(1).await;
         node
     }
 }

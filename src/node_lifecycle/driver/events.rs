@@ -12,10 +12,10 @@ use tracing::warn;
 use super::client::{self, Client, JSON, MERGE_PATCH};
 use crate::{
     node_lifecycle::{
-        machine::{Event, Failure, What},
+        machine::{Event, EventKind, Failure},
         now::Now,
         objects::Time,
-        token_bucket::Bucket,
+        token_bucket::TokenBucket,
     },
     pause::Gate,
     support::{
@@ -38,19 +38,19 @@ impl Event {
     fn body(&self, series: &Series, at: Timestamp) -> Value {
         let Self { name, uid, .. } = self;
         let mut object = json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid});
-        let (kind, reason, message) = match &self.what {
-            What::Registered => {
+        let (event_type, reason, message) = match &self.kind {
+            EventKind::Registered => {
                 let message = format!("Node {name} event: Registered Node {name} in Controller");
                 ("Normal", "RegisteredNode", message)
             }
-            What::Removing => {
+            EventKind::Removing => {
                 let message = format!("Node {name} event: Removing Node {name} from Controller");
                 ("Normal", "RemovingNode", message)
             }
-            What::NodeNotReady => {
+            EventKind::NodeNotReady => {
                 ("Normal", "NodeNotReady", format!("Node {name} status is now: NodeNotReady"))
             }
-            What::PodNotReady { namespace } => {
+            EventKind::PodNotReady { namespace } => {
                 (object["kind"], object["namespace"]) = (json!("Pod"), json!(namespace));
                 ("Warning", "NodeNotReady", "Node is not ready".to_owned())
             }
@@ -58,7 +58,7 @@ impl Event {
         json!({
             "metadata": {"name": self.object_name(series)},
             "involvedObject": object,
-            "type": kind,
+            "type": event_type,
             "reason": reason,
             "message": message,
             "source": {"component": COMPONENT},
@@ -83,14 +83,14 @@ struct Series {
     first: Timestamp,
     last: Instant,
     count: u32,
-    budget: Bucket,
+    budget: TokenBucket,
 }
 
 type Queued = (Event, Timestamp);
 
 /// Takes events without waiting, and drops those for which there is no room.
 pub(super) struct Recorder {
-    news: mpsc::Sender<Queued>,
+    urgent: mpsc::Sender<Queued>,
     /// Every node is registered at each start; that must not delay word of a failure.
     registrations: mpsc::Sender<Queued>,
     dropped: LogThrottle,
@@ -101,9 +101,9 @@ impl Recorder {
     pub(super) fn new(
         client: Client,
         gate: Option<Gate>,
-        limit: Bucket,
+        limit: TokenBucket,
     ) -> (Self, impl Future<Output = Infallible>) {
-        let (news, mut queued_news) = mpsc::channel(MAX_QUEUED);
+        let (urgent, mut queued_urgent) = mpsc::channel(MAX_QUEUED);
         let (registrations, mut queued_registrations) = mpsc::channel(MAX_QUEUED);
         let mut sender = Sender { client, gate, limit, series: HashMap::new() };
         let send = async move {
@@ -111,7 +111,7 @@ impl Recorder {
             loop {
                 let (event, at) = tokio::select! {
                     biased;
-                    Some(next) = queued_news.recv() => next,
+                    Some(next) = queued_urgent.recv() => next,
                     Some(next) = queued_registrations.recv() => next,
                     else => std::future::pending().await,
                 };
@@ -122,11 +122,12 @@ impl Recorder {
                 }
             }
         };
-        (Self { news, registrations, dropped: LogThrottle::default() }, send)
+        (Self { urgent, registrations, dropped: LogThrottle::default() }, send)
     }
 
     pub(super) fn record(&self, event: Event, now: Now) {
-        let queue = if event.what == What::Registered { &self.registrations } else { &self.news };
+        let queue =
+            if event.kind == EventKind::Registered { &self.registrations } else { &self.urgent };
         if queue.try_send((event, now.wall)).is_err()
             && let Some(count) = self.dropped.count_if_due()
         {
@@ -138,7 +139,7 @@ impl Recorder {
 struct Sender {
     client: Client,
     gate: Option<Gate>,
-    limit: Bucket,
+    limit: TokenBucket,
     series: HashMap<Event, Series>,
 }
 
@@ -188,9 +189,9 @@ impl Sender {
             first: at,
             last: now,
             count: 1,
-            budget: Bucket::every(REPEAT_REFILL, REPEAT_BURST),
+            budget: TokenBucket::every(REPEAT_REFILL, REPEAT_BURST),
         };
-        if matches!(event.what, What::Registered | What::Removing) {
+        if matches!(event.kind, EventKind::Registered | EventKind::Removing) {
             return Some(fresh);
         }
         if self.series.len() >= MAX_SERIES {

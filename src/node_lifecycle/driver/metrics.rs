@@ -10,7 +10,7 @@ use prometheus::{
 use crate::{
     node_lifecycle::{
         config::Config,
-        machine::{Census, Failure, Request, Summary},
+        machine::{Failure, PassSummary, Request, ZoneCounts},
     },
     support::telemetry::register,
 };
@@ -96,9 +96,9 @@ impl Metrics {
         }
     }
 
-    pub(super) fn pass(&self, summary: &Summary, scan: Duration) {
+    pub(super) fn pass(&self, summary: &PassSummary, scan: Duration) {
         self.pass_duration.observe(summary.took.max(scan).as_secs_f64());
-        for (zone, Census { size, unhealthy }) in &summary.zones {
+        for (zone, ZoneCounts { size, unhealthy }) in &summary.zones {
             let (zone, size, unhealthy) = ([&**zone], *size as f64, *unhealthy as f64);
             let health = if size > 0.0 { 100.0 * (size - unhealthy) / size } else { 100.0 };
             self.zone_size.with_label_values(&zone).set(size);
@@ -111,7 +111,7 @@ impl Metrics {
         }
     }
 
-    pub(super) fn judged(&self, took: Duration) {
+    pub(super) fn node_checked(&self, took: Duration) {
         self.node_duration.observe(took.as_secs_f64());
     }
 

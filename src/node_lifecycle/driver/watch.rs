@@ -43,7 +43,7 @@ pub(super) fn pods(client: Client) -> Watch<Pod> {
     watch(Api::all(client), watcher::Config::default().fields("spec.nodeName!="))
 }
 
-fn watch<T: Slim>(api: Api<Watched<T>>, config: watcher::Config) -> Watch<T> {
+fn watch<T: PartialObject>(api: Api<Watched<T>>, config: watcher::Config) -> Watch<T> {
     let config = config.timeout(WATCH_TIMEOUT).page_size(PAGE_SIZE);
     let open = move || watcher::watcher(api.clone(), config.clone()).boxed();
     let state = (open(), open, LogThrottle::default(), FIRST_RETRY);
@@ -89,13 +89,13 @@ fn cannot_resume(error: &watcher::Error) -> bool {
 }
 
 /// A cut-down form of a Kubernetes resource.
-trait Slim: Clone + Debug + DeserializeOwned + Send + Sync + 'static {
+trait PartialObject: Clone + Debug + DeserializeOwned + Send + Sync + 'static {
     type Full: Resource<DynamicType = ()>;
 
     fn resource_version(&self) -> Version;
 }
 
-impl Slim for Node {
+impl PartialObject for Node {
     type Full = core::Node;
 
     fn resource_version(&self) -> Version {
@@ -103,7 +103,7 @@ impl Slim for Node {
     }
 }
 
-impl Slim for Pod {
+impl PartialObject for Pod {
     type Full = core::Pod;
 
     fn resource_version(&self) -> Version {
@@ -111,7 +111,7 @@ impl Slim for Pod {
     }
 }
 
-impl Slim for Lease {
+impl PartialObject for Lease {
     type Full = coordination::Lease;
 
     fn resource_version(&self) -> Version {
@@ -126,7 +126,7 @@ struct Watched<T> {
     object: T,
 }
 
-impl<'de, T: Slim> Deserialize<'de> for Watched<T> {
+impl<'de, T: PartialObject> Deserialize<'de> for Watched<T> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let object = T::deserialize(from)?;
         let resource_version = Some(object.resource_version().0.to_string());
@@ -134,7 +134,7 @@ impl<'de, T: Slim> Deserialize<'de> for Watched<T> {
     }
 }
 
-impl<T: Slim> Resource for Watched<T> {
+impl<T: PartialObject> Resource for Watched<T> {
     type DynamicType = ();
     type Scope = <T::Full as Resource>::Scope;
 

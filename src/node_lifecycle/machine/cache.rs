@@ -1,9 +1,9 @@
-use kube::runtime::watcher::Event as Change;
+use kube::runtime::watcher::Event as WatchEvent;
 
 use super::{
-    event::{Event, What},
-    node_record::Record,
-    pods::Sentence,
+    event::{Event, EventKind},
+    node_record::NodeRecord,
+    pods::MarkingRule,
     state::Machine,
 };
 use crate::{
@@ -15,12 +15,12 @@ use crate::{
 };
 
 impl Machine {
-    pub(crate) fn observe_node(&mut self, change: Change<Node>, now: Now) {
+    pub(crate) fn observe_node(&mut self, change: WatchEvent<Node>, now: Now) {
         match change {
-            Change::Apply(node) | Change::InitApply(node) => self.store(node, now),
-            Change::Delete(node) => self.forget(&node.metadata.name),
-            Change::Init => self.nodes.values_mut().for_each(|record| record.listed = false),
-            Change::InitDone => {
+            WatchEvent::Apply(node) | WatchEvent::InitApply(node) => self.store(node, now),
+            WatchEvent::Delete(node) => self.forget(&node.metadata.name),
+            WatchEvent::Init => self.nodes.values_mut().for_each(|record| record.listed = false),
+            WatchEvent::InitDone => {
                 let gone = self.nodes.iter().filter(|(_, record)| !record.listed);
                 for name in gone.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
                     self.forget(&name);
@@ -29,36 +29,36 @@ impl Machine {
         }
     }
 
-    pub(crate) fn observe_lease(&mut self, change: Change<Lease>, now: Instant) {
+    pub(crate) fn observe_lease(&mut self, change: WatchEvent<Lease>, now: Instant) {
         match change {
-            Change::Apply(lease) | Change::InitApply(lease) => {
-                self.regain_contact(now);
+            WatchEvent::Apply(lease) | WatchEvent::InitApply(lease) => {
+                self.note_apiserver_reachable(now);
                 let renewed = lease.renewed();
                 if let Some(record) = self.nodes.get_mut(&*lease.metadata.name) {
                     record.observe_lease(renewed, now);
                 }
                 self.leases.insert(lease.metadata.name, renewed);
             }
-            Change::Delete(lease) => drop(self.leases.remove(&lease.metadata.name)),
-            Change::Init => self.leases.clear(),
-            Change::InitDone => {}
+            WatchEvent::Delete(lease) => drop(self.leases.remove(&lease.metadata.name)),
+            WatchEvent::Init => self.leases.clear(),
+            WatchEvent::InitDone => {}
         }
     }
 
-    pub(crate) fn observe_pod(&mut self, change: Change<Pod>) {
+    pub(crate) fn observe_pod(&mut self, change: WatchEvent<Pod>) {
         match change {
-            Change::Apply(pod) | Change::InitApply(pod) => {
+            WatchEvent::Apply(pod) | WatchEvent::InitApply(pod) => {
                 let Some(record) = self.nodes.get(&*pod.spec.node_name) else {
-                    return self.pods.apply(pod, Sentence::default());
+                    return self.pods.apply(pod, MarkingRule::default());
                 };
-                self.pods.apply(pod, record.sentence(&self.config));
+                self.pods.apply(pod, record.marking_rule(&self.config));
                 if record.is_down(&self.config) {
                     self.schedule(&record.node.metadata.name.clone());
                 }
             }
-            Change::Delete(pod) => self.pods.delete(&pod),
-            Change::Init => self.pods.begin_list(),
-            Change::InitDone => self.pods.end_list(),
+            WatchEvent::Delete(pod) => self.pods.delete(&pod),
+            WatchEvent::Init => self.pods.begin_list(),
+            WatchEvent::InitDone => self.pods.end_list(),
         }
     }
 
@@ -71,13 +71,13 @@ impl Machine {
             Some(record) if record.listed && record.node.version() >= node.version() => return,
             Some(record) if record.node.metadata.uid == node.metadata.uid => {
                 record.listed = true;
-                if let Some(turn) = record.update(node, lease, &self.config, now.instant) {
-                    self.follow(&name, turn);
+                if let Some(transition) = record.update(node, lease, &self.config, now.instant) {
+                    self.apply_transition(&name, transition);
                 }
             }
             _ => {
                 self.forget(&name);
-                self.nodes.insert(name.clone(), Record::new(node, lease, &self.config, now));
+                self.nodes.insert(name.clone(), NodeRecord::new(node, lease, &self.config, now));
             }
         }
         self.schedule(&name);
@@ -85,9 +85,9 @@ impl Machine {
 
     fn forget(&mut self, name: &str) {
         let Some(record) = self.nodes.remove(name) else { return };
-        self.pods.reprieve(name);
+        self.pods.cancel_marking(name);
         if record.is_registered() && !self.config.pods_only {
-            self.departures.push(Event::about(&record.node, What::Removing));
+            self.removal_events.push(Event::for_node(&record.node, EventKind::Removing));
         }
     }
 }

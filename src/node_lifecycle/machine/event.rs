@@ -2,13 +2,13 @@ use crate::node_lifecycle::objects::{Node, PodMeta};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Event {
-    pub(crate) what: What,
+    pub(crate) kind: EventKind,
     pub(crate) name: Box<str>,
     pub(crate) uid: Box<str>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum What {
+pub(crate) enum EventKind {
     Registered,
     Removing,
     NodeNotReady,
@@ -16,16 +16,16 @@ pub(crate) enum What {
 }
 
 impl Event {
-    pub(crate) fn about(node: &Node, what: What) -> Self {
-        Self { what, name: (*node.metadata.name).into(), uid: node.metadata.uid.clone() }
+    pub(crate) fn for_node(node: &Node, kind: EventKind) -> Self {
+        Self { kind, name: (*node.metadata.name).into(), uid: node.metadata.uid.clone() }
     }
 
     pub(crate) fn pod_not_ready(pod: &PodMeta) -> Self {
-        let what = What::PodNotReady { namespace: pod.namespace.clone() };
-        Self { what, name: pod.name.clone(), uid: pod.uid.clone() }
+        let kind = EventKind::PodNotReady { namespace: pod.namespace.clone() };
+        Self { kind, name: pod.name.clone(), uid: pod.uid.clone() }
     }
 
     pub(crate) fn namespace(&self) -> &str {
-        if let What::PodNotReady { namespace } = &self.what { namespace } else { "default" }
+        if let EventKind::PodNotReady { namespace } = &self.kind { namespace } else { "default" }
     }
 }

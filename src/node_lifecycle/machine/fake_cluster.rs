@@ -8,19 +8,19 @@ use std::{
 };
 
 use k8s_openapi::jiff::Timestamp;
-use kube::runtime::watcher::Event as Change;
+use kube::runtime::watcher::Event as WatchEvent;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{
-    event::What,
-    report::{Report, Summary},
+    event::EventKind,
+    report::{PassSummary, Report},
     request::{Call, Failure, Reply, Request},
     state::Machine,
 };
 use crate::{
     node_lifecycle::{
-        config::{Config, Source},
+        config::{Config, LivenessSource},
         now::Now,
         objects::Time,
     },
@@ -32,7 +32,7 @@ pub(super) const GRACE: u64 = 50;
 pub(super) const STARTUP_GRACE: u64 = 60;
 pub(super) const SOURCE_LABEL: &str = "writegate.io/liveness-source";
 
-pub(super) fn config(source: Source) -> Config {
+pub(super) fn config(source: LivenessSource) -> Config {
     Config {
         monitor_period: Duration::from_secs(PERIOD),
         grace_period: Duration::from_secs(GRACE),
@@ -49,36 +49,36 @@ pub(super) fn config(source: Source) -> Config {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Store {
+pub(super) enum Resource {
     Nodes,
     Pods,
     Leases,
 }
 
-pub(super) struct World {
+pub(super) struct FakeCluster {
     pub(super) machine: Machine,
     pub(super) seconds: u64,
     /// The nodes whose kubelets renew their Leases as time passes.
     pub(super) renewing: Vec<String>,
-    /// Watches that [`Self::settle`] leaves alone.
-    pub(super) stalled: Vec<Store>,
+    /// Watches that [`Self::run_until_idle`] leaves alone.
+    pub(super) stalled: Vec<Resource>,
     pub(super) unsent: VecDeque<Call>,
-    pub(super) events: Vec<(What, Box<str>)>,
-    pub(super) summary: Option<Summary>,
+    pub(super) events: Vec<(EventKind, Box<str>)>,
+    pub(super) summary: Option<PassSummary>,
     pub(super) requests: usize,
     pub(super) node_writes: usize,
     /// The nodes that got a NoExecute taint when they had none.
     pub(super) evictions: Vec<String>,
-    pub(super) objects: BTreeMap<(Store, String), Value>,
+    pub(super) objects: BTreeMap<(Resource, String), Value>,
     version: u64,
     watches: [VecDeque<Value>; 3],
     replies: VecDeque<(Call, Result<Reply, Failure>)>,
-    witness: Witness,
+    truth: GroundTruth,
 }
 
 /// The truth that the machine's requests are checked against.
 #[derive(Default)]
-struct Witness {
+struct GroundTruth {
     resumed: u64,
     last_alive: BTreeMap<String, u64>,
     /// How long a node had been silent at the latest live read of its Lease.
@@ -87,9 +87,9 @@ struct Witness {
     readiness: BTreeMap<String, String>,
 }
 
-impl World {
+impl FakeCluster {
     pub(super) fn new(config: Config) -> Self {
-        let mut world = Self {
+        let mut cluster = Self {
             machine: Machine::new(config),
             seconds: 0,
             renewing: Vec::new(),
@@ -104,10 +104,10 @@ impl World {
             version: 0,
             watches: Default::default(),
             replies: VecDeque::new(),
-            witness: Witness::default(),
+            truth: GroundTruth::default(),
         };
-        world.resume();
-        world
+        cluster.resume();
+        cluster
     }
 
     /// A Ready node with a renewing kubelet and two Ready pods, in the zone of its first letter.
@@ -118,27 +118,27 @@ impl World {
             "spec": {"taints": [{"key": "foreign", "effect": "NoSchedule", "future": 1}]},
             "status": {"conditions": [{"type": "Foreign"}, {"type": "Ready", "future": 1}]},
         });
-        self.change(Store::Nodes, name, |object| *object = node);
-        self.post(name, "True");
+        self.change(Resource::Nodes, name, |object| *object = node);
+        self.post_status(name, "True");
         self.renewing.push(name.to_owned());
     }
 
     /// The kubelet posts its status, and with True that of its pods.
-    pub(super) fn post(&mut self, name: &str, status: &str) {
-        self.witness.last_alive.insert(name.to_owned(), self.seconds);
-        let beat = Timestamp::from_second(self.version as i64).unwrap();
+    pub(super) fn post_status(&mut self, name: &str, status: &str) {
+        self.truth.last_alive.insert(name.to_owned(), self.seconds);
+        let heartbeat = Timestamp::from_second(self.version as i64).unwrap();
         self.set_ready(
             name,
-            json!({"status": status, "reason": "Kubelet", "lastHeartbeatTime": beat}),
+            json!({"status": status, "reason": "Kubelet", "lastHeartbeatTime": heartbeat}),
         );
         for pod in pods_of(name).into_iter().filter(|_| status == "True") {
             let conditions = json!([{"type": "Ready", "status": "True"}]);
             let body = json!({"spec": {"nodeName": name}, "status": {"conditions": conditions}});
-            self.change(Store::Pods, &pod, |object| json_patch::merge(object, &body));
+            self.change(Resource::Pods, &pod, |object| json_patch::merge(object, &body));
         }
     }
 
-    pub(super) fn detect(&mut self, name: &str) {
+    pub(super) fn detector_marks_unknown(&mut self, name: &str) {
         self.set_ready(name, json!({"status": "Unknown", "reason": "Detected"}));
     }
 
@@ -148,29 +148,34 @@ impl World {
         }
         let ready =
             |node: &mut Value| json_patch::merge(&mut node["status"]["conditions"][1], &changes);
-        self.change(Store::Nodes, name, ready);
+        self.change(Resource::Nodes, name, ready);
     }
 
     pub(super) fn label(&mut self, name: &str, key: &str, value: &str) {
-        self.change(Store::Nodes, name, |node| node["metadata"]["labels"][key] = json!(value));
+        self.change(Resource::Nodes, name, |node| node["metadata"]["labels"][key] = json!(value));
     }
 
-    pub(super) fn change(&mut self, store: Store, name: &str, change: impl FnOnce(&mut Value)) {
-        let object = self.objects.entry((store, name.to_owned())).or_insert_with(|| json!({}));
+    pub(super) fn change(
+        &mut self,
+        resource: Resource,
+        name: &str,
+        change: impl FnOnce(&mut Value),
+    ) {
+        let object = self.objects.entry((resource, name.to_owned())).or_insert_with(|| json!({}));
         change(object);
         self.version += 1;
         let version = self.version.to_string();
         let meta = json!({"namespace": "n", "name": name, "uid": name, "resourceVersion": version});
         json_patch::merge(&mut object["metadata"], &meta);
-        self.watches[store as usize].push_back(object.clone());
+        self.watches[resource as usize].push_back(object.clone());
     }
 
-    pub(super) fn get(&self, store: Store, name: &str) -> &Value {
-        self.objects.get(&(store, name.to_owned())).unwrap_or(&Value::Null)
+    pub(super) fn get(&self, resource: Resource, name: &str) -> &Value {
+        self.objects.get(&(resource, name.to_owned())).unwrap_or(&Value::Null)
     }
 
     pub(super) fn readiness(&self, name: &str) -> &str {
-        let conditions = self.get(Store::Nodes, name)["status"]["conditions"].as_array();
+        let conditions = self.get(Resource::Nodes, name)["status"]["conditions"].as_array();
         let ready = conditions.into_iter().flatten().find(|found| found["type"] == "Ready");
         ready.and_then(|ready| ready["status"].as_str()).unwrap_or_default()
     }
@@ -178,19 +183,19 @@ impl World {
     /// The keys of our taints with that effect, without their prefix.
     pub(super) fn taints(&self, name: &str, effect: &str) -> Vec<&str> {
         let taints =
-            self.get(Store::Nodes, name)["spec"]["taints"].as_array().into_iter().flatten();
+            self.get(Resource::Nodes, name)["spec"]["taints"].as_array().into_iter().flatten();
         let keys = taints.filter(|taint| taint["effect"] == effect).map(|taint| &taint["key"]);
         keys.filter_map(|key| key.as_str()?.strip_prefix("node.kubernetes.io/")).collect()
     }
 
-    pub(super) fn marked(&self, name: &str) -> usize {
+    pub(super) fn marked_pods(&self, name: &str) -> usize {
         let status =
-            |pod: &String| &self.get(Store::Pods, pod)["status"]["conditions"][0]["status"];
+            |pod: &String| &self.get(Resource::Pods, pod)["status"]["conditions"][0]["status"];
         pods_of(name).iter().filter(|pod| status(pod) == "False").count()
     }
 
-    pub(super) fn count(&self, what: &What) -> usize {
-        self.events.iter().filter(|(recorded, _)| recorded == what).count()
+    pub(super) fn event_count(&self, kind: &EventKind) -> usize {
+        self.events.iter().filter(|(recorded, _)| recorded == kind).count()
     }
 
     /// Requests in flight are abandoned.
@@ -201,34 +206,36 @@ impl World {
     }
 
     pub(super) fn resume(&mut self) {
-        self.witness.resumed = self.seconds;
+        self.truth.resumed = self.seconds;
         self.machine.resume(self.now().instant);
     }
 
     pub(super) fn restart(&mut self) {
         self.pause();
         self.machine = Machine::new(self.machine.config.clone());
-        [Store::Leases, Store::Pods, Store::Nodes].into_iter().for_each(|store| self.relist(store));
+        [Resource::Leases, Resource::Pods, Resource::Nodes]
+            .into_iter()
+            .for_each(|resource| self.relist(resource));
         self.resume();
     }
 
     /// Skips the events that a watch has not delivered, and lists instead.
-    pub(super) fn relist(&mut self, store: Store) {
-        self.watches[store as usize].clear();
-        self.observe(store, Change::Init);
-        let listed = self.objects.iter().filter(|((from, _), _)| *from == store);
+    pub(super) fn relist(&mut self, resource: Resource) {
+        self.watches[resource as usize].clear();
+        self.observe(resource, WatchEvent::Init);
+        let listed = self.objects.iter().filter(|((from, _), _)| *from == resource);
         for object in listed.map(|(_, object)| object.clone()).collect::<Vec<_>>() {
-            self.observe(store, Change::InitApply(object));
+            self.observe(resource, WatchEvent::InitApply(object));
         }
-        self.observe(store, Change::InitDone);
+        self.observe(resource, WatchEvent::InitDone);
     }
 
     /// Lets time pass, with everything happening promptly.
     pub(super) fn run(&mut self, seconds: u64) {
-        self.settle();
+        self.run_until_idle();
         for _ in 0..seconds {
             self.advance(1);
-            self.settle();
+            self.run_until_idle();
         }
     }
 
@@ -237,12 +244,12 @@ impl World {
         self.seconds += seconds;
         for name in self.renewing.clone() {
             let spec = json!({"renewTime": self.time()});
-            self.witness.last_alive.insert(name.clone(), self.seconds);
-            self.change(Store::Leases, &name, |lease| lease["spec"] = spec);
+            self.truth.last_alive.insert(name.clone(), self.seconds);
+            self.change(Resource::Leases, &name, |lease| lease["spec"] = spec);
         }
     }
 
-    pub(super) fn settle(&mut self) {
+    pub(super) fn run_until_idle(&mut self) {
         for _ in 0..10_000 {
             self.deliver_all();
             self.work();
@@ -275,22 +282,22 @@ impl World {
     }
 
     fn deliver_all(&mut self) {
-        for store in [Store::Nodes, Store::Pods, Store::Leases] {
-            while !self.stalled.contains(&store) && self.deliver(store) {}
+        for resource in [Resource::Nodes, Resource::Pods, Resource::Leases] {
+            while !self.stalled.contains(&resource) && self.deliver(resource) {}
         }
     }
 
-    pub(super) fn deliver(&mut self, store: Store) -> bool {
-        let object = self.watches[store as usize].pop_front();
-        object.map(|object| self.observe(store, Change::Apply(object))).is_some()
+    pub(super) fn deliver(&mut self, resource: Resource) -> bool {
+        let object = self.watches[resource as usize].pop_front();
+        object.map(|object| self.observe(resource, WatchEvent::Apply(object))).is_some()
     }
 
-    fn observe(&mut self, store: Store, change: Change<Value>) {
+    fn observe(&mut self, resource: Resource, change: WatchEvent<Value>) {
         let now = self.now();
-        match store {
-            Store::Nodes => self.machine.observe_node(typed(change), now),
-            Store::Pods => self.machine.observe_pod(typed(change)),
-            Store::Leases => self.machine.observe_lease(typed(change), now.instant),
+        match resource {
+            Resource::Nodes => self.machine.observe_node(typed(change), now),
+            Resource::Pods => self.machine.observe_pod(typed(change)),
+            Resource::Leases => self.machine.observe_lease(typed(change), now.instant),
         }
     }
 
@@ -303,9 +310,9 @@ impl World {
         }
         for report in self.machine.reports() {
             match report {
-                Report::Event(event) => self.events.push((event.what, event.name)),
+                Report::Event(event) => self.events.push((event.kind, event.name)),
                 Report::Pass(summary) => self.summary = Some(summary),
-                Report::Eviction(_) | Report::Judged(_) => {}
+                Report::Eviction(_) | Report::NodeChecked(_) => {}
             }
         }
     }
@@ -328,28 +335,28 @@ impl World {
     }
 
     fn execute(&mut self, Call { node: name, request }: &Call) -> Result<Reply, Failure> {
-        let mut node = self.get(Store::Nodes, name).clone();
+        let mut node = self.get(Resource::Nodes, name).clone();
         let readiness = self.readiness(name).to_owned();
         match request {
             Request::GetLease => {
-                let alive = self.witness.last_alive.get(&**name).copied().unwrap_or_default();
-                self.witness.silence.insert(name.to_string(), self.seconds - alive);
-                let lease = serde_json::from_value(self.get(Store::Leases, name).clone());
+                let alive = self.truth.last_alive.get(&**name).copied().unwrap_or_default();
+                self.truth.silence.insert(name.to_string(), self.seconds - alive);
+                let lease = serde_json::from_value(self.get(Resource::Leases, name).clone());
                 return lease.map(Reply::Lease).map_err(|_| Failure::NotFound);
             }
-            Request::GetNode => drop(self.witness.readiness.insert(name.to_string(), readiness)),
+            Request::GetNode => drop(self.truth.readiness.insert(name.to_string(), readiness)),
             Request::PatchPodStatus(pod, patch) => {
-                let read = self.witness.readiness.remove(&**name);
+                let read = self.truth.readiness.remove(&**name);
                 assert!(read.is_some_and(|status| status != "True"), "{name} was not read as down");
-                let mut object = self.get(Store::Pods, &pod.name).clone();
+                let mut object = self.get(Resource::Pods, &pod.name).clone();
                 json_patch::merge(&mut object, patch);
-                return self.commit(Store::Pods, &pod.name, object).map(|()| Reply::Pod);
+                return self.commit(Resource::Pods, &pod.name, object).map(|()| Reply::Pod);
             }
             Request::PatchNode(patch) => {
                 json_patch::merge(&mut node, patch);
-                let evicting = |world: &Self| !world.taints(name, "NoExecute").is_empty();
+                let evicting = |cluster: &Self| !cluster.taints(name, "NoExecute").is_empty();
                 let before = evicting(self);
-                self.commit(Store::Nodes, name, node)?;
+                self.commit(Resource::Nodes, name, node)?;
                 assert!(readiness != "True" || !evicting(self), "{name} is Ready, and evicted");
                 if evicting(self) && !before {
                     self.evictions.push(name.to_string());
@@ -361,25 +368,25 @@ impl World {
                 let default = json!(self.machine.config.source.name());
                 let source =
                     node["metadata"]["labels"].get(SOURCE_LABEL).unwrap_or(&default).clone();
-                self.commit(Store::Nodes, name, node)?;
+                self.commit(Resource::Nodes, name, node)?;
                 if !readiness.is_empty() {
                     assert_eq!(source, "kubelet", "a verdict on {name}");
-                    let silence = self.witness.silence.remove(&**name).unwrap_or_default();
+                    let silence = self.truth.silence.remove(&**name).unwrap_or_default();
                     assert!(silence > GRACE, "{name} was condemned after {silence} s of silence");
-                    assert!(self.seconds - self.witness.resumed > GRACE, "no fresh grace period");
+                    assert!(self.seconds - self.truth.resumed > GRACE, "no fresh grace period");
                 }
             }
         }
-        Ok(Reply::Node(serde_json::from_value(self.get(Store::Nodes, name).clone()).unwrap()))
+        Ok(Reply::Node(serde_json::from_value(self.get(Resource::Nodes, name).clone()).unwrap()))
     }
 
-    fn commit(&mut self, store: Store, name: &str, patched: Value) -> Result<(), Failure> {
+    fn commit(&mut self, resource: Resource, name: &str, patched: Value) -> Result<(), Failure> {
         let version = |object: &Value| object["metadata"]["resourceVersion"].clone();
-        if version(&patched) != version(self.get(store, name)) {
+        if version(&patched) != version(self.get(resource, name)) {
             return Err(Failure::Conflict);
         }
-        self.node_writes += usize::from(store == Store::Nodes);
-        self.change(store, name, |object| *object = patched);
+        self.node_writes += usize::from(resource == Resource::Nodes);
+        self.change(resource, name, |object| *object = patched);
         Ok(())
     }
 
@@ -397,13 +404,13 @@ fn pods_of(node: &str) -> [String; 2] {
     [1, 2].map(|number| format!("{node}-{number}"))
 }
 
-fn typed<T: DeserializeOwned>(change: Change<Value>) -> Change<T> {
+fn typed<T: DeserializeOwned>(change: WatchEvent<Value>) -> WatchEvent<T> {
     let parse = |object| serde_json::from_value(object).unwrap();
     match change {
-        Change::Apply(object) => Change::Apply(parse(object)),
-        Change::Delete(object) => Change::Delete(parse(object)),
-        Change::InitApply(object) => Change::InitApply(parse(object)),
-        Change::Init => Change::Init,
-        Change::InitDone => Change::InitDone,
+        WatchEvent::Apply(object) => WatchEvent::Apply(parse(object)),
+        WatchEvent::Delete(object) => WatchEvent::Delete(parse(object)),
+        WatchEvent::InitApply(object) => WatchEvent::InitApply(parse(object)),
+        WatchEvent::Init => WatchEvent::Init,
+        WatchEvent::InitDone => WatchEvent::InitDone,
     }
 }

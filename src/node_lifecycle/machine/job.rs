@@ -7,16 +7,16 @@ use crate::{
 #[derive(Debug)]
 pub(super) enum Job {
     /// A stalled watch looks just like a dead kubelet, so the Lease is read live.
-    CheckLease(Trial),
-    WriteVerdict(Trial),
+    CheckLease(HealthCheck),
+    MarkUnknown(HealthCheck),
     /// The node changed under the verdict.
-    RereadSuspect(Trial),
-    Tidy {
+    RereadExpiredNode(HealthCheck),
+    PatchTaintsAndLabels {
         version: Version,
         evicts: bool,
     },
     /// The node changed under the taints.
-    Reread {
+    RereadAfterConflict {
         version: Version,
     },
     /// The node is read live before each pod, in case it has recovered.
@@ -25,7 +25,7 @@ pub(super) enum Job {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Trial {
+pub(super) struct HealthCheck {
     pub(super) began: Instant,
     pub(super) tries: u8,
 }

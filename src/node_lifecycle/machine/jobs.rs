@@ -7,16 +7,16 @@ use tracing::info;
 
 use super::{
     event::Event,
-    job::{Job, Trial},
+    job::{HealthCheck, Job},
     patches,
     report::Report,
     request::{Call, Failure, Reply, Request},
     state::{Machine, Phase},
-    taints::{self, Eviction},
+    taints::{self, NoExecuteAction},
 };
 use crate::{
     node_lifecycle::{
-        config::Source,
+        config::LivenessSource,
         now::Now,
         objects::{Name, Time},
     },
@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// How often one pass writes a verdict on a node that keeps changing under it.
-const VERDICT_TRIES: u8 = 5;
+const MARK_UNKNOWN_TRIES: u8 = 5;
 
 type Step = Option<(Job, Request)>;
 
@@ -52,7 +52,7 @@ impl Machine {
         now: Now,
     ) -> Option<Call> {
         let job = self.jobs.remove(&name)?;
-        let outcome = outcome.and_then(|reply| self.absorb(&name, reply, now));
+        let outcome = outcome.and_then(|reply| self.cache_reply(&name, reply, now));
         let step = self.next_step(&name, job, outcome, now);
         if step.is_none() {
             self.schedule(&name);
@@ -67,20 +67,21 @@ impl Machine {
     }
 
     fn first_step(&mut self, name: &Name, now: Now) -> Step {
-        if self.is_suspect(name) {
-            let step = self.open_trial(name, Trial { began: now.instant, tries: 1 }, now);
+        if self.awaits_check(name) {
+            let step = self.begin_check(name, HealthCheck { began: now.instant, tries: 1 }, now);
             if step.is_some() {
                 return step;
             }
-            self.dismiss(name, now.instant);
+            self.remove_from_pass(name, now.instant);
         }
         let record = self.nodes.get(name)?;
-        if record.needs_tidying(&self.config) {
+        if record.needs_patch(&self.config) {
             let node = &record.node;
-            let evicts = record.eviction == Eviction::Granted && taints::awaits_eviction(node);
-            let patch = patches::tidy(node, record.eviction, Time(now.wall));
+            let evicts =
+                record.no_execute_action == NoExecuteAction::Add && taints::lacks_no_execute(node);
+            let patch = patches::taints_and_labels(node, record.no_execute_action, Time(now.wall));
             return Some((
-                Job::Tidy { version: node.version(), evicts },
+                Job::PatchTaintsAndLabels { version: node.version(), evicts },
                 Request::PatchNode(patch),
             ));
         }
@@ -91,49 +92,50 @@ impl Machine {
     fn next_step(&mut self, name: &Name, job: Job, outcome: Result<(), Failure>, now: Now) -> Step {
         use Failure::{Conflict, GateClosed, NotFound, Unanswered};
         match (job, outcome) {
-            (Job::CheckLease(trial), Ok(()) | Err(NotFound)) => {
-                self.regain_contact(now.instant);
-                self.verdict(name, trial, now).or_else(|| self.close_trial(name, trial, now))
+            (Job::CheckLease(check), Ok(()) | Err(NotFound)) => {
+                self.note_apiserver_reachable(now.instant);
+                self.mark_unknown(name, check, now).or_else(|| self.end_check(name, check, now))
             }
-            (Job::CheckLease(trial), Err(Unanswered)) => {
-                self.out_of_contact = true;
-                if let Phase::Judging { suspects, .. } = &mut self.phase {
-                    suspects.clear();
+            (Job::CheckLease(check), Err(Unanswered)) => {
+                self.apiserver_unreachable = true;
+                if let Phase::Checking { expired, .. } = &mut self.phase {
+                    expired.clear();
                 }
-                self.close_trial(name, trial, now)
+                self.end_check(name, check, now)
             }
-            (Job::WriteVerdict(trial), Err(Conflict)) if trial.tries < VERDICT_TRIES => {
-                let trial = Trial { tries: trial.tries + 1, ..trial };
-                Some((Job::RereadSuspect(trial), Request::GetNode))
+            (Job::MarkUnknown(check), Err(Conflict)) if check.tries < MARK_UNKNOWN_TRIES => {
+                let check = HealthCheck { tries: check.tries + 1, ..check };
+                Some((Job::RereadExpiredNode(check), Request::GetNode))
             }
-            (Job::RereadSuspect(trial), Ok(())) => {
-                self.open_trial(name, trial, now).or_else(|| self.close_trial(name, trial, now))
+            (Job::RereadExpiredNode(check), Ok(())) => {
+                self.begin_check(name, check, now).or_else(|| self.end_check(name, check, now))
             }
-            (Job::CheckLease(trial) | Job::WriteVerdict(trial) | Job::RereadSuspect(trial), _) => {
-                self.close_trial(name, trial, now)
-            }
+            (
+                Job::CheckLease(check) | Job::MarkUnknown(check) | Job::RereadExpiredNode(check),
+                _,
+            ) => self.end_check(name, check, now),
 
-            (Job::Tidy { version, .. }, Err(Conflict)) => {
-                Some((Job::Reread { version }, Request::GetNode))
+            (Job::PatchTaintsAndLabels { version, .. }, Err(Conflict)) => {
+                Some((Job::RereadAfterConflict { version }, Request::GetNode))
             }
-            (Job::Tidy { version, evicts }, outcome) => {
+            (Job::PatchTaintsAndLabels { version, evicts }, outcome) => {
                 let record = self.nodes.get_mut(name)?;
                 if evicts && outcome.is_ok() {
                     info!(node = &**name, "tainted a node NoExecute");
                     self.reports.push(Report::Eviction(record.zone.clone()));
                 }
                 // A webhook may accept a patch and undo it; that must not make us spin.
-                record.postponed = outcome.is_err() || record.node.version() == version;
-                if evicts && record.eviction == Eviction::Granted {
-                    record.eviction = Eviction::Unchanged;
+                record.patch_postponed = outcome.is_err() || record.node.version() == version;
+                if evicts && record.no_execute_action == NoExecuteAction::Add {
+                    record.no_execute_action = NoExecuteAction::Keep;
                 }
                 None
             }
-            (Job::Reread { version }, _) => {
+            (Job::RereadAfterConflict { version }, _) => {
                 let record = self.nodes.get_mut(name)?;
-                record.postponed = record.node.version() == version;
-                if record.postponed && record.eviction == Eviction::Granted {
-                    record.eviction = Eviction::Unchanged;
+                record.patch_postponed = record.node.version() == version;
+                if record.patch_postponed && record.no_execute_action == NoExecuteAction::Add {
+                    record.no_execute_action = NoExecuteAction::Keep;
                 }
                 None
             }
@@ -159,7 +161,7 @@ impl Machine {
     }
 
     /// Brings the cache up to a reply. Which nodes exist is left to the watch.
-    fn absorb(&mut self, name: &Name, reply: Reply, now: Now) -> Result<(), Failure> {
+    fn cache_reply(&mut self, name: &Name, reply: Reply, now: Now) -> Result<(), Failure> {
         match (reply, self.nodes.get_mut(name)) {
             (Reply::Pod, _) => {}
             (Reply::Lease(lease), Some(record)) => {
@@ -173,32 +175,32 @@ impl Machine {
         Ok(())
     }
 
-    fn open_trial(&mut self, name: &Name, trial: Trial, now: Now) -> Step {
+    fn begin_check(&mut self, name: &Name, check: HealthCheck, now: Now) -> Step {
         let record = self.nodes.get(name).filter(|r| r.has_expired(&self.config, now.instant))?;
         match record.source {
-            Source::Kubelet => Some((Job::CheckLease(trial), Request::GetLease)),
-            Source::External => self.verdict(name, trial, now),
+            LivenessSource::Kubelet => Some((Job::CheckLease(check), Request::GetLease)),
+            LivenessSource::External => self.mark_unknown(name, check, now),
         }
     }
 
-    fn verdict(&mut self, name: &Name, trial: Trial, now: Now) -> Step {
+    fn mark_unknown(&mut self, name: &Name, check: HealthCheck, now: Now) -> Step {
         let record =
             self.nodes.get_mut(name).filter(|r| r.has_expired(&self.config, now.instant))?;
-        record.claimed = true;
-        let patch = patches::verdict(&record.node, Time(now.wall));
-        Some((Job::WriteVerdict(trial), Request::PatchNodeStatus(patch)))
+        record.sent_unknown = true;
+        let patch = patches::mark_unknown(&record.node, Time(now.wall));
+        Some((Job::MarkUnknown(check), Request::PatchNodeStatus(patch)))
     }
 
-    fn close_trial(&mut self, name: &Name, trial: Trial, now: Now) -> Step {
-        self.reports.push(Report::Judged(now.instant - trial.began));
-        self.dismiss(name, now.instant);
+    fn end_check(&mut self, name: &Name, check: HealthCheck, now: Now) -> Step {
+        self.reports.push(Report::NodeChecked(now.instant - check.began));
+        self.remove_from_pass(name, now.instant);
         None
     }
 
-    fn dismiss(&mut self, name: &Name, now: Instant) {
-        if let Phase::Judging { suspects, .. } = &mut self.phase {
-            suspects.remove(name);
+    fn remove_from_pass(&mut self, name: &Name, now: Instant) {
+        if let Phase::Checking { expired, .. } = &mut self.phase {
+            expired.remove(name);
         }
-        self.end_pass_if_judged(now);
+        self.end_pass_if_checked(now);
     }
 }

@@ -1,16 +1,16 @@
-//! What we know of one node: when it last showed life, and how its Ready condition has moved.
+//! EventKind we know of one node: when it last showed life, and how its Ready condition has moved.
 
 use std::time::Duration;
 
 use tracing::warn;
 
 use super::{
-    pods::Sentence,
-    taints::{self, Eviction},
+    pods::MarkingRule,
+    taints::{self, NoExecuteAction},
 };
 use crate::{
     node_lifecycle::{
-        config::{Config, Source},
+        config::{Config, LivenessSource},
         now::Now,
         objects::{Condition, Name, Node, Reason, Status, Time, Version},
     },
@@ -21,19 +21,19 @@ use crate::{
 const STALE_AFTER_REPORTS: u32 = 3;
 
 #[derive(Debug)]
-pub(super) struct Record {
+pub(super) struct NodeRecord {
     pub(super) node: Node,
     pub(super) zone: Name,
-    pub(super) source: Source,
-    pub(super) eviction: Eviction,
+    pub(super) source: LivenessSource,
+    pub(super) no_execute_action: NoExecuteAction,
     /// Seen since the latest list began.
     pub(super) listed: bool,
     /// Writing its taints and labels failed, and waits for the next pass.
-    pub(super) postponed: bool,
+    pub(super) patch_postponed: bool,
     /// We sent a verdict. It is ours when it shows up, even if the reply never came.
-    pub(super) claimed: bool,
+    pub(super) sent_unknown: bool,
     /// The node's version when its pods fell due, until it recovers.
-    pub(super) condemned_at: Option<Version>,
+    pub(super) down_since: Option<Version>,
     last_seen: Instant,
     /// The age at `last_seen` of a node that has never shown life.
     silent_before: Option<Duration>,
@@ -41,46 +41,47 @@ pub(super) struct Record {
     lease: Option<Time>,
     ready_written: Instant,
     /// None until a pass has seen the node.
-    memory: Option<Memory>,
+    history: Option<ReadyHistory>,
 }
 
 #[derive(Debug)]
-struct Memory {
+struct ReadyHistory {
     /// Ready at the previous pass.
     previous: Option<Condition>,
     /// Ready as the kubelet or we last wrote it, which is all that `kubelet` mode heeds.
     reported: Option<Status>,
 }
 
-/// What a change of Ready means for the node's pods.
+/// EventKind a change of Ready means for the node's pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Turn {
+pub(super) enum ReadyTransition {
     /// The node has failed: record an event and mark them.
     Failed,
     /// It is down, but we did not see it fall: only mark them.
-    FoundDown,
+    AlreadyDown,
     /// Stop marking them.
     Recovered,
 }
 
-impl Record {
+impl NodeRecord {
     pub(super) fn new(node: Node, lease: Option<Time>, config: &Config, now: Now) -> Self {
         let source = source_of(&node, config);
-        let alive = node.ready().is_some() || (source == Source::Kubelet && lease.is_some());
+        let alive =
+            node.ready().is_some() || (source == LivenessSource::Kubelet && lease.is_some());
         let age = |Time(created)| now.wall.duration_since(created).try_into().ok();
         Self {
             zone: node.metadata.labels.zone(),
             source,
-            eviction: Eviction::Unchanged,
+            no_execute_action: NoExecuteAction::Keep,
             listed: true,
-            postponed: false,
-            claimed: false,
-            condemned_at: None,
+            patch_postponed: false,
+            sent_unknown: false,
+            down_since: None,
             last_seen: now.instant,
             silent_before: node.metadata.creation_timestamp.filter(|_| !alive).and_then(age),
             lease,
             ready_written: now.instant,
-            memory: None,
+            history: None,
             node,
         }
     }
@@ -92,47 +93,47 @@ impl Record {
         lease: Option<Time>,
         config: &Config,
         now: Instant,
-    ) -> Option<Turn> {
+    ) -> Option<ReadyTransition> {
         let old = std::mem::replace(&mut self.node, node);
         let labels = &self.node.metadata.labels;
         self.zone = labels.zone();
         if labels.liveness_source != old.metadata.labels.liveness_source {
             self.source = source_of(&self.node, config);
-            self.show_life(now);
+            self.restart_grace_period(now);
         }
 
         let (before, ready) = (old.ready(), self.node.ready());
         // The startup grace period then applies, and the last report may be minutes old.
-        if self.source == Source::External && before.is_some() && ready.is_none() {
-            self.show_life(now);
+        if self.source == LivenessSource::External && before.is_some() && ready.is_none() {
+            self.restart_grace_period(now);
             return None;
         }
         let ready = ready.filter(|&ready| Some(ready) != before)?;
         self.ready_written = now;
-        let ours = std::mem::take(&mut self.claimed)
+        let ours = std::mem::take(&mut self.sent_unknown)
             && ready.status == Status::Unknown
             && ready.reason != Reason::Other;
         let heartbeat = before.is_none_or(|b| b.last_heartbeat_time != ready.last_heartbeat_time);
         if heartbeat && !ours {
             self.lease = lease;
-            self.show_life(now);
+            self.restart_grace_period(now);
         }
 
         let was_unknown = before.is_some_and(|before| before.status == Status::Unknown);
         let overturned = heartbeat && was_unknown && ready.status != Status::Unknown;
         let recovered = overturned || !is_down(Some(ready.status), config);
-        let memory = self.memory.as_mut()?;
+        let history = self.history.as_mut()?;
         if heartbeat || ours {
-            memory.reported = Some(ready.status);
+            history.reported = Some(ready.status);
         }
         // A recovery counts at once, so that a new failure before the next pass is seen as one.
         if recovered || ours {
-            memory.previous = Some(ready);
+            history.previous = Some(ready);
         }
         match (self.source, before.map(|before| before.status)) {
-            _ if recovered => Some(Turn::Recovered),
-            (_, Some(Status::True)) if ours => Some(Turn::Failed),
-            (Source::External, _) if ours => Some(Turn::FoundDown),
+            _ if recovered => Some(ReadyTransition::Recovered),
+            (_, Some(Status::True)) if ours => Some(ReadyTransition::Failed),
+            (LivenessSource::External, _) if ours => Some(ReadyTransition::AlreadyDown),
             _ => None,
         }
     }
@@ -140,15 +141,15 @@ impl Record {
     pub(super) fn observe_lease(&mut self, renewed: Time, now: Instant) {
         if Some(renewed) != self.lease {
             self.lease = Some(renewed);
-            if self.source == Source::Kubelet {
-                self.show_life(now);
+            if self.source == LivenessSource::Kubelet {
+                self.restart_grace_period(now);
             }
         }
     }
 
     /// Starts every timer afresh, after a time in which the node could not have been heard.
     pub(super) fn restart_timers(&mut self, now: Instant) {
-        self.show_life(now);
+        self.restart_grace_period(now);
         self.ready_written = now;
     }
 
@@ -157,30 +158,29 @@ impl Record {
     }
 
     pub(super) fn is_registered(&self) -> bool {
-        self.memory.is_some()
+        self.history.is_some()
     }
 
     /// The node's part in a pass: compares Ready with what the previous pass saw.
-    pub(super) fn pass(&mut self, config: &Config) -> Option<Turn> {
+    pub(super) fn pass(&mut self, config: &Config) -> Option<ReadyTransition> {
         let (ready, status) = (self.node.ready(), self.node.readiness());
-        let Some(memory) = &mut self.memory else {
-            self.memory = Some(Memory { previous: ready, reported: status });
+        let Some(history) = &mut self.history else {
+            self.history = Some(ReadyHistory { previous: ready, reported: status });
             if ready.is_none() {
-                self.eviction = Eviction::Lifted;
+                self.no_execute_action = NoExecuteAction::Remove;
             }
-            let down = self.source == Source::External && is_down(status, config);
-            return down.then_some(Turn::FoundDown);
+            let down = self.source == LivenessSource::External && is_down(status, config);
+            return down.then_some(ReadyTransition::AlreadyDown);
         };
-        let previous = std::mem::replace(&mut memory.previous, ready);
+        let previous = std::mem::replace(&mut history.previous, ready);
         let ready = ready.filter(|ready| ready.status == Status::Unknown)?;
         match previous {
-            _ if self.source == Source::Kubelet => None,
-            None => Some(Turn::FoundDown),
-            Some(previous) if previous.status != Status::Unknown => Some(Turn::Failed),
+            _ if self.source == LivenessSource::Kubelet => None,
+            None => Some(ReadyTransition::AlreadyDown),
+            Some(previous) if previous.status != Status::Unknown => Some(ReadyTransition::Failed),
             // A later transition means that it recovered in between, unseen.
-            Some(previous) => {
-                (ready.last_transition_time > previous.last_transition_time).then_some(Turn::Failed)
-            }
+            Some(previous) => (ready.last_transition_time > previous.last_transition_time)
+                .then_some(ReadyTransition::Failed),
         }
     }
 
@@ -189,8 +189,8 @@ impl Record {
         let grace = match (self.node.readiness(), self.source) {
             _ if config.pods_only => return false,
             (None, _) => config.startup_grace_period,
-            (Some(Status::Unknown), _) | (Some(_), Source::External) => return false,
-            (Some(_), Source::Kubelet) => config.grace_period,
+            (Some(Status::Unknown), _) | (Some(_), LivenessSource::External) => return false,
+            (Some(_), LivenessSource::Kubelet) => config.grace_period,
         };
         (now - self.last_seen).saturating_add(self.silent_before.unwrap_or_default()) > grace
     }
@@ -201,28 +201,28 @@ impl Record {
             && now - self.ready_written > config.status_report_frequency * STALE_AFTER_REPORTS
     }
 
-    pub(super) fn sentence(&self, config: &Config) -> Sentence {
-        let remembered = self.memory.as_ref().and_then(|memory| match self.source {
-            Source::Kubelet => memory.reported,
-            Source::External => memory.previous.map(|ready| ready.status),
+    pub(super) fn marking_rule(&self, config: &Config) -> MarkingRule {
+        let remembered = self.history.as_ref().and_then(|history| match self.source {
+            LivenessSource::Kubelet => history.reported,
+            LivenessSource::External => history.previous.map(|ready| ready.status),
         });
-        let newcomers = is_down(remembered, config) && self.is_down(config);
-        Sentence { newcomers, older_than: self.condemned_at }
+        let new_pods = is_down(remembered, config) && self.is_down(config);
+        MarkingRule { new_pods, older_than: self.down_since }
     }
 
     pub(super) fn is_down(&self, config: &Config) -> bool {
         is_down(self.node.readiness(), config)
     }
 
-    pub(super) fn needs_tidying(&self, config: &Config) -> bool {
+    pub(super) fn needs_patch(&self, config: &Config) -> bool {
         let is_tidy = || {
-            taints::are_right(&self.node, self.eviction)
+            taints::are_right(&self.node, self.no_execute_action)
                 && self.node.metadata.labels.corrections().next().is_none()
         };
-        !config.pods_only && !self.postponed && !is_tidy()
+        !config.pods_only && !self.patch_postponed && !is_tidy()
     }
 
-    fn show_life(&mut self, now: Instant) {
+    fn restart_grace_period(&mut self, now: Instant) {
         self.last_seen = now;
         self.silent_before = None;
     }
@@ -237,13 +237,13 @@ fn is_down(status: Option<Status>, config: &Config) -> bool {
     }
 }
 
-fn source_of(node: &Node, config: &Config) -> Source {
+fn source_of(node: &Node, config: &Config) -> LivenessSource {
     let remedy = match node.metadata.labels.liveness_source.as_deref() {
         // The verdicts are then the stock controller's, or a detector's: external either way.
-        _ if config.pods_only => return Source::External,
+        _ if config.pods_only => return LivenessSource::External,
         None => return config.source,
-        Some("kubelet") => return Source::Kubelet,
-        Some("external") if config.external_allowed => return Source::External,
+        Some("kubelet") => return LivenessSource::Kubelet,
+        Some("external") if config.external_allowed => return LivenessSource::External,
         Some("external") => "pass --feature-gates=ExternalNodeLivenessDetection=true",
         Some(_) => "set it to kubelet or external",
     };

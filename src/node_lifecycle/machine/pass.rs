@@ -3,15 +3,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use tracing::warn;
 
 use super::{
-    event::{Event, What},
-    report::{Report, Summary},
+    event::{Event, EventKind},
+    report::{PassSummary, Report},
     state::{Machine, Phase},
-    taints::{self, Eviction},
-    zones::Survey,
+    taints::{self, NoExecuteAction},
+    zones::ZoneNodes,
 };
 use crate::{
     node_lifecycle::{
-        config::Source,
+        config::LivenessSource,
         objects::{Name, Status},
     },
     support::clock::Instant,
@@ -30,11 +30,11 @@ impl Machine {
             self.begin_pass(now);
         }
         while let Some(name) = self.zones.grant(now, |name| {
-            self.nodes.get(name).is_some_and(|record| taints::awaits_eviction(&record.node))
+            self.nodes.get(name).is_some_and(|record| taints::lacks_no_execute(&record.node))
         }) {
             if let Some(record) = self.nodes.get_mut(&name) {
-                (record.eviction, record.postponed) = (Eviction::Granted, false);
-                self.node_queue.jump(name);
+                (record.no_execute_action, record.patch_postponed) = (NoExecuteAction::Add, false);
+                self.node_queue.push_front(name);
             }
         }
     }
@@ -46,83 +46,87 @@ impl Machine {
     }
 
     fn begin_pass(&mut self, now: Instant) {
-        self.reports.extend(self.departures.drain(..).map(Report::Event));
-        let (mut suspects, mut turns) = (BTreeSet::new(), Vec::new());
+        self.reports.extend(self.removal_events.drain(..).map(Report::Event));
+        let (mut expired, mut transitions) = (BTreeSet::new(), Vec::new());
         for (name, record) in &mut self.nodes {
             if !record.is_registered() && !self.config.pods_only {
-                self.reports.push(Report::Event(Event::about(&record.node, What::Registered)));
+                self.reports
+                    .push(Report::Event(Event::for_node(&record.node, EventKind::Registered)));
             }
-            turns.extend(record.pass(&self.config).map(|turn| (name.clone(), turn)));
-            record.postponed = false;
+            transitions
+                .extend(record.pass(&self.config).map(|transition| (name.clone(), transition)));
+            record.patch_postponed = false;
             let down = record.is_down(&self.config);
             if down {
                 self.pods.retry(name);
                 self.pod_queue.push(name);
             }
             if record.has_expired(&self.config, now) {
-                suspects.insert(name.clone());
+                expired.insert(name.clone());
                 self.node_queue.push(name);
-            } else if record.needs_tidying(&self.config) {
+            } else if record.needs_patch(&self.config) {
                 self.node_queue.push(name);
             }
         }
-        for (name, turn) in turns {
-            self.follow(&name, turn);
+        for (name, transition) in transitions {
+            self.apply_transition(&name, transition);
         }
-        self.phase = Phase::Judging { began: now, suspects };
-        self.end_pass_if_judged(now);
+        self.phase = Phase::Checking { began: now, expired };
+        self.end_pass_if_checked(now);
     }
 
-    pub(super) fn end_pass_if_judged(&mut self, now: Instant) {
-        let Phase::Judging { began, ref suspects } = self.phase else { return };
-        if !suspects.is_empty() {
+    pub(super) fn end_pass_if_checked(&mut self, now: Instant) {
+        let Phase::Checking { began, ref expired } = self.phase else { return };
+        if !expired.is_empty() {
             return;
         }
         self.phase = Phase::Waiting { until: now + self.config.monitor_period };
         if !self.config.pods_only {
             self.rate_zones(now);
         }
-        let stale = Source::ALL.map(|source| {
+        let stale = LivenessSource::ALL.map(|source| {
             let theirs = self.nodes.values().filter(|record| record.source == source);
             (source, theirs.filter(|record| record.is_stale(&self.config, now)).count())
         });
-        let summary = Summary { took: now - began, zones: self.zones.census(), stale };
+        let summary = PassSummary { took: now - began, zones: self.zones.counts(), stale };
         self.reports.push(Report::Pass(summary));
     }
 
     fn rate_zones(&mut self, now: Instant) {
-        let mut found = BTreeMap::<Name, Survey>::new();
+        let mut found = BTreeMap::<Name, ZoneNodes>::new();
         for (name, record) in &mut self.nodes {
             // An order ends once it is carried out. A request in flight may yet undo that.
-            let done = match record.eviction {
-                Eviction::Lifted => !taints::evicting(&record.node),
-                _ => !taints::awaits_eviction(&record.node),
+            let done = match record.no_execute_action {
+                NoExecuteAction::Remove => !taints::has_no_execute(&record.node),
+                _ => !taints::lacks_no_execute(&record.node),
             };
             if done && !self.jobs.contains_key(name) {
-                record.eviction = Eviction::Unchanged;
+                record.no_execute_action = NoExecuteAction::Keep;
             }
-            let survey = found.entry(record.zone.clone()).or_default();
+            let nodes = found.entry(record.zone.clone()).or_default();
             if record.node.metadata.labels.exclude_disruption.is_none() {
-                survey.census.size += 1;
-                survey.census.unhealthy +=
+                nodes.counts.size += 1;
+                nodes.counts.unhealthy +=
                     usize::from(record.node.readiness() != Some(Status::True));
             }
-            if taints::awaits_eviction(&record.node) && record.eviction != Eviction::Granted {
-                survey.waiting.push_back(name.clone());
+            if taints::lacks_no_execute(&record.node)
+                && record.no_execute_action != NoExecuteAction::Add
+            {
+                nodes.waiting.push_back(name.clone());
             }
         }
         let was_out = self.zones.in_total_outage();
         self.zones.rate(found, &self.config, now);
-        let eviction = match (was_out, self.zones.in_total_outage()) {
-            (false, true) => Eviction::Lifted,
+        let no_execute_action = match (was_out, self.zones.in_total_outage()) {
+            (false, true) => NoExecuteAction::Remove,
             (true, false) => {
                 self.restart_timers(now);
-                Eviction::Unchanged
+                NoExecuteAction::Keep
             }
             _ => return,
         };
         for (name, record) in &mut self.nodes {
-            record.eviction = eviction;
+            record.no_execute_action = no_execute_action;
             self.node_queue.push(name);
         }
     }

@@ -5,17 +5,22 @@
 
 use serde_json::{Value, json};
 
-use super::taints::{self, Eviction};
-use crate::node_lifecycle::objects::{Kind, Node, PodMeta, Reason, Status, Time};
+use super::taints::{self, NoExecuteAction};
+use crate::node_lifecycle::objects::{ConditionType, Node, PodMeta, Reason, Status, Time};
 
 /// A JSON patch that makes the kubelet's conditions Unknown.
-pub(super) fn verdict(node: &Node, now: Time) -> Value {
+pub(super) fn mark_unknown(node: &Node, now: Time) -> Value {
     let set = |path: &str, value: Value| json!({"op": "add", "path": path, "value": value});
     let mut steps = vec![set("/metadata/resourceVersion", json!(node.version()))];
     if node.status.conditions.is_empty() {
         steps.push(set("/status/conditions", json!([])));
     }
-    for kind in [Kind::Ready, Kind::MemoryPressure, Kind::DiskPressure, Kind::PidPressure] {
+    for kind in [
+        ConditionType::Ready,
+        ConditionType::MemoryPressure,
+        ConditionType::DiskPressure,
+        ConditionType::PidPressure,
+    ] {
         match node.condition(kind) {
             Some((_, condition)) if condition.status == Status::Unknown => {}
             Some((index, _)) => steps.extend(
@@ -44,13 +49,17 @@ pub(super) fn verdict(node: &Node, now: Time) -> Value {
 }
 
 /// A merge patch that puts the node's taints and beta labels right.
-pub(super) fn tidy(node: &Node, eviction: Eviction, now: Time) -> Value {
+pub(super) fn taints_and_labels(
+    node: &Node,
+    no_execute_action: NoExecuteAction,
+    now: Time,
+) -> Value {
     let mut patch = json!({"metadata": {"resourceVersion": node.version()}});
     for (key, value) in node.metadata.labels.corrections() {
         patch["metadata"]["labels"][key] = json!(value);
     }
-    if !taints::are_right(node, eviction) {
-        patch["spec"]["taints"] = json!(taints::corrected(node, eviction, now));
+    if !taints::are_right(node, no_execute_action) {
+        patch["spec"]["taints"] = json!(taints::corrected(node, no_execute_action, now));
     }
     patch
 }

@@ -18,7 +18,7 @@ struct Entry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Mark {
     /// The pod is NotReady already, or has no Ready condition.
-    Needless,
+    NotNeeded,
     NotDue,
     Due,
     /// Due again at the next pass, or when the pod changes.
@@ -27,9 +27,9 @@ enum Mark {
 
 /// Which pods of a node are due as soon as we hear of them.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Sentence {
+pub(super) struct MarkingRule {
     /// Those that we did not know.
-    pub(super) newcomers: bool,
+    pub(super) new_pods: bool,
     /// Those that were Ready before the node failed, though the pod watch is only now saying so.
     /// Should pods have an etcd of their own, the worst that comes of comparing their versions
     /// with a node's is that a pod is marked which turned Ready on a node that is down.
@@ -37,16 +37,16 @@ pub(super) struct Sentence {
 }
 
 impl Pods {
-    pub(super) fn apply(&mut self, pod: Pod, sentence: Sentence) {
+    pub(super) fn apply(&mut self, pod: Pod, marking_rule: MarkingRule) {
         let can_be_marked = pod.can_be_marked();
         let entries = self.0.entry(pod.spec.node_name).or_default();
         let known = entries.iter_mut().find(|entry| entry.meta.uid == pod.metadata.uid);
         let mark = match known.as_ref().map(|entry| entry.mark) {
-            _ if !can_be_marked => Mark::Needless,
-            _ if Some(pod.metadata.resource_version) < sentence.older_than => Mark::Due,
-            None if sentence.newcomers => Mark::Due,
+            _ if !can_be_marked => Mark::NotNeeded,
+            _ if Some(pod.metadata.resource_version) < marking_rule.older_than => Mark::Due,
+            None if marking_rule.new_pods => Mark::Due,
             Some(Mark::Due | Mark::Failed) => Mark::Due,
-            None | Some(Mark::Needless | Mark::NotDue) => Mark::NotDue,
+            None | Some(Mark::NotNeeded | Mark::NotDue) => Mark::NotDue,
         };
         let entry = Entry { meta: pod.metadata, mark, listed: true };
         match known {
@@ -76,12 +76,12 @@ impl Pods {
     }
 
     /// Makes all of a node's pods due.
-    pub(super) fn condemn(&mut self, node: &str) {
+    pub(super) fn set_all_due(&mut self, node: &str) {
         self.shift(node, &[Mark::NotDue], Mark::Due);
     }
 
     /// Drops what was still to be done on a node.
-    pub(super) fn reprieve(&mut self, node: &str) {
+    pub(super) fn cancel_marking(&mut self, node: &str) {
         self.shift(node, &[Mark::Due, Mark::Failed], Mark::NotDue);
     }
 
@@ -98,13 +98,13 @@ impl Pods {
         self.0.get(node)?.iter().find(|entry| entry.mark == Mark::Due).map(|entry| &entry.meta)
     }
 
-    /// Records how a write to `pod` ended, unless there has been news of the pod since.
+    /// Records how a write to `pod` ended, unless there has been urgent of the pod since.
     pub(super) fn settle(&mut self, node: &str, pod: &PodMeta, marked: bool) {
         let unchanged = |entry: &&mut Entry| {
             entry.meta.uid == pod.uid && entry.meta.resource_version == pod.resource_version
         };
         match self.0.get_mut(node).and_then(|entries| entries.iter_mut().find(unchanged)) {
-            Some(entry) if marked => entry.mark = Mark::Needless,
+            Some(entry) if marked => entry.mark = Mark::NotNeeded,
             Some(entry) if entry.mark == Mark::Due => entry.mark = Mark::Failed,
             _ => {}
         }

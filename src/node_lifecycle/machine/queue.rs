@@ -17,7 +17,7 @@ impl Queue {
     }
 
     /// Puts a name first.
-    pub(super) fn jump(&mut self, name: Name) {
+    pub(super) fn push_front(&mut self, name: Name) {
         if !self.members.insert(name.clone()) {
             self.order.retain(|queued| *queued != name);
         }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use super::{event::Event, zones::Census};
-use crate::node_lifecycle::{config::Source, objects::Name};
+use super::{event::Event, zones::ZoneCounts};
+use crate::node_lifecycle::{config::LivenessSource, objects::Name};
 
 #[derive(Debug)]
 pub(crate) enum Report {
@@ -9,13 +9,13 @@ pub(crate) enum Report {
     /// A node of this zone got its NoExecute taint.
     Eviction(Name),
     /// One silent node took this long to judge.
-    Judged(Duration),
-    Pass(Summary),
+    NodeChecked(Duration),
+    Pass(PassSummary),
 }
 
 #[derive(Debug)]
-pub(crate) struct Summary {
+pub(crate) struct PassSummary {
     pub(crate) took: Duration,
-    pub(crate) zones: Vec<(Name, Census)>,
-    pub(crate) stale: [(Source, usize); 2],
+    pub(crate) zones: Vec<(Name, ZoneCounts)>,
+    pub(crate) stale: [(LivenessSource, usize); 2],
 }

@@ -3,13 +3,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use tracing::info;
 
 use super::{
-    event::{Event, What},
+    event::{Event, EventKind},
     job::Job,
-    node_record::{Record, Turn},
+    node_record::{NodeRecord, ReadyTransition},
     pods::Pods,
     queue::Queue,
     report::Report,
-    taints::Eviction,
+    taints::NoExecuteAction,
     zones::Zones,
 };
 use crate::{
@@ -27,14 +27,14 @@ use crate::{
 pub(crate) struct Machine {
     pub(super) config: Config,
     pub(super) phase: Phase,
-    pub(super) nodes: BTreeMap<Name, Record>,
+    pub(super) nodes: BTreeMap<Name, NodeRecord>,
     pub(super) leases: HashMap<Box<str>, Time>,
     pub(super) pods: Pods,
     pub(super) zones: Zones,
     /// `RemovingNode` events for the next pass.
-    pub(super) departures: Vec<Event>,
+    pub(super) removal_events: Vec<Event>,
     /// The apiserver did not answer, so the kubelets' silence proves nothing.
-    pub(super) out_of_contact: bool,
+    pub(super) apiserver_unreachable: bool,
     /// At most one for each node.
     pub(super) jobs: HashMap<Name, Job>,
     /// Nodes that need a verdict, taints or labels. They go before those that only have pods due.
@@ -54,9 +54,9 @@ pub(super) enum Phase {
     },
     /// In a pass, which ends when every suspect has had its verdict. Zones are rated only then,
     /// so that no taint slips past a stop that the same pass is about to call for.
-    Judging {
+    Checking {
         began: Instant,
-        suspects: BTreeSet<Name>,
+        expired: BTreeSet<Name>,
     },
 }
 
@@ -69,8 +69,8 @@ impl Machine {
             leases: HashMap::new(),
             pods: Pods::default(),
             zones: Zones::default(),
-            departures: Vec::new(),
-            out_of_contact: false,
+            removal_events: Vec::new(),
+            apiserver_unreachable: false,
             jobs: HashMap::new(),
             node_queue: Queue::default(),
             pod_queue: Queue::default(),
@@ -87,8 +87,10 @@ impl Machine {
         self.phase = Phase::Paused;
         self.jobs.clear();
         self.zones.forget_waiting();
-        for record in self.nodes.values_mut().filter(|r| r.eviction == Eviction::Granted) {
-            record.eviction = Eviction::Unchanged;
+        for record in
+            self.nodes.values_mut().filter(|r| r.no_execute_action == NoExecuteAction::Add)
+        {
+            record.no_execute_action = NoExecuteAction::Keep;
         }
     }
 
@@ -99,7 +101,7 @@ impl Machine {
         for record in self.nodes.values_mut().filter(|record| again || record.has_shown_life()) {
             record.restart_timers(now);
         }
-        self.out_of_contact = false;
+        self.apiserver_unreachable = false;
         self.phase = Phase::Waiting { until: now };
     }
 
@@ -107,19 +109,21 @@ impl Machine {
         std::mem::take(&mut self.reports)
     }
 
-    pub(super) fn follow(&mut self, name: &str, turn: Turn) {
+    pub(super) fn apply_transition(&mut self, name: &str, transition: ReadyTransition) {
         let Some(record) = self.nodes.get_mut(name) else { return };
-        record.condemned_at = (turn != Turn::Recovered).then(|| record.node.version());
-        if turn == Turn::Recovered {
-            if record.eviction == Eviction::Granted {
-                record.eviction = Eviction::Unchanged;
+        record.down_since =
+            (transition != ReadyTransition::Recovered).then(|| record.node.version());
+        if transition == ReadyTransition::Recovered {
+            if record.no_execute_action == NoExecuteAction::Add {
+                record.no_execute_action = NoExecuteAction::Keep;
             }
-            return self.pods.reprieve(name);
+            return self.pods.cancel_marking(name);
         }
         info!(node = name, source = record.source.name(), "a node is down; marking its pods");
-        self.pods.condemn(name);
-        if turn == Turn::Failed && !self.config.pods_only {
-            self.reports.push(Report::Event(Event::about(&record.node, What::NodeNotReady)));
+        self.pods.set_all_due(name);
+        if transition == ReadyTransition::Failed && !self.config.pods_only {
+            self.reports
+                .push(Report::Event(Event::for_node(&record.node, EventKind::NodeNotReady)));
         }
     }
 
@@ -128,20 +132,20 @@ impl Machine {
         if !self.is_running() {
             return;
         }
-        let needs_tidying = self.nodes.get(name).is_some_and(|r| r.needs_tidying(&self.config));
-        if needs_tidying || self.is_suspect(name) {
+        let needs_patch = self.nodes.get(name).is_some_and(|r| r.needs_patch(&self.config));
+        if needs_patch || self.awaits_check(name) {
             self.node_queue.push(name);
         } else if self.pods.next_due(name).is_some() {
             self.pod_queue.push(name);
         }
     }
 
-    pub(super) fn is_suspect(&self, name: &Name) -> bool {
-        matches!(&self.phase, Phase::Judging { suspects, .. } if suspects.contains(name))
+    pub(super) fn awaits_check(&self, name: &Name) -> bool {
+        matches!(&self.phase, Phase::Checking { expired, .. } if expired.contains(name))
     }
 
-    pub(super) fn regain_contact(&mut self, now: Instant) {
-        if std::mem::take(&mut self.out_of_contact) {
+    pub(super) fn note_apiserver_reachable(&mut self, now: Instant) {
+        if std::mem::take(&mut self.apiserver_unreachable) {
             info!("the apiserver answers again; every node gets a fresh grace period");
             self.restart_timers(now);
         }

@@ -5,21 +5,21 @@ use std::collections::{BTreeMap, VecDeque};
 use tracing::{info, warn};
 
 use crate::{
-    node_lifecycle::{config::Config, objects::Name, token_bucket::Bucket},
+    node_lifecycle::{config::Config, objects::Name, token_bucket::TokenBucket},
     support::clock::Instant,
 };
 
 /// The nodes of a zone that count towards its health.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Census {
+pub(crate) struct ZoneCounts {
     pub(crate) size: usize,
     pub(crate) unhealthy: usize,
 }
 
 /// A zone as one pass found it.
 #[derive(Debug, Default)]
-pub(super) struct Survey {
-    pub(super) census: Census,
+pub(super) struct ZoneNodes {
+    pub(super) counts: ZoneCounts,
     /// The nodes that lack their NoExecute taint.
     pub(super) waiting: VecDeque<Name>,
 }
@@ -32,11 +32,11 @@ pub(super) struct Zones {
 
 #[derive(Debug)]
 struct Zone {
-    survey: Survey,
+    nodes: ZoneNodes,
     state: State,
     rate: f32,
     /// None while evictions are stopped.
-    bucket: Option<Bucket>,
+    bucket: Option<TokenBucket>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,31 +54,31 @@ impl Zones {
         self.total_outage
     }
 
-    pub(super) fn census(&self) -> Vec<(Name, Census)> {
-        self.zones.iter().map(|(name, zone)| (name.clone(), zone.survey.census)).collect()
+    pub(super) fn counts(&self) -> Vec<(Name, ZoneCounts)> {
+        self.zones.iter().map(|(name, zone)| (name.clone(), zone.nodes.counts)).collect()
     }
 
     /// Takes a pass's findings. A zone that is not among them has no nodes any more.
     pub(super) fn rate(
         &mut self,
-        mut found: BTreeMap<Name, Survey>,
+        mut found: BTreeMap<Name, ZoneNodes>,
         config: &Config,
         now: Instant,
     ) {
-        let counts = || found.values().map(|survey| survey.census);
-        self.total_outage = counts().any(|census| census.size > 0)
-            && counts().all(|census| census.unhealthy == census.size);
+        let counts = || found.values().map(|nodes| nodes.counts);
+        self.total_outage = counts().any(|counts| counts.size > 0)
+            && counts().all(|counts| counts.unhealthy == counts.size);
         for name in found.keys() {
             self.zones.entry(name.clone()).or_insert_with(|| Zone {
-                survey: Survey::default(),
+                nodes: ZoneNodes::default(),
                 state: State::Normal,
                 rate: config.eviction_rate,
-                bucket: Bucket::per_second(config.eviction_rate, 1),
+                bucket: TokenBucket::per_second(config.eviction_rate, 1),
             });
         }
         for (name, zone) in &mut self.zones {
-            zone.survey = found.remove(name).unwrap_or_default();
-            let Census { size, unhealthy } = zone.survey.census;
+            zone.nodes = found.remove(name).unwrap_or_default();
+            let ZoneCounts { size, unhealthy } = zone.nodes.counts;
             let share = unhealthy as f32 / size as f32;
             let (state, rate) = if self.total_outage {
                 (State::TotalOutage, 0.0)
@@ -106,20 +106,20 @@ impl Zones {
     pub(super) fn grant(&mut self, now: Instant, wanted: impl Fn(&Name) -> bool) -> Option<Name> {
         self.zones.values_mut().find_map(|zone| {
             let bucket = zone.bucket.as_mut().filter(|bucket| bucket.is_ready(now))?;
-            let node = std::iter::from_fn(|| zone.survey.waiting.pop_front()).find(&wanted)?;
+            let node = std::iter::from_fn(|| zone.nodes.waiting.pop_front()).find(&wanted)?;
             bucket.take(now);
             Some(node)
         })
     }
 
     pub(super) fn next_grant(&self) -> Option<Instant> {
-        let waiting = self.zones.values().filter(|zone| !zone.survey.waiting.is_empty());
+        let waiting = self.zones.values().filter(|zone| !zone.nodes.waiting.is_empty());
         waiting.filter_map(|zone| Some(zone.bucket?.ready_at())).min()
     }
 
     /// Grants nothing more until the zones have been rated again.
     pub(super) fn forget_waiting(&mut self) {
-        self.zones.values_mut().for_each(|zone| zone.survey.waiting.clear());
+        self.zones.values_mut().for_each(|zone| zone.nodes.waiting.clear());
     }
 }
 
@@ -131,7 +131,7 @@ impl Zone {
         }
         let had_token = self.bucket.is_some_and(|bucket| bucket.is_ready(now));
         self.rate = rate;
-        self.bucket = Bucket::per_second(rate, 1);
+        self.bucket = TokenBucket::per_second(rate, 1);
         if !had_token && let Some(bucket) = &mut self.bucket {
             bucket.take(now);
         }

@@ -2,70 +2,73 @@
 
 use serde_json::json;
 
-use super::Stage;
+use super::Fixture;
 use crate::{
     controller::GRACE,
-    fleet::{
-        Beat, NOT_READY, UNREACHABLE, {self},
+    fault_proxy::RequestFault,
+    simulation::{
+        Heartbeat, NOT_READY, UNREACHABLE, {self},
     },
-    tap::Effect,
 };
 
-pub(super) async fn a_restart_and_a_total_outage(stage: &Stage) {
-    let Stage { fleet, controller, .. } = stage;
+pub(super) async fn a_restart_and_a_total_outage(fixture: &Fixture) {
+    let Fixture { simulation, controller, .. } = fixture;
     let label = json!({"metadata": {"labels": {
         "node.kubernetes.io/exclude-disruption": "",
         "topology.kubernetes.io/zone": "last",
     }}});
     let (first, last, excluded) = tokio::join!(
-        stage.node("first"),
-        stage.node("last"),
-        stage.node_with("excluded", Beat::Lease, label),
+        fixture.node("first"),
+        fixture.node("last"),
+        fixture.node_with("excluded", Heartbeat::Lease, label),
     );
-    first.beat(Beat::Silent).await;
-    first.is_handled_as_dead(1).await;
+    first.set_heartbeat(Heartbeat::Silent).await;
+    first.wait_until_handled_as_dead(1).await;
 
     let before = first.history().len();
     controller.restart().await;
-    fleet.records("Node", "first", "RegisteredNode", 2).await;
-    controller.passes(2).await;
+    simulation.wait_for_events("Node", "first", "RegisteredNode", 2).await;
+    controller.wait_for_passes(2).await;
     if controller.is_stock() {
-        let lifted = || first.history()[before..].iter().any(|v| fleet::evicted_at(v).is_none());
-        lab::until("the stock controller lifts the taint", async || lifted()).await;
+        let removed =
+            || first.history()[before..].iter().any(|v| simulation::evicted_at(v).is_none());
+        lab::until("the stock controller lifts the taint", async || removed()).await;
     } else {
         assert_eq!(first.history().len(), before, "a restart changed a dead node");
     }
-    first.is_handled_as_dead(1).await;
+    first.wait_until_handled_as_dead(1).await;
 
     // The one node that stays Ready does not count.
-    controller.shows_zone("zone_size", "last", 1.0).await;
-    last.beat(Beat::Silent).await;
-    first.carries(&["unreachable:NoSchedule"]).await;
-    fleet.pod_is_marked("last").await;
-    controller.passes(4).await;
+    controller.wait_for_zone_metric("zone_size", "last", 1.0).await;
+    last.set_heartbeat(Heartbeat::Silent).await;
+    first.wait_for_taints(&["unreachable:NoSchedule"]).await;
+    simulation.wait_until_pod_not_ready("last").await;
+    controller.wait_for_passes(4).await;
     assert_eq!(first.evicted_at(), None);
     // The stock controller queues a node before it rates the zones, and may let this one slip.
     if !controller.is_stock() {
-        assert!(last.history().iter().all(|version| fleet::evicted_at(version).is_none()));
+        assert!(last.history().iter().all(|version| simulation::evicted_at(version).is_none()));
     }
-    excluded.assert_unharmed();
+    excluded.assert_never_treated_as_dead();
 
-    last.beat(Beat::Lease).await;
-    last.post("Ready", "True").await;
-    last.carries(&[]).await;
-    first.carries(&UNREACHABLE).await;
-    excluded.post("Ready", "False").await;
-    excluded.carries(&NOT_READY).await;
+    last.set_heartbeat(Heartbeat::Lease).await;
+    last.post_condition("Ready", "True").await;
+    last.wait_for_taints(&[]).await;
+    first.wait_for_taints(&UNREACHABLE).await;
+    excluded.post_condition("Ready", "False").await;
+    excluded.wait_for_taints(&NOT_READY).await;
 }
 
-pub(super) async fn stalled_watches(stage: &Stage) {
-    let (node, reporting) =
-        tokio::join!(stage.node("unheard"), stage.node_with("reporting", Beat::Status, json!({})));
-    let _leases = stage.tap.add(Effect::Stall, "/leases?");
-    if stage.controller.is_stock() {
-        return node.becomes("Unknown").await;
+pub(super) async fn stalled_watches(fixture: &Fixture) {
+    let (node, reporting) = tokio::join!(
+        fixture.node("unheard"),
+        fixture.node_with("reporting", Heartbeat::Status, json!({}))
+    );
+    let _leases = fixture.proxy.add(RequestFault::Stall, "/leases?");
+    if fixture.controller.is_stock() {
+        return node.wait_for_ready_status("Unknown").await;
     }
-    let _nodes = stage.tap.add(Effect::Stall, "/nodes?");
+    let _nodes = fixture.proxy.add(RequestFault::Stall, "/nodes?");
     let ready =
         async || [&node, &reporting].iter().all(|n| n.condition("Ready")["status"] == "True");
     lab::holds_for(GRACE * 3 / 2, "nodes that are alive stay Ready", ready).await;
@@ -74,8 +77,8 @@ pub(super) async fn stalled_watches(stage: &Stage) {
         [r#"outcome="ok",request="get_lease""#, r#"outcome="conflict",request="patch_node_status""#]
     {
         let series = format!("writegate_node_lifecycle_requests_total{{{labels}}}");
-        lab::until(&series, async || stage.controller.metric(&series).await.is_some()).await;
+        lab::until(&series, async || fixture.controller.metric(&series).await.is_some()).await;
     }
-    node.assert_unharmed();
-    reporting.assert_unharmed();
+    node.assert_never_treated_as_dead();
+    reporting.assert_never_treated_as_dead();
 }

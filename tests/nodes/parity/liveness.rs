@@ -5,47 +5,49 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::Stage;
+use super::Fixture;
 use crate::{
     controller::{GRACE, STARTUP_GRACE},
-    fleet::{
-        Beat, NOT_READY, Node, PODS, PRESSURES, UNREACHABLE, reported, {self},
+    fault_proxy::RequestFault,
+    simulation::{
+        Heartbeat, NOT_READY, Node, PODS, PRESSURES, UNREACHABLE, kubelet_condition, {self},
     },
-    tap::Effect,
 };
 
-pub(super) async fn any_heartbeat_keeps_a_node_ready(stage: &Stage) {
+pub(super) async fn any_heartbeat_keeps_a_node_ready(fixture: &Fixture) {
     let kinds = [
-        ("lease-only", Beat::Lease, json!({})),
-        ("status-only", Beat::Status, json!({})),
-        ("slow-clock", Beat::SkewedLease(-1), json!({})),
-        ("fast-clock", Beat::SkewedLease(1), json!({})),
-        ("lease-without-status", Beat::Lease, json!({"status": null})),
+        ("lease-only", Heartbeat::Lease, json!({})),
+        ("status-only", Heartbeat::Status, json!({})),
+        ("slow-clock", Heartbeat::SkewedLease(-1), json!({})),
+        ("fast-clock", Heartbeat::SkewedLease(1), json!({})),
+        ("lease-without-status", Heartbeat::Lease, json!({"status": null})),
     ];
-    let nodes = join_all(kinds.map(|(name, beat, body)| stage.node_with(name, beat, body))).await;
+    let nodes =
+        join_all(kinds.map(|(name, heartbeat, body)| fixture.node_with(name, heartbeat, body)))
+            .await;
     lab::holds_for(STARTUP_GRACE * 2, "no live node is Unknown", async || {
         nodes.iter().all(|node| node.condition("Ready")["status"] != "Unknown")
     })
     .await;
     for node in &nodes {
-        node.assert_unharmed();
-        node.carries(&[]).await;
-        stage.fleet.records("Node", &node.name, "RegisteredNode", 1).await;
+        node.assert_never_treated_as_dead();
+        node.wait_for_taints(&[]).await;
+        fixture.simulation.wait_for_events("Node", &node.name, "RegisteredNode", 1).await;
     }
     assert_eq!(nodes[4].condition("Ready"), Value::Null);
     let message = "Node lease-only event: Registered Node lease-only in Controller";
-    assert_node_event(stage, &nodes[0], "RegisteredNode", message);
+    assert_node_event(fixture, &nodes[0], "RegisteredNode", message);
 }
 
-pub(super) async fn a_silent_node_fails_recovers_and_fails_again(stage: &Stage) {
-    let Stage { fleet, controller, .. } = stage;
-    let node = stage.node("silent").await;
-    let (before, pod_before) = (node.object(), fleet.pod_object("silent"));
+pub(super) async fn a_silent_node_fails_recovers_and_fails_again(fixture: &Fixture) {
+    let Fixture { simulation, controller, .. } = fixture;
+    let node = fixture.node("silent").await;
+    let (before, pod_before) = (node.object(), simulation.pod_object("silent"));
     let last_heard = Instant::now();
-    node.beat(Beat::Silent).await;
-    node.becomes("Unknown").await;
+    node.set_heartbeat(Heartbeat::Silent).await;
+    node.wait_for_ready_status("Unknown").await;
     assert!(last_heard.elapsed() >= GRACE, "condemned after {:?}", last_heard.elapsed());
-    node.is_handled_as_dead(1).await;
+    node.wait_until_handled_as_dead(1).await;
 
     for kind in ["Ready"].into_iter().chain(PRESSURES) {
         let changes = json!({
@@ -53,123 +55,124 @@ pub(super) async fn a_silent_node_fails_recovers_and_fails_again(stage: &Stage) 
             "reason": "NodeStatusUnknown",
             "message": "Kubelet stopped posting node status.",
         });
-        assert_changed(fleet::condition(&before, kind), node.condition(kind), &changes);
+        assert_changed(simulation::condition(&before, kind), node.condition(kind), &changes);
     }
     let network = "NetworkUnavailable";
-    assert_eq!(node.condition(network), fleet::condition(&before, network));
-    let pod = fleet.pod_object("silent");
-    let [ready_before, ready] = [&pod_before, &pod].map(|pod| fleet::condition(pod, "Ready"));
+    assert_eq!(node.condition(network), simulation::condition(&before, network));
+    let pod = simulation.pod_object("silent");
+    let [ready_before, ready] = [&pod_before, &pod].map(|pod| simulation::condition(pod, "Ready"));
     assert_changed(ready_before, ready.clone(), &json!({"status": "False"}));
     let mut expected = pod_before["status"].clone();
     expected["conditions"][0] = ready;
     assert_eq!(pod["status"], expected);
 
-    assert_node_event(stage, &node, "NodeNotReady", "Node silent status is now: NodeNotReady");
-    fleet.records("Pod", "silent", "NodeNotReady", 1).await;
-    let event = &fleet.events("Pod", "silent", "NodeNotReady")[0];
+    assert_node_event(fixture, &node, "NodeNotReady", "Node silent status is now: NodeNotReady");
+    simulation.wait_for_events("Pod", "silent", "NodeNotReady", 1).await;
+    let event = &simulation.events("Pod", "silent", "NodeNotReady")[0];
     assert_eq!([&event["type"], &event["message"]], ["Warning", "Node is not ready"]);
     assert_eq!(event["involvedObject"]["uid"], pod["metadata"]["uid"]);
-    controller.shows_zone("evictions_total", "silent", 1.0).await;
+    controller.wait_for_zone_metric("evictions_total", "silent", 1.0).await;
 
-    node.beat(Beat::Lease).await;
-    controller.passes(3).await;
+    node.set_heartbeat(Heartbeat::Lease).await;
+    controller.wait_for_passes(3).await;
     assert_eq!(node.condition("Ready")["status"], "Unknown", "a Lease alone revived the node");
-    node.post("Ready", "True").await;
-    node.carries(&[]).await;
-    controller.passes(2).await;
+    node.post_condition("Ready", "True").await;
+    node.wait_for_taints(&[]).await;
+    controller.wait_for_passes(2).await;
     assert!(!node.pod_is_ready(), "only a kubelet makes a pod Ready");
-    assert_eq!(node.failures(), 1);
+    assert_eq!(node.not_ready_events(), 1);
 
-    node.beat(Beat::Silent).await;
-    fleet.records("Node", "silent", "NodeNotReady", 2).await;
-    assert_eq!(fleet.events("Node", "silent", "NodeNotReady").len(), 1);
-    assert_eq!(fleet.event_count("Pod", "silent", "NodeNotReady"), 1);
+    node.set_heartbeat(Heartbeat::Silent).await;
+    simulation.wait_for_events("Node", "silent", "NodeNotReady", 2).await;
+    assert_eq!(simulation.events("Node", "silent", "NodeNotReady").len(), 1);
+    assert_eq!(simulation.event_count("Pod", "silent", "NodeNotReady"), 1);
 }
 
-pub(super) async fn a_lease_that_does_not_advance_is_no_heartbeat(stage: &Stage) {
-    let only_ready = json!({"status": {"conditions": [reported("Ready", "True")]}});
-    let node = stage.node_with("frozen-lease", Beat::FrozenLease, only_ready).await;
-    node.is_handled_as_dead(1).await;
+pub(super) async fn a_lease_that_does_not_advance_is_no_heartbeat(fixture: &Fixture) {
+    let only_ready = json!({"status": {"conditions": [kubelet_condition("Ready", "True")]}});
+    let node = fixture.node_with("frozen-lease", Heartbeat::FrozenLease, only_ready).await;
+    node.wait_until_handled_as_dead(1).await;
     assert_eq!(node.condition("Ready")["reason"], "NodeStatusUnknown");
     assert_never_updated(&node, 1);
 }
 
-pub(super) async fn a_node_that_never_reports_gets_the_startup_grace(stage: &Stage) {
+pub(super) async fn a_node_that_never_reports_gets_the_startup_grace(fixture: &Fixture) {
     // The node's age is known only to the second.
     let created = Instant::now() - Duration::from_secs(1);
-    let node = stage.node_with("stillborn", Beat::Silent, json!({"status": null})).await;
-    node.carries(&UNREACHABLE).await;
+    let node =
+        fixture.node_with("never-reported", Heartbeat::Silent, json!({"status": null})).await;
+    node.wait_for_taints(&UNREACHABLE).await;
     assert!(created.elapsed() >= STARTUP_GRACE, "condemned after {:?}", created.elapsed());
     let history = node.history();
-    assert_eq!(fleet::taints(&history[0]), ["not-ready:NoSchedule".to_owned()].into());
-    assert!(history.iter().any(|version| fleet::taints(version).is_empty()));
+    assert_eq!(simulation::taints(&history[0]), ["not-ready:NoSchedule".to_owned()].into());
+    assert!(history.iter().any(|version| simulation::taints(version).is_empty()));
     assert_never_updated(&node, 0);
-    stage.controller.passes(2).await;
-    assert!(node.pod_is_ready() && node.failures() == 0);
+    fixture.controller.wait_for_passes(2).await;
+    assert!(node.pod_is_ready() && node.not_ready_events() == 0);
 }
 
-pub(super) async fn not_ready_taints_and_leaves_pods_alone(stage: &Stage) {
-    let node = stage.node("not-ready").await;
-    node.post("Ready", "False").await;
-    node.carries(&NOT_READY).await;
-    node.beat(Beat::Silent).await;
-    node.carries(&UNREACHABLE).await;
-    node.beat(Beat::Lease).await;
-    node.post("Ready", "False").await;
-    node.carries(&NOT_READY).await;
-    stage.controller.passes(2).await;
+pub(super) async fn not_ready_taints_and_leaves_pods_alone(fixture: &Fixture) {
+    let node = fixture.node("not-ready").await;
+    node.post_condition("Ready", "False").await;
+    node.wait_for_taints(&NOT_READY).await;
+    node.set_heartbeat(Heartbeat::Silent).await;
+    node.wait_for_taints(&UNREACHABLE).await;
+    node.set_heartbeat(Heartbeat::Lease).await;
+    node.post_condition("Ready", "False").await;
+    node.wait_for_taints(&NOT_READY).await;
+    fixture.controller.wait_for_passes(2).await;
 
     let evicting =
-        node.history().iter().map(|v| fleet::evicted_at(v).is_some()).collect::<Vec<_>>();
+        node.history().iter().map(|v| simulation::evicted_at(v).is_some()).collect::<Vec<_>>();
     assert!(evicting.is_sorted(), "a swap left the node without a NoExecute taint");
-    stage.controller.shows_zone("evictions_total", "not-ready", 1.0).await;
-    assert!(node.pod_is_ready() && node.failures() == 0);
+    fixture.controller.wait_for_zone_metric("evictions_total", "not-ready", 1.0).await;
+    assert!(node.pod_is_ready() && node.not_ready_events() == 0);
 }
 
-pub(super) async fn unknown_from_outside_taints_and_leaves_pods_alone(stage: &Stage) {
-    let node = stage.node("detected").await;
-    node.detect().await;
+pub(super) async fn unknown_from_outside_taints_and_leaves_pods_alone(fixture: &Fixture) {
+    let node = fixture.node("detected").await;
+    node.mark_unknown_as_detector().await;
     let status = node.object()["status"].clone();
-    node.carries(&UNREACHABLE).await;
-    stage.controller.passes(3).await;
+    node.wait_for_taints(&UNREACHABLE).await;
+    fixture.controller.wait_for_passes(3).await;
     assert_eq!(node.object()["status"], status);
-    assert!(node.pod_is_ready() && node.failures() == 0);
+    assert!(node.pod_is_ready() && node.not_ready_events() == 0);
 }
 
-pub(super) async fn a_pod_bound_to_a_down_node_is_marked(stage: &Stage) {
-    let Stage { fleet, controller, .. } = stage;
-    let node = stage.node("bound").await;
-    node.post("Ready", "False").await;
-    node.carries(&NOT_READY).await;
-    controller.passes(2).await;
+pub(super) async fn a_pod_bound_to_a_down_node_is_marked(fixture: &Fixture) {
+    let Fixture { simulation, controller, .. } = fixture;
+    let node = fixture.node("bound").await;
+    node.post_condition("Ready", "False").await;
+    node.wait_for_taints(&NOT_READY).await;
+    controller.wait_for_passes(2).await;
 
     let spec = json!({"nodeName": "bound", "containers": [{"name": "app", "image": "app"}]});
     let blank =
-        fleet.api.post(PODS, &json!({"metadata": {"name": "blank"}, "spec": spec})).await.ok();
-    fleet.pod("late", None, json!({})).await;
+        simulation.api.post(PODS, &json!({"metadata": {"name": "blank"}, "spec": spec})).await.ok();
+    simulation.pod("late", None, json!({})).await;
     let binding = json!({"metadata": {"name": "late"}, "target": {"name": "bound"}});
-    fleet.api.post(&format!("{PODS}/late/binding"), &binding).await.ok();
-    fleet.pod_is_marked("late").await;
-    fleet.records("Pod", "late", "NodeNotReady", 1).await;
-    controller.passes(2).await;
-    assert_eq!(fleet.api.get(&format!("{PODS}/blank")).await.ok(), blank);
+    simulation.api.post(&format!("{PODS}/late/binding"), &binding).await.ok();
+    simulation.wait_until_pod_not_ready("late").await;
+    simulation.wait_for_events("Pod", "late", "NodeNotReady", 1).await;
+    controller.wait_for_passes(2).await;
+    assert_eq!(simulation.api.get(&format!("{PODS}/blank")).await.ok(), blank);
     assert!(node.pod_is_ready());
 }
 
-pub(super) async fn marking_is_retried(stage: &Stage) {
-    let node = stage.node("retried").await;
+pub(super) async fn marking_is_retried(fixture: &Fixture) {
+    let node = fixture.node("retried").await;
     let pods = node.add_pods(2).await;
-    let rejection = stage.tap.add(Effect::Reject, "/pods/retried/status");
-    node.beat(Beat::Silent).await;
-    rejection.catches(3).await;
+    let rejection = fixture.proxy.add(RequestFault::Reject, "/pods/retried/status");
+    node.set_heartbeat(Heartbeat::Silent).await;
+    rejection.wait_for_matches(3).await;
     for other in &pods[1..] {
-        stage.fleet.pod_is_marked(other).await;
+        fixture.simulation.wait_until_pod_not_ready(other).await;
     }
     assert!(node.pod_is_ready());
     drop(rejection);
-    node.is_handled_as_dead(1).await;
+    node.wait_until_handled_as_dead(1).await;
     // One event for each attempt.
-    let attempts = async || stage.fleet.event_count("Pod", "retried", "NodeNotReady") >= 4;
+    let attempts = async || fixture.simulation.event_count("Pod", "retried", "NodeNotReady") >= 4;
     lab::until("failed attempts are recorded", attempts).await;
 }
 
@@ -199,8 +202,8 @@ fn assert_never_updated(node: &Node, first: usize) {
 }
 
 #[track_caller]
-fn assert_node_event(stage: &Stage, node: &Node, reason: &str, message: &str) {
-    let event = &stage.fleet.events("Node", &node.name, reason)[0];
+fn assert_node_event(fixture: &Fixture, node: &Node, reason: &str, message: &str) {
+    let event = &fixture.simulation.events("Node", &node.name, reason)[0];
     let uid = &node.object()["metadata"]["uid"];
     let about = json!({"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": uid});
     assert_eq!(event["involvedObject"], about);

@@ -27,9 +27,9 @@ pub(crate) const NOT_READY: [&str; 2] = ["not-ready:NoExecute", "not-ready:NoSch
 pub(crate) const PRESSURES: [&str; 3] = ["MemoryPressure", "DiskPressure", "PIDPressure"];
 pub(crate) const PODS: &str = "/api/v1/namespaces/default/pods";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
-const HEARTBEAT: Duration = Duration::from_millis(1500);
+const HEARTBEAT_PERIOD: Duration = Duration::from_millis(1500);
 
-pub(crate) struct Fleet {
+pub(crate) struct Simulation {
     pub(crate) cluster: Cluster,
     pub(crate) api: Api,
     nodes: History,
@@ -82,9 +82,9 @@ impl History {
     }
 }
 
-/// What a kubelet does every [`HEARTBEAT`].
+/// What a kubelet does every [`HEARTBEAT_PERIOD`].
 #[derive(Clone, Copy)]
-pub(crate) enum Beat {
+pub(crate) enum Heartbeat {
     Silent,
     Lease,
     /// Renews by a clock that is this many hours off.
@@ -94,7 +94,7 @@ pub(crate) enum Beat {
     Status,
 }
 
-impl Fleet {
+impl Simulation {
     pub(crate) async fn start() -> Self {
         let cluster = Cluster::start().await;
         let api = cluster.api();
@@ -111,32 +111,44 @@ impl Fleet {
 
     /// A Ready node that renews its Lease, in a zone of its own name, with one Ready pod.
     pub(crate) async fn node(&self, name: &str) -> Node<'_> {
-        self.node_with(name, Beat::Lease, json!({})).await
+        self.node_with(name, Heartbeat::Lease, json!({})).await
     }
 
     /// Likewise, with `changes` merged into the Node.
-    pub(crate) async fn node_with(&self, name: &str, beat: Beat, changes: Value) -> Node<'_> {
-        let mut conditions =
-            vec![reported("Ready", "True"), reported("NetworkUnavailable", "False")];
-        conditions.extend(PRESSURES.map(|kind| reported(kind, "False")));
+    pub(crate) async fn node_with(
+        &self,
+        name: &str,
+        heartbeat: Heartbeat,
+        changes: Value,
+    ) -> Node<'_> {
+        let mut conditions = vec![
+            kubelet_condition("Ready", "True"),
+            kubelet_condition("NetworkUnavailable", "False"),
+        ];
+        conditions.extend(PRESSURES.map(|kind| kubelet_condition(kind, "False")));
         let labels =
             json!({"topology.kubernetes.io/region": "lab", "topology.kubernetes.io/zone": name});
         let mut object = json!({"metadata": {"name": name, "labels": labels}, "status": {"conditions": conditions}});
         json_patch::merge(&mut object, &changes);
         self.pod(name, Some(name), json!({})).await;
 
-        let beat = Arc::new(tokio::sync::Mutex::new(beat));
-        let (api, shared, owned) = (self.api.clone(), beat.clone(), name.to_owned());
+        let heartbeat = Arc::new(tokio::sync::Mutex::new(heartbeat));
+        let (api, shared, owned) = (self.api.clone(), heartbeat.clone(), name.to_owned());
         self.nodes.catch_up(&api.post("/api/v1/nodes", &object).await.ok()).await;
         let kubelet = tokio::spawn(async move {
             loop {
-                let beat = shared.lock().await;
-                heartbeat(&api, &owned, *beat).await;
-                drop(beat);
-                tokio::time::sleep(HEARTBEAT).await;
+                let heartbeat = shared.lock().await;
+                send_heartbeat(&api, &owned, *heartbeat).await;
+                drop(heartbeat);
+                tokio::time::sleep(HEARTBEAT_PERIOD).await;
             }
         });
-        Node { fleet: self, name: name.to_owned(), beat, _kubelet: AbortOnDropHandle::new(kubelet) }
+        Node {
+            simulation: self,
+            name: name.to_owned(),
+            heartbeat,
+            _kubelet: AbortOnDropHandle::new(kubelet),
+        }
     }
 
     /// Nodes `ZONE-first` and on, with `changes` merged into each.
@@ -147,8 +159,9 @@ impl Fleet {
         mut changes: Value,
     ) -> Vec<Node<'_>> {
         changes["metadata"]["labels"]["topology.kubernetes.io/zone"] = json!(zone);
-        let node =
-            async |n| self.node_with(&format!("{zone}-{n}"), Beat::Lease, changes.clone()).await;
+        let node = async |n| {
+            self.node_with(&format!("{zone}-{n}"), Heartbeat::Lease, changes.clone()).await
+        };
         join_all(numbers.map(node)).await
     }
 
@@ -157,11 +170,11 @@ impl Fleet {
         let mut spec = json!({"nodeName": node, "containers": [{"name": "app", "image": "app"}]});
         json_patch::merge(&mut spec, &changes);
         self.api.post(PODS, &json!({"metadata": {"name": name}, "spec": spec})).await.ok();
-        self.revive_pod(name).await;
+        self.set_pod_ready(name).await;
     }
 
     /// Makes a pod Ready, as only a kubelet does.
-    pub(crate) async fn revive_pod(&self, name: &str) {
+    pub(crate) async fn set_pod_ready(&self, name: &str) {
         let condition = |kind| json!({"type": kind, "status": "True", "reason": "Kept", "lastTransitionTime": "2020-01-01T00:00:00Z"});
         let conditions = ["Ready", "ContainersReady"].map(condition);
         let status = json!({"status": {"phase": "Running", "conditions": conditions}});
@@ -177,7 +190,7 @@ impl Fleet {
         condition(&self.pod_object(name), "Ready")["status"] == "True"
     }
 
-    pub(crate) async fn pod_is_marked(&self, name: &str) {
+    pub(crate) async fn wait_until_pod_not_ready(&self, name: &str) {
         let marked = async || condition(&self.pod_object(name), "Ready")["status"] == "False";
         lab::until(&format!("the pod {name} is NotReady"), marked).await;
     }
@@ -197,7 +210,7 @@ impl Fleet {
     }
 
     /// Waits for `count` occurrences, and fails on more.
-    pub(crate) async fn records(&self, kind: &str, name: &str, reason: &str, count: u64) {
+    pub(crate) async fn wait_for_events(&self, kind: &str, name: &str, reason: &str, count: u64) {
         let what = format!("the {kind} {name} has {count} {reason} events");
         lab::until(&what, async || self.event_count(kind, name, reason) >= count).await;
         assert_eq!(self.event_count(kind, name, reason), count, "{what}");
@@ -211,76 +224,79 @@ impl Fleet {
 
 /// Its kubelet stops when it is dropped. Its first pod has the same name.
 pub(crate) struct Node<'a> {
-    fleet: &'a Fleet,
+    simulation: &'a Simulation,
     pub(crate) name: String,
-    beat: Arc<tokio::sync::Mutex<Beat>>,
+    heartbeat: Arc<tokio::sync::Mutex<Heartbeat>>,
     _kubelet: AbortOnDropHandle<()>,
 }
 
 impl Node<'_> {
     /// Beats once in the new way, or for `Silent`, renews one last time.
-    pub(crate) async fn beat(&self, beat: Beat) {
-        let mut current = self.beat.lock().await;
-        *current = beat;
-        let once = if matches!(beat, Beat::Silent) { Beat::Lease } else { beat };
-        heartbeat(&self.fleet.api, &self.name, once).await;
+    pub(crate) async fn set_heartbeat(&self, heartbeat: Heartbeat) {
+        let mut current = self.heartbeat.lock().await;
+        *current = heartbeat;
+        let once =
+            if matches!(heartbeat, Heartbeat::Silent) { Heartbeat::Lease } else { heartbeat };
+        send_heartbeat(&self.simulation.api, &self.name, once).await;
     }
 
     /// Sets a condition as the kubelet does.
-    pub(crate) async fn post(&self, kind: &str, status: &str) {
-        self.write(reported(kind, status)).await;
+    pub(crate) async fn post_condition(&self, kind: &str, status: &str) {
+        self.write(kubelet_condition(kind, status)).await;
     }
 
     /// Makes Ready Unknown as an external detector does.
-    pub(crate) async fn detect(&self) {
-        let time = later();
+    pub(crate) async fn mark_unknown_as_detector(&self) {
+        let time = next_timestamp();
         let ready = json!({"type": "Ready", "status": "Unknown", "reason": "Detected", "lastTransitionTime": time});
         self.write(ready).await;
     }
 
     async fn write(&self, condition: Value) {
-        let written = write_condition(&self.fleet.api, &self.name, condition).await;
-        self.fleet.nodes.catch_up(&written.ok()).await;
+        let written = write_condition(&self.simulation.api, &self.name, condition).await;
+        self.simulation.nodes.catch_up(&written.ok()).await;
     }
 
     pub(crate) async fn patch(&self, changes: Value) {
-        let written = self.fleet.api.patch(&format!("/api/v1/nodes/{}", self.name), &changes).await;
-        self.fleet.nodes.catch_up(&written.ok()).await;
+        let written =
+            self.simulation.api.patch(&format!("/api/v1/nodes/{}", self.name), &changes).await;
+        self.simulation.nodes.catch_up(&written.ok()).await;
     }
 
     /// Adds Ready pods, and returns the names of them all.
     pub(crate) async fn add_pods(&self, count: u32) -> Vec<String> {
         let names: Vec<_> = (0..count).map(|n| format!("{}-pod-{n:02}", self.name)).collect();
         for name in &names {
-            self.fleet.pod(name, Some(&self.name), json!({})).await;
+            self.simulation.pod(name, Some(&self.name), json!({})).await;
         }
         [vec![self.name.clone()], names].concat()
     }
 
     pub(crate) fn object(&self) -> Value {
-        self.fleet.nodes.latest(&self.name)
+        self.simulation.nodes.latest(&self.name)
     }
 
     pub(crate) fn history(&self) -> Vec<Value> {
-        self.fleet.nodes.versions.lock().unwrap()[&self.name].clone()
+        self.simulation.nodes.versions.lock().unwrap()[&self.name].clone()
     }
 
     pub(crate) fn condition(&self, kind: &str) -> Value {
         condition(&self.object(), kind)
     }
 
-    pub(crate) async fn is_registered(&self) {
-        let registered = async || self.fleet.event_count("Node", &self.name, "RegisteredNode") > 0;
+    pub(crate) async fn wait_until_registered(&self) {
+        let registered =
+            async || self.simulation.event_count("Node", &self.name, "RegisteredNode") > 0;
         lab::until(&format!("{} is registered", self.name), registered).await;
     }
 
-    pub(crate) async fn becomes(&self, status: &str) {
+    pub(crate) async fn wait_for_ready_status(&self, status: &str) {
         let what = format!("{} is Ready={status}", self.name);
         lab::until(&what, async || self.condition("Ready")["status"] == status).await;
     }
 
     /// Waits for exactly these taints.
-    pub(crate) async fn carries(&self, wanted: &[&str]) {
+    pub(crate) async fn wait_for_taints(&self, wanted: &[&str]) {
         let wanted: BTreeSet<_> = wanted.iter().map(|&taint| taint.to_owned()).collect();
         let what = format!("{} has the taints {wanted:?}", self.name);
         lab::until(&what, async || taints(&self.object()) == wanted).await;
@@ -292,23 +308,23 @@ impl Node<'_> {
     }
 
     pub(crate) fn pod_is_ready(&self) -> bool {
-        self.fleet.pod_is_ready(&self.name)
+        self.simulation.pod_is_ready(&self.name)
     }
 
-    pub(crate) fn failures(&self) -> u64 {
-        self.fleet.event_count("Node", &self.name, "NodeNotReady")
+    pub(crate) fn not_ready_events(&self) -> u64 {
+        self.simulation.event_count("Node", &self.name, "NodeNotReady")
     }
 
     /// Waits for both taints, the marking of its pod, and the `count`th `NodeNotReady` event.
-    pub(crate) async fn is_handled_as_dead(&self, count: u64) {
-        self.carries(&UNREACHABLE).await;
-        self.fleet.pod_is_marked(&self.name).await;
-        self.fleet.records("Node", &self.name, "NodeNotReady", count).await;
+    pub(crate) async fn wait_until_handled_as_dead(&self, count: u64) {
+        self.wait_for_taints(&UNREACHABLE).await;
+        self.simulation.wait_until_pod_not_ready(&self.name).await;
+        self.simulation.wait_for_events("Node", &self.name, "NodeNotReady", count).await;
     }
 
     /// Fails if it has ever been Unknown or had a NoExecute taint, or if its pod is marked.
     #[track_caller]
-    pub(crate) fn assert_unharmed(&self) {
+    pub(crate) fn assert_never_treated_as_dead(&self) {
         for version in self.history() {
             assert_ne!(condition(&version, "Ready")["status"], "Unknown", "{}", self.name);
             assert_eq!(evicted_at(&version), None, "{}", self.name);
@@ -341,8 +357,8 @@ pub(crate) fn evicted_at(node: &Value) -> Option<i64> {
 }
 
 /// A condition as the kubelet words it.
-pub(crate) fn reported(kind: &str, status: &str) -> Value {
-    let time = later();
+pub(crate) fn kubelet_condition(kind: &str, status: &str) -> Value {
+    let time = next_timestamp();
     json!({
         "type": kind, "status": status, "reason": "Reported", "message": "by the kubelet",
         "lastHeartbeatTime": time, "lastTransitionTime": time,
@@ -350,7 +366,7 @@ pub(crate) fn reported(kind: &str, status: &str) -> Value {
 }
 
 /// A time that is later than the last one, even in whole seconds.
-fn later() -> String {
+fn next_timestamp() -> String {
     static SECONDS: AtomicI64 = AtomicI64::new(1_700_000_000);
     Timestamp::from_second(SECONDS.fetch_add(1, Ordering::Relaxed)).unwrap().to_string()
 }
@@ -363,16 +379,18 @@ async fn write_condition(api: &Api, node: &str, condition: Value) -> lab::http::
     lab::http::Reply::read(response.unwrap()).await.unwrap()
 }
 
-async fn heartbeat(api: &Api, node: &str, beat: Beat) {
-    let renewed = match beat {
-        Beat::Silent => return,
-        Beat::Status => return drop(write_condition(api, node, reported("Ready", "True")).await),
-        Beat::Lease => Timestamp::now(),
-        Beat::SkewedLease(hours) => Timestamp::now() + SignedDuration::from_hours(hours),
-        Beat::FrozenLease => Timestamp::UNIX_EPOCH,
+async fn send_heartbeat(api: &Api, node: &str, heartbeat: Heartbeat) {
+    let renewed = match heartbeat {
+        Heartbeat::Silent => return,
+        Heartbeat::Status => {
+            return drop(write_condition(api, node, kubelet_condition("Ready", "True")).await);
+        }
+        Heartbeat::Lease => Timestamp::now(),
+        Heartbeat::SkewedLease(hours) => Timestamp::now() + SignedDuration::from_hours(hours),
+        Heartbeat::FrozenLease => Timestamp::UNIX_EPOCH,
     };
     let lease = json!({
-        "metadata": {"name": node, "annotations": {"beat": lab::unique("beat")}},
+        "metadata": {"name": node, "annotations": {"heartbeat": lab::unique("heartbeat")}},
         "spec": {"holderIdentity": node, "renewTime": format!("{renewed:.6}")},
     });
     if api.patch(&format!("{LEASES}/{node}"), &lease).await.status == 404 {

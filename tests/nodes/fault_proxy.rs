@@ -9,15 +9,13 @@ use hyper::body::Incoming;
 use lab::{
     Cluster,
     http::Api,
-    mock::{
-        Mock, {self},
-    },
+    mock::{self, Mock},
 };
 use serde_json::json;
 use tokio::sync::watch;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Effect {
+pub(crate) enum RequestFault {
     /// The request gets a 500.
     Reject,
     /// The request waits, and is then sent on.
@@ -28,18 +26,18 @@ pub(crate) enum Effect {
 
 #[derive(Default)]
 struct State {
-    rules: Vec<(Effect, String)>,
+    rules: Vec<(RequestFault, String)>,
     /// The requests that a rule has caught.
-    caught: Vec<String>,
+    matched: Vec<String>,
 }
 
 impl State {
-    fn applies(&self, effect: Effect, line: &str) -> bool {
-        self.rules.iter().any(|rule| rule.0 == effect && line.contains(&rule.1))
+    fn applies(&self, fault: RequestFault, line: &str) -> bool {
+        self.rules.iter().any(|rule| rule.0 == fault && line.contains(&rule.1))
     }
 }
 
-pub(crate) struct Tap {
+pub(crate) struct FaultProxy {
     pub(crate) kubeconfig: PathBuf,
     state: Arc<watch::Sender<State>>,
     _server: Mock,
@@ -48,10 +46,10 @@ pub(crate) struct Tap {
 /// Applies until it is dropped.
 pub(crate) struct Rule {
     state: Arc<watch::Sender<State>>,
-    rule: (Effect, String),
+    rule: (RequestFault, String),
 }
 
-impl Tap {
+impl FaultProxy {
     /// Whoever uses its kubeconfig acts as `admin`.
     pub(crate) async fn to(cluster: &Cluster) -> Self {
         Self::over(cluster, cluster.api()).await
@@ -70,8 +68,8 @@ impl Tap {
     }
 
     /// Disturbs the requests whose `METHOD URI` contains `pattern`.
-    pub(crate) fn add(&self, effect: Effect, pattern: impl Into<String>) -> Rule {
-        let rule = (effect, pattern.into());
+    pub(crate) fn add(&self, fault: RequestFault, pattern: impl Into<String>) -> Rule {
+        let rule = (fault, pattern.into());
         self.state.send_modify(|state| state.rules.push(rule.clone()));
         Rule { state: self.state.clone(), rule }
     }
@@ -79,10 +77,10 @@ impl Tap {
 
 impl Rule {
     /// Waits until this many requests have been rejected or held.
-    pub(crate) async fn catches(&self, count: usize) {
+    pub(crate) async fn wait_for_matches(&self, count: usize) {
         let pattern = &self.rule.1;
-        let caught = || self.state.borrow().caught.iter().filter(|l| l.contains(pattern)).count();
-        lab::until(&format!("{count} of {pattern} are sent"), async || caught() >= count).await;
+        let matched = || self.state.borrow().matched.iter().filter(|l| l.contains(pattern)).count();
+        lab::until(&format!("{count} of {pattern} are sent"), async || matched() >= count).await;
     }
 }
 
@@ -109,21 +107,21 @@ async fn relay(
     head.headers.remove(header::HOST);
     let request = Request::from_parts(head, body.collect().await?.to_bytes());
 
-    let applies = |effect| state.borrow().applies(effect, &line);
-    let (rejected, held) = (applies(Effect::Reject), applies(Effect::Hold));
+    let applies = |fault| state.borrow().applies(fault, &line);
+    let (rejected, held) = (applies(RequestFault::Reject), applies(RequestFault::Hold));
     if rejected || held {
-        state.send_modify(|state| state.caught.push(line.clone()));
+        state.send_modify(|state| state.matched.push(line.clone()));
     }
     if rejected {
         return Ok(mock::reply(500, ""));
     }
-    state.subscribe().wait_for(|state| !state.applies(Effect::Hold, &line)).await?;
+    state.subscribe().wait_for(|state| !state.applies(RequestFault::Hold, &line)).await?;
 
     let (head, body) = api.send(request).await?.into_parts();
     let start = (body.into_data_stream(), state.subscribe(), line);
     let chunks = stream::unfold(start, async |(mut chunks, mut state, line)| {
         let chunk = chunks.next().await?.ok()?;
-        state.wait_for(|state| !state.applies(Effect::Stall, &line)).await.ok()?;
+        state.wait_for(|state| !state.applies(RequestFault::Stall, &line)).await.ok()?;
         Some((chunk, (chunks, state, line)))
     });
     Ok(Response::from_parts(head, mock::streamed(chunks).into_body()))
