@@ -1,7 +1,7 @@
 //! A replacement for Kubernetes' node-lifecycle-controller, with KEP-6371's external liveness.
 //!
 //! [`machine`] takes every decision, without I/O. [`driver`] feeds it watches, the gate and the
-//! time, and sends the requests that it asks for.
+//! time, and sends the requests that it asks for. The other modules hold the types that both use.
 
 mod config;
 mod driver;

@@ -12,20 +12,16 @@ use tracing::{info, warn};
 use crate::{
     BoxError,
     k8s::{duration, feature_gates::FeatureGates, kubeconfig},
-    node_lifecycle::{
-        Config, LivenessSource, TokenBucket, {self},
-    },
+    node_lifecycle::{self, Config, LivenessSource, TokenBucket},
     pause::Gate,
     support::{
-        server::{
-            Server, {self},
-        },
+        server::{self, Server},
         telemetry::LogOptions,
     },
 };
 
-const AGENT: &str = concat!("writegate-node-lifecycle/", env!("CARGO_PKG_VERSION"));
-/// Ends a list that hangs. A watch, however quiet, is renewed well before this.
+const USER_AGENT_VALUE: &str = concat!("writegate-node-lifecycle/", env!("CARGO_PKG_VERSION"));
+/// Ends a list request that hangs. Watches time out sooner, so an idle one never reaches this.
 const READ_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Replaces Kubernetes' node-lifecycle-controller, and lets an external detector decide which
@@ -63,28 +59,28 @@ pub(super) struct Cli {
     pods_only: bool,
 
     /// The pause between two passes over all nodes
-    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = period)]
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = positive_duration)]
     node_monitor_period: Duration,
 
     /// How long a node may be silent before it is marked Unknown
-    #[arg(long, value_name = "DURATION", default_value = "50s", value_parser = period)]
+    #[arg(long, value_name = "DURATION", default_value = "50s", value_parser = positive_duration)]
     node_monitor_grace_period: Duration,
 
     /// The same, for a node that has no Ready condition yet
-    #[arg(long, value_name = "DURATION", default_value = "1m0s", value_parser = period)]
+    #[arg(long, value_name = "DURATION", default_value = "1m0s", value_parser = positive_duration)]
     node_startup_grace_period: Duration,
 
     /// The kubelets' nodeStatusReportFrequency. A Ready condition three times as old counts as
     /// stale in the metrics
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = period)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = positive_duration)]
     node_status_report_frequency: Duration,
 
     /// NoExecute taints per second in each zone
-    #[arg(long, value_name = "RATE", default_value_t = 0.1, value_parser = amount)]
+    #[arg(long, value_name = "RATE", default_value_t = 0.1, value_parser = non_negative_number)]
     node_eviction_rate: f32,
 
     /// The same, in a large zone that is partly disrupted
-    #[arg(long, value_name = "RATE", default_value_t = 0.01, value_parser = amount)]
+    #[arg(long, value_name = "RATE", default_value_t = 0.01, value_parser = non_negative_number)]
     secondary_node_eviction_rate: f32,
 
     /// A zone with more nodes than this is large
@@ -92,11 +88,11 @@ pub(super) struct Cli {
     large_cluster_size_threshold: usize,
 
     /// The share of nodes not Ready, three at least, at which a zone is partly disrupted
-    #[arg(long, value_name = "SHARE", default_value_t = 0.55, value_parser = amount)]
+    #[arg(long, value_name = "SHARE", default_value_t = 0.55, value_parser = non_negative_number)]
     unhealthy_zone_threshold: f32,
 
     /// Writes per second, each with the reads that guard it. Events get as many again
-    #[arg(long, value_name = "RATE", default_value_t = 20.0, value_parser = amount)]
+    #[arg(long, value_name = "RATE", default_value_t = 20.0, value_parser = non_negative_number)]
     kube_api_qps: f32,
 
     /// How many writes may go at once before --kube-api-qps applies
@@ -179,7 +175,10 @@ impl Cli {
     fn cluster(&self) -> Result<kube::Config, BoxError> {
         let mut cluster = kubeconfig::Source::find(self.kubeconfig.as_deref())?.client_config()?;
         let host = cluster.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
-        if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+        let is_loopback =
+            host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        if is_loopback {
+            // HTTPS_PROXY must not apply to the sidecar.
             cluster.proxy_url = None;
         } else if self.gate_url.is_some() {
             return Err(format!(
@@ -188,21 +187,25 @@ impl Cli {
             )
             .into());
         }
-        // A write that is sent again later would carry an old decision.
+        // A write that the client retried later would be based on an outdated decision.
         cluster.default_retry = false;
         cluster.read_timeout = Some(READ_TIMEOUT);
-        cluster.headers.push((USER_AGENT, HeaderValue::from_static(AGENT)));
+        cluster.headers.push((USER_AGENT, HeaderValue::from_static(USER_AGENT_VALUE)));
         Ok(cluster)
     }
 }
 
-fn period(text: &str) -> Result<Duration, String> {
-    Some(duration::parse(text)?)
-        .filter(|period| !period.is_zero())
-        .ok_or_else(|| "it must be above zero".to_owned())
+fn positive_duration(text: &str) -> Result<Duration, String> {
+    let duration = duration::parse(text)?;
+    if duration.is_zero() {
+        return Err("it must be above zero".to_owned());
+    }
+    Ok(duration)
 }
 
-fn amount(text: &str) -> Result<f32, &'static str> {
-    (text.parse().ok().filter(|amount: &f32| amount.is_finite() && amount.is_sign_positive()))
-        .ok_or("write a number that is zero or more, such as 0.5")
+fn non_negative_number(text: &str) -> Result<f32, &'static str> {
+    match text.parse::<f32>() {
+        Ok(number) if number.is_finite() && number.is_sign_positive() => Ok(number),
+        _ => Err("write a number that is zero or more, such as 0.5"),
+    }
 }

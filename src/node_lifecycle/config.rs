@@ -12,19 +12,20 @@ pub(crate) struct Config {
     pub(crate) secondary_eviction_rate: f32,
     pub(crate) large_zone_threshold: usize,
     pub(crate) unhealthy_zone_threshold: f32,
-    /// For nodes that do not choose by label.
+    /// The source of nodes that have no `writegate.io/liveness-source` label.
     pub(crate) source: LivenessSource,
     /// The `ExternalNodeLivenessDetection` feature gate.
     pub(crate) external_allowed: bool,
+    /// Run beside the stock controller, and only mark the pods of Unknown nodes.
     pub(crate) pods_only: bool,
 }
 
 /// Who decides that a node is dead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LivenessSource {
-    /// This controller, when the kubelet's heartbeats stop
+    /// This controller, when the kubelet's heartbeats stop.
     Kubelet,
-    /// A detector that writes Ready=Unknown
+    /// A detector that writes Ready=Unknown.
     External,
 }
 

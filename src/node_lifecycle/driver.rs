@@ -18,9 +18,7 @@ use std::{
 use futures::{
     FutureExt, StreamExt,
     future::LocalBoxFuture,
-    stream::{
-        FuturesUnordered, {self},
-    },
+    stream::{self, FuturesUnordered},
 };
 use kube::runtime::watcher::Event as WatchEvent;
 use prometheus::Registry;
@@ -53,23 +51,24 @@ pub(crate) async fn run(
     limit: TokenBucket,
     admin: Server,
 ) -> prometheus::Result<Infallible> {
-    let (registry, synced) = (Registry::new(), Arc::new(AtomicBool::new(false)));
-    let (recorder, send_events) = Recorder::new(Client(client.clone()), gate.clone(), limit);
+    let registry = Registry::new();
+    let synced = Arc::new(AtomicBool::new(false));
+    let (recorder, event_sender) = events::channel(Client(client.clone()), gate.clone(), limit);
     let driver = Driver {
         metrics: Metrics::new(&registry, &config)?,
         watch_leases: !config.pods_only,
         machine: Machine::new(config),
         client: Client(client),
         calls: FuturesUnordered::new(),
-        failures: LogThrottle::default(),
+        failure_log: LogThrottle::default(),
         synced: synced.clone(),
         gate,
         limit,
         recorder,
     };
-    // Tasks of their own, so that they are not polled at every change in the cluster.
+    // These run as separate tasks, so that they are not polled at every watch event.
     let mut background = tokio::task::JoinSet::new();
-    background.spawn(send_events);
+    background.spawn(event_sender.run());
     background.spawn(admin::serve(admin, registry, synced));
     tokio::select! {
         never = driver.run() => Ok(never),
@@ -77,7 +76,18 @@ pub(crate) async fn run(
     }
 }
 
-type Finished = (Call, Result<Reply, client::Error>);
+struct FinishedCall {
+    call: Call,
+    result: Result<Reply, client::Error>,
+}
+
+/// Which caches have been filled by their first list.
+#[derive(Default)]
+struct SyncedCaches {
+    nodes: bool,
+    pods: bool,
+    leases: bool,
+}
 
 struct Driver {
     machine: Machine,
@@ -85,43 +95,46 @@ struct Driver {
     client: Client,
     gate: Option<Gate>,
     limit: TokenBucket,
-    calls: FuturesUnordered<LocalBoxFuture<'static, Finished>>,
+    calls: FuturesUnordered<LocalBoxFuture<'static, FinishedCall>>,
     recorder: Recorder,
     metrics: Metrics,
-    failures: LogThrottle,
+    failure_log: LogThrottle,
+    /// Whether all caches have synced, for `/readyz`.
     synced: Arc<AtomicBool>,
 }
 
 impl Driver {
     async fn run(mut self) -> Infallible {
         let client = &self.client.0;
-        let (mut nodes, mut pods) = (watch::nodes(client.clone()), watch::pods(client.clone()));
-        let mut leases = match self.watch_leases {
-            true => watch::leases(client.clone()),
-            false => stream::iter([WatchEvent::InitDone]).chain(stream::pending()).boxed(),
+        let mut nodes = watch::nodes(client.clone());
+        let mut pods = watch::pods(client.clone());
+        let mut leases = if self.watch_leases {
+            watch::leases(client.clone())
+        } else {
+            stream::pending().boxed()
         };
-        let mut listed = [false; 3];
+        let mut caches = SyncedCaches::default();
         loop {
-            let synced = listed == [true; 3];
+            let synced = caches.nodes && caches.pods && (caches.leases || !self.watch_leases);
             self.synced.store(synced, Ordering::Relaxed);
-            let open = self.gate.as_ref().is_none_or(Gate::is_open);
-            self.set_running(synced && open);
-            let wake = self.work();
+            let gate_is_open = self.gate.as_ref().is_none_or(Gate::is_open);
+            self.set_running(synced && gate_is_open);
+            let next_work_at = self.work();
             tokio::select! {
-                () = gate_moves(self.gate.as_ref(), open) => {}
-                () = clock::sleep_until_some(wake) => {}
-                Some((call, outcome)) = self.calls.next() => self.finish(call, outcome),
-                Some(change) = nodes.next() => {
-                    listed[0] |= matches!(change, WatchEvent::InitDone);
-                    self.machine.observe_node(change, Now::read());
+                () = gate_changed(self.gate.as_ref(), gate_is_open) => {}
+                () = clock::sleep_until_some(next_work_at) => {}
+                Some(finished) = self.calls.next() => self.finish(finished),
+                Some(event) = nodes.next() => {
+                    caches.nodes |= matches!(event, WatchEvent::InitDone);
+                    self.machine.observe_node(event, Now::read());
                 }
-                Some(change) = pods.next() => {
-                    listed[1] |= matches!(change, WatchEvent::InitDone);
-                    self.machine.observe_pod(change);
+                Some(event) = pods.next() => {
+                    caches.pods |= matches!(event, WatchEvent::InitDone);
+                    self.machine.observe_pod(event);
                 }
-                Some(change) = leases.next() => {
-                    listed[2] |= matches!(change, WatchEvent::InitDone);
-                    self.machine.observe_lease(change, Instant::now());
+                Some(event) = leases.next() => {
+                    caches.leases |= matches!(event, WatchEvent::InitDone);
+                    self.machine.observe_lease(event, Instant::now());
                 }
             }
         }
@@ -142,18 +155,18 @@ impl Driver {
         self.metrics.set_paused(!running);
     }
 
-    /// Does what is due, and says when there may be more.
+    /// Starts the jobs that are due and publishes the reports. Returns when to call it again.
     fn work(&mut self) -> Option<Instant> {
         let now = Now::read();
         self.machine.tick(now.instant);
         while self.calls.len() < MAX_JOBS
             && self.limit.is_ready(now.instant)
-            && let Some(call) = self.machine.start(now)
+            && let Some(call) = self.machine.start_job(now)
         {
             self.limit.take(now.instant);
             self.send(call);
         }
-        for report in self.machine.reports() {
+        for report in self.machine.take_reports() {
             match report {
                 Report::Event(event) => self.recorder.record(event, now),
                 Report::Eviction(zone) => self.metrics.eviction(&zone),
@@ -161,42 +174,51 @@ impl Driver {
                 Report::Pass(summary) => self.metrics.pass(&summary, now.instant.elapsed()),
             }
         }
-        let refill = Some(self.limit.ready_at()).filter(|&at| at > now.instant);
-        refill.into_iter().chain(self.machine.next_tick()).min()
+        let next_tick = self.machine.next_tick();
+        if self.limit.is_ready(now.instant) {
+            return next_tick;
+        }
+        // Jobs may be waiting for the rate limit.
+        let next_token = self.limit.ready_at();
+        Some(next_tick.map_or(next_token, |tick| tick.min(next_token)))
     }
 
     fn send(&mut self, call: Call) {
         let client = self.client.clone();
         let sending = async move {
-            let outcome = client.call(&call).await;
-            (call, outcome)
+            let result = client.call(&call).await;
+            FinishedCall { call, result }
         };
         self.calls.push(sending.boxed_local());
     }
 
-    fn finish(&mut self, Call { node, request }: Call, outcome: Result<Reply, client::Error>) {
-        let outcome = outcome.map_err(|error| {
-            let (node, request, failure) = (&*node, request.name(), error.failure());
-            let error = ErrorChain(&error).to_string();
-            if matches!(failure, Failure::Refused | Failure::Unanswered | Failure::GateClosed)
-                && let Some(count) = self.failures.count_if_due()
-            {
-                warn!(node, request, count, error, "a request failed; the next pass tries again");
-            } else {
-                debug!(node, request, error, "a request failed");
-            }
-            failure
-        });
-        self.metrics.request(&request, outcome.as_ref().err().copied());
-        if let Some(next) = self.machine.finish(node, outcome, Now::read()) {
+    fn finish(&mut self, FinishedCall { call, result }: FinishedCall) {
+        if let Err(error) = &result {
+            self.log_failure(&call, error);
+        }
+        let result = result.map_err(|error| error.failure());
+        self.metrics.request(&call.request, result.as_ref().err().copied());
+        if let Some(next) = self.machine.finish_request(call.node, result, Now::read()) {
             self.send(next);
+        }
+    }
+
+    fn log_failure(&self, call: &Call, error: &client::Error) {
+        let is_routine = matches!(error.failure(), Failure::NotFound | Failure::Conflict);
+        let node = &*call.node;
+        let request = call.request.name();
+        let error = ErrorChain(error).to_string();
+        if !is_routine && let Some(count) = self.failure_log.count_if_due() {
+            warn!(node, request, count, error, "a request failed; the next pass tries again");
+        } else {
+            debug!(node, request, error, "a request failed");
         }
     }
 }
 
-async fn gate_moves(gate: Option<&Gate>, open: bool) {
+async fn gate_changed(gate: Option<&Gate>, was_open: bool) {
     match gate {
-        Some(gate) if open => gate.closed().await,
+        Some(gate) if was_open => gate.closed().await,
         Some(gate) => gate.opened().await,
         None => pending().await,
     }

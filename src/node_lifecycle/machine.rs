@@ -1,12 +1,19 @@
-//! The controller's decisions: observations and the time in, requests and reports out.
+//! The controller's decisions, without I/O: watch events, replies and the time go in, and
+//! requests and reports come out.
 //!
-//! Work is never stored as a plan. A queue holds only names, and what a node needs is worked out
-//! from the cache when its turn comes, so nothing that waited or was interrupted can be out of date.
+//! The work queues hold only node names. What a node needs is worked out from the cache when its
+//! name is taken from a queue, so work that waited or was interrupted is never out of date.
+//!
+//! [`Machine`] is implemented in four modules, each of which uses only those listed before it:
+//!
+//! - [`state`]: the fields, pausing and resuming;
+//! - [`cache`]: applying watch events;
+//! - [`pass`]: the periodic check of all nodes, which is upstream's `monitorNodeHealth`;
+//! - [`steps`]: the requests that mark a node Unknown, taint it and mark its pods NotReady.
 
 mod cache;
 mod event;
 mod job;
-mod jobs;
 mod node_record;
 mod pass;
 mod patches;
@@ -15,11 +22,14 @@ mod queue;
 mod report;
 mod request;
 mod state;
+mod steps;
 mod taints;
 mod zones;
 
 #[cfg(test)]
 mod fake_cluster;
+#[cfg(test)]
+mod invariants;
 #[cfg(test)]
 mod properties;
 #[cfg(test)]

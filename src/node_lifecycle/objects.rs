@@ -1,7 +1,8 @@
 //! Nodes, Pods and Leases, cut down to the fields that decisions depend on.
 //!
-//! Everything else is skipped while parsing. The apiserver checks little of a status, so whatever
-//! it would store must parse: one odd object would otherwise fail the list of them all.
+//! All other fields are skipped while parsing. The apiserver hardly validates a status, so these
+//! types accept anything that it would store: one object that failed to parse would fail a whole
+//! list.
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -17,7 +18,7 @@ pub(super) struct Node {
     #[serde(default)]
     pub(super) spec: NodeSpec,
     #[serde(default)]
-    pub(super) status: Conditions,
+    pub(super) status: NodeStatus,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -67,15 +68,17 @@ impl Labels {
         }
     }
 
-    /// The beta labels that do not mirror their stable twins, with the values that they need.
+    /// The beta labels that differ from the stable labels, each with the value that it should have.
     pub(super) fn corrections(&self) -> impl Iterator<Item = (&'static str, &str)> {
         [
             ("beta.kubernetes.io/os", &self.beta_os, &self.os),
             ("beta.kubernetes.io/arch", &self.beta_arch, &self.arch),
         ]
         .into_iter()
-        .filter(|(_, beta, stable)| beta != stable)
-        .filter_map(|(key, _, stable)| Some((key, stable.as_deref()?)))
+        .filter_map(|(key, beta, stable)| match stable {
+            Some(value) if beta != stable => Some((key, &**value)),
+            _ => None,
+        })
     }
 }
 
@@ -86,7 +89,7 @@ pub(super) struct NodeSpec {
     pub(super) taints: Box<[Taint]>,
 }
 
-/// Kept whole, since a patch can only replace the entire list.
+/// Keeps all of its fields, because a patch can only replace the entire list of taints.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(super) struct Taint {
@@ -98,7 +101,7 @@ pub(super) struct Taint {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Conditions {
+pub(super) struct NodeStatus {
     pub(super) conditions: Box<[Condition]>,
 }
 
@@ -147,13 +150,13 @@ pub(super) enum Reason {
 }
 
 impl Node {
-    /// The first condition of that kind, and its place in the list.
-    pub(super) fn condition(&self, kind: ConditionType) -> Option<(usize, Condition)> {
-        self.status.conditions.iter().copied().enumerate().find(|(_, found)| found.kind == kind)
+    /// The first condition of that type.
+    pub(super) fn condition(&self, kind: ConditionType) -> Option<Condition> {
+        self.status.conditions.iter().copied().find(|condition| condition.kind == kind)
     }
 
     pub(super) fn ready(&self) -> Option<Condition> {
-        self.condition(ConditionType::Ready).map(|(_, ready)| ready)
+        self.condition(ConditionType::Ready)
     }
 
     pub(super) fn readiness(&self) -> Option<Status> {
@@ -204,7 +207,7 @@ struct PodCondition {
 }
 
 impl Pod {
-    /// Whether it has a Ready condition that is not False already.
+    /// Whether the pod has a Ready condition that is not False already.
     pub(super) fn can_be_marked(&self) -> bool {
         let ready = self.status.conditions.iter().find(|found| found.kind == ConditionType::Ready);
         ready.is_some_and(|ready| ready.status != Status::False)
@@ -232,21 +235,24 @@ struct LeaseSpec {
 }
 
 impl Lease {
-    pub(super) fn renewed(&self) -> Time {
+    /// A missing `renewTime` counts as the earliest possible time.
+    pub(super) fn renew_time(&self) -> Time {
         self.spec.renew_time.unwrap_or(Time(Timestamp::MIN))
     }
 }
 
-/// A `resourceVersion`. Those of one resource are ordered as numbers.
+/// A `resourceVersion`. Two versions of one resource can be compared as numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Version(pub(super) u64);
 
 impl<'de> Deserialize<'de> for Version {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let Text(text) = Text::deserialize(from)?;
-        // In a patch, zero would mean "whatever the version".
-        (text.parse().ok().filter(|&number| number > 0).map(Self))
-            .ok_or_else(|| Error::custom(format!("resourceVersion {text:?} is not a number")))
+        match text.parse() {
+            // Zero is refused because it would make a patch unconditional.
+            Ok(number) if number > 0 => Ok(Self(number)),
+            _ => Err(Error::custom(format!("resourceVersion {text:?} is not a number"))),
+        }
     }
 }
 
@@ -256,14 +262,15 @@ impl Serialize for Version {
     }
 }
 
-/// A time on somebody else's clock, only good for comparing with another from that clock.
+/// A timestamp in an object. It comes from its writer's clock, which may differ from ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Time(pub(super) Timestamp);
 
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        // Go's calendar runs on where ours ends, in the last hours of the year 9999.
-        Ok(Self(Text::deserialize(from)?.0.parse().unwrap_or(Timestamp::MAX)))
+        let Text(text) = Text::deserialize(from)?;
+        // The apiserver accepts the last hours of the year 9999, which are beyond `Timestamp::MAX`.
+        Ok(Self(text.parse().unwrap_or(Timestamp::MAX)))
     }
 }
 
@@ -274,9 +281,11 @@ impl Serialize for Time {
     }
 }
 
+/// A string that borrows from the input where it can, which saves an allocation.
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 fn name<'de, D: Deserializer<'de>>(from: D) -> Result<Name, D::Error> {
-    Ok(Text::deserialize(from)?.0.into())
+    let Text(text) = Text::deserialize(from)?;
+    Ok(text.into())
 }

@@ -1,4 +1,4 @@
-//! A token bucket that is told the time.
+//! A rate limiter that does not read the clock: its caller passes the time in.
 
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ pub(crate) struct TokenBucket {
     /// The time that one token takes to come back.
     interval: Duration,
     capacity: u32,
+    /// When the bucket is full again if no more tokens are taken.
     full_at: Instant,
 }
 
@@ -23,17 +24,19 @@ impl TokenBucket {
         Self { interval, capacity, full_at: Instant::ZERO }
     }
 
-    /// When there is a token; perhaps in the past.
+    /// When the next token is available, which may be in the past.
     pub(super) fn ready_at(&self) -> Instant {
-        let credit = self.interval.saturating_mul(self.capacity.saturating_sub(1));
-        Instant::ZERO + (self.full_at - (Instant::ZERO + credit))
+        // The first token is back this long before the last one.
+        let time_to_fill = self.interval.saturating_mul(self.capacity.saturating_sub(1));
+        let full_after = self.full_at - Instant::ZERO;
+        Instant::ZERO + full_after.saturating_sub(time_to_fill)
     }
 
     pub(super) fn is_ready(&self, now: Instant) -> bool {
         self.ready_at() <= now
     }
 
-    /// Takes a token, on credit if there is none.
+    /// Takes a token. If there is none, the next one is delayed instead.
     pub(super) fn take(&mut self, now: Instant) {
         self.full_at = self.full_at.max(now) + self.interval;
     }

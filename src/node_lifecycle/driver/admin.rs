@@ -14,7 +14,7 @@ use prometheus::Registry;
 
 use crate::support::server::{self, Server};
 
-/// Shares the driver's thread, so `/livez` falls silent if that is stuck.
+/// Runs on the driver's thread, so `/livez` stops answering if the driver blocks that thread.
 pub(super) async fn serve(
     admin: Server,
     registry: Registry,

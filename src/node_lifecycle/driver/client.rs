@@ -1,4 +1,4 @@
-//! Sends the machine's requests, and sorts out how they ended.
+//! Sends the machine's requests, and classifies their errors.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";
 const JSON_PATCH: &str = "application/json-patch+json";
 const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 
-/// Long enough for an admission webhook to use up its default 10 s and be ignored.
+/// Longer than an admission webhook's default timeout of 10 s, after which a write can still succeed.
 const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
@@ -30,10 +30,11 @@ impl Error {
         let Self::Kube(error) = self else { return Failure::Unanswered };
         let kube::Error::Api(status) = &**error else { return Failure::Unanswered };
         let mut causes = status.details.iter().flat_map(|details| &details.causes);
+        let gate_closed = causes.any(|cause| cause.reason == "WriteGateClosed");
         match status.code {
             404 => Failure::NotFound,
             409 => Failure::Conflict,
-            503 if causes.any(|cause| cause.reason == "WriteGateClosed") => Failure::GateClosed,
+            503 if gate_closed => Failure::GateClosed,
             500.. => Failure::Unanswered,
             _ => Failure::Refused,
         }
@@ -52,17 +53,17 @@ impl Client {
                 self.get(format!("{leases}/leases/{node}")).await.map(Reply::Lease)
             }
             Request::GetNode => self.get(path).await.map(Reply::Node),
-            Request::PatchNodeStatus(patch) => self
-                .write(Method::PATCH, path + "/status", JSON_PATCH, patch)
-                .await
-                .map(Reply::Node),
+            Request::PatchNodeStatus(patch) => {
+                let path = format!("{path}/status");
+                self.write(Method::PATCH, path, JSON_PATCH, patch).await.map(Reply::Node)
+            }
             Request::PatchNode(patch) => {
                 self.write(Method::PATCH, path, MERGE_PATCH, patch).await.map(Reply::Node)
             }
             Request::PatchPodStatus(pod, patch) => {
                 let path = format!("/api/v1/namespaces/{}/pods/{}/status", pod.namespace, pod.name);
-                let written = self.write(Method::PATCH, path, STRATEGIC_PATCH, patch).await;
-                written.map(|IgnoredAny| Reply::Pod)
+                let IgnoredAny = self.write(Method::PATCH, path, STRATEGIC_PATCH, patch).await?;
+                Ok(Reply::Pod)
             }
         }
     }
@@ -74,11 +75,15 @@ impl Client {
         content_type: &'static str,
         body: &Value,
     ) -> Result<T, Error> {
-        let request = http::Request::builder().method(method).uri(path);
-        self.send(request.header(CONTENT_TYPE, content_type).body(body.to_string().into())).await
+        let request = http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header(CONTENT_TYPE, content_type)
+            .body(body.to_string().into());
+        self.send(request).await
     }
 
-    /// Names no `resourceVersion`, so that the answer is current.
+    /// A consistent read: without a `resourceVersion`, the apiserver returns the latest version.
     async fn get<T: DeserializeOwned>(&self, path: String) -> Result<T, Error> {
         self.send(http::Request::get(path).body(Vec::new())).await
     }
@@ -88,7 +93,10 @@ impl Client {
         request: http::Result<http::Request<Vec<u8>>>,
     ) -> Result<T, Error> {
         let request = request.map_err(|error| Box::new(kube::Error::HttpError(error)))?;
-        let reply = tokio::time::timeout(TIMEOUT, self.0.request(request)).await;
-        Ok(reply.map_err(|_| Error::Timeout)?.map_err(Box::new)?)
+        match tokio::time::timeout(TIMEOUT, self.0.request(request)).await {
+            Ok(Ok(object)) => Ok(object),
+            Ok(Err(error)) => Err(Error::Kube(Box::new(error))),
+            Err(_elapsed) => Err(Error::Timeout),
+        }
     }
 }

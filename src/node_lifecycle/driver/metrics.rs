@@ -88,7 +88,7 @@ impl Metrics {
         Ok(metrics)
     }
 
-    /// A paused replica withdraws its view of the cluster, which it no longer keeps up.
+    /// Also removes the gauges of zones and stale nodes, which a paused replica does not update.
     pub(super) fn set_paused(&self, paused: bool) {
         self.paused.set(paused.into());
         for gauge in [&self.zone_size, &self.zone_unhealthy, &self.zone_health, &self.stale_nodes] {
@@ -96,14 +96,19 @@ impl Metrics {
         }
     }
 
-    pub(super) fn pass(&self, summary: &PassSummary, scan: Duration) {
-        self.pass_duration.observe(summary.took.max(scan).as_secs_f64());
+    /// The machine is given one time for each call, so by its account a pass without requests takes
+    /// no time. `computing_time` is how long the driver saw it take.
+    pub(super) fn pass(&self, summary: &PassSummary, computing_time: Duration) {
+        self.pass_duration.observe(summary.took.max(computing_time).as_secs_f64());
         for (zone, ZoneCounts { size, unhealthy }) in &summary.zones {
-            let (zone, size, unhealthy) = ([&**zone], *size as f64, *unhealthy as f64);
+            let zone = [&**zone];
+            let size = *size as f64;
+            let unhealthy = *unhealthy as f64;
             let health = if size > 0.0 { 100.0 * (size - unhealthy) / size } else { 100.0 };
             self.zone_size.with_label_values(&zone).set(size);
             self.zone_unhealthy.with_label_values(&zone).set(unhealthy);
             self.zone_health.with_label_values(&zone).set(health);
+            // Create the zone's counter, so that it shows 0 before the first eviction.
             self.evictions.with_label_values(&zone);
         }
         for (source, count) in summary.stale {

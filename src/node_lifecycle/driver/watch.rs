@@ -1,4 +1,4 @@
-//! Watches that yield our cut-down objects, and never end.
+//! Lists and watches nodes, pods and Leases, retrying after every error.
 
 use std::{borrow::Cow, fmt::Debug, time::Duration};
 
@@ -7,9 +7,7 @@ use k8s_openapi::api::{coordination::v1 as coordination, core::v1 as core};
 use kube::{
     Api, Client, Resource,
     api::ObjectMeta,
-    runtime::watcher::{
-        Event, {self},
-    },
+    runtime::watcher::{self, Event},
 };
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use tracing::warn;
@@ -20,13 +18,13 @@ use crate::{
     support::telemetry::{ErrorChain, LogThrottle},
 };
 
-/// A connection that died without a word is replaced this soon, in seconds.
-const WATCH_TIMEOUT: u32 = 60;
-/// A page is held whole while it is parsed, so its size sets our peak memory.
+/// Each watch is restarted after this long, which also replaces a connection that died silently.
+const WATCH_TIMEOUT_SECONDS: u32 = 60;
+/// A whole page of a list is in memory while it is parsed, so this sets the peak memory use.
 const PAGE_SIZE: u32 = 250;
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-/// Short, since the cache is going stale meanwhile.
-const LAST_RETRY: Duration = Duration::from_secs(4);
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(250);
+/// Kept short, because the cache goes stale while a watch is down.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
 
 pub(super) type Watch<T> = BoxStream<'static, Event<T>>;
 
@@ -44,41 +42,67 @@ pub(super) fn pods(client: Client) -> Watch<Pod> {
 }
 
 fn watch<T: PartialObject>(api: Api<Watched<T>>, config: watcher::Config) -> Watch<T> {
-    let config = config.timeout(WATCH_TIMEOUT).page_size(PAGE_SIZE);
-    let open = move || watcher::watcher(api.clone(), config.clone()).boxed();
-    let state = (open(), open, LogThrottle::default(), FIRST_RETRY);
-    let changes =
-        futures::stream::unfold(state, async |(mut events, open, throttle, mut delay)| {
-            let change = loop {
-                let error = match events.next().await? {
-                    Ok(Event::Apply(watched)) => break Event::Apply(watched.object),
-                    Ok(Event::Delete(watched)) => break Event::Delete(watched.object),
-                    Ok(Event::InitApply(watched)) => break Event::InitApply(watched.object),
-                    Ok(Event::InitDone) => break Event::InitDone,
-                    Ok(Event::Init) => break Event::Init,
-                    Err(error) => error,
-                };
-                if let Some(count) = throttle.count_if_due() {
-                    let (resource, error) = (T::Full::plural(&()), ErrorChain(&error).to_string());
-                    warn!(%resource, count, error, "a watch failed; trying again");
-                }
-                if cannot_resume(&error) {
-                    events = open();
-                }
-                tokio::time::sleep(delay).await;
-                delay = (delay * 2).min(LAST_RETRY);
-            };
-            // A list that keeps failing begins anew each time, which is no sign of progress.
-            if !matches!(change, Event::Init | Event::InitApply(_)) {
-                delay = FIRST_RETRY;
-            }
-            Some((change, (events, open, throttle, delay)))
-        });
-    changes.boxed()
+    let config = config.timeout(WATCH_TIMEOUT_SECONDS).page_size(PAGE_SIZE);
+    let watcher = RetryingWatcher {
+        events: watcher::watcher(api.clone(), config.clone()).boxed(),
+        api,
+        config,
+        retry_delay: MIN_RETRY_DELAY,
+        error_log: LogThrottle::default(),
+    };
+    let events = futures::stream::unfold(watcher, async |mut watcher| {
+        let event = watcher.next().await?;
+        Some((event, watcher))
+    });
+    events.boxed()
 }
 
-/// Whether the server does not have the version that the watcher would ask for again and again.
-fn cannot_resume(error: &watcher::Error) -> bool {
+struct RetryingWatcher<T> {
+    api: Api<Watched<T>>,
+    config: watcher::Config,
+    events: BoxStream<'static, watcher::Result<Event<Watched<T>>>>,
+    retry_delay: Duration,
+    error_log: LogThrottle,
+}
+
+impl<T: PartialObject> RetryingWatcher<T> {
+    async fn next(&mut self) -> Option<Event<T>> {
+        let event = loop {
+            match self.events.next().await? {
+                Ok(event) => break event,
+                Err(error) => self.back_off(error).await,
+            }
+        };
+        // The start of a list does not reset the delay: a list that keeps failing keeps starting.
+        if !matches!(event, Event::Init | Event::InitApply(_)) {
+            self.retry_delay = MIN_RETRY_DELAY;
+        }
+        Some(match event {
+            Event::Apply(watched) => Event::Apply(watched.object),
+            Event::Delete(watched) => Event::Delete(watched.object),
+            Event::InitApply(watched) => Event::InitApply(watched.object),
+            Event::Init => Event::Init,
+            Event::InitDone => Event::InitDone,
+        })
+    }
+
+    async fn back_off(&mut self, error: watcher::Error) {
+        if let Some(count) = self.error_log.count_if_due() {
+            let resource = T::Full::plural(&());
+            let error = ErrorChain(&error).to_string();
+            warn!(%resource, count, error, "a watch failed; trying again");
+        }
+        if needs_relist(&error) {
+            self.events = watcher::watcher(self.api.clone(), self.config.clone()).boxed();
+        }
+        tokio::time::sleep(self.retry_delay).await;
+        self.retry_delay = (self.retry_delay * 2).min(MAX_RETRY_DELAY);
+    }
+}
+
+/// Whether the apiserver does not have the `resourceVersion` to resume from. kube's watcher would
+/// keep asking for that version.
+fn needs_relist(error: &watcher::Error) -> bool {
     let (watcher::Error::WatchStartFailed(kube::Error::Api(status))
     | watcher::Error::WatchError(status)) = error
     else {
@@ -88,7 +112,7 @@ fn cannot_resume(error: &watcher::Error) -> bool {
     status.code == 410 || causes.any(|cause| cause.reason == "ResourceVersionTooLarge")
 }
 
-/// A cut-down form of a Kubernetes resource.
+/// A type that holds some of the fields of the Kubernetes resource `Full`.
 trait PartialObject: Clone + Debug + DeserializeOwned + Send + Sync + 'static {
     type Full: Resource<DynamicType = ()>;
 
@@ -119,7 +143,8 @@ impl PartialObject for Lease {
     }
 }
 
-/// An object with the `ObjectMeta` that the watcher asks for, and reads only the version of.
+/// Adapts a partial object to kube's watcher, which requires an `ObjectMeta` but reads only its
+/// `resourceVersion`.
 #[derive(Clone, Debug)]
 struct Watched<T> {
     meta: ObjectMeta,

@@ -1,8 +1,11 @@
+//! The Kubernetes Events that the machine asks the driver to record.
+
 use crate::node_lifecycle::objects::{Node, PodMeta};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Event {
     pub(crate) kind: EventKind,
+    /// The name of the node or pod that the event is about.
     pub(crate) name: Box<str>,
     pub(crate) uid: Box<str>,
 }
@@ -26,6 +29,9 @@ impl Event {
     }
 
     pub(crate) fn namespace(&self) -> &str {
-        if let EventKind::PodNotReady { namespace } = &self.kind { namespace } else { "default" }
+        match &self.kind {
+            EventKind::PodNotReady { namespace } => namespace,
+            EventKind::Registered | EventKind::Removing | EventKind::NodeNotReady => "default",
+        }
     }
 }

@@ -1,6 +1,5 @@
-//! A small cluster on a virtual clock, in which each watch event and request moves when told to.
-//!
-//! It applies the machine's real patches, and checks the safety rules at every request.
+//! A small in-memory cluster on a virtual clock. The test decides when each watch event, request
+//! and reply is delivered. The machine's real patches are applied, and checked by [`Invariants`].
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -14,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::{
     event::EventKind,
+    invariants::Invariants,
     report::{PassSummary, Report},
     request::{Call, Failure, Reply, Request},
     state::Machine,
@@ -60,10 +60,11 @@ pub(super) struct FakeCluster {
     pub(super) seconds: u64,
     /// The nodes whose kubelets renew their Leases as time passes.
     pub(super) renewing: Vec<String>,
-    /// Watches that [`Self::run_until_idle`] leaves alone.
+    /// The watches whose events are not delivered as time passes.
     pub(super) stalled: Vec<Resource>,
-    pub(super) unsent: VecDeque<Call>,
-    pub(super) events: Vec<(EventKind, Box<str>)>,
+    /// Requests that have not reached the apiserver yet.
+    unsent: VecDeque<Call>,
+    events: Vec<EventKind>,
     pub(super) summary: Option<PassSummary>,
     pub(super) requests: usize,
     pub(super) node_writes: usize,
@@ -71,20 +72,10 @@ pub(super) struct FakeCluster {
     pub(super) evictions: Vec<String>,
     pub(super) objects: BTreeMap<(Resource, String), Value>,
     version: u64,
-    watches: [VecDeque<Value>; 3],
+    /// The events that each watch has yet to deliver.
+    watches: BTreeMap<Resource, VecDeque<Value>>,
     replies: VecDeque<(Call, Result<Reply, Failure>)>,
-    truth: GroundTruth,
-}
-
-/// The truth that the machine's requests are checked against.
-#[derive(Default)]
-struct GroundTruth {
-    resumed: u64,
-    last_alive: BTreeMap<String, u64>,
-    /// How long a node had been silent at the latest live read of its Lease.
-    silence: BTreeMap<String, u64>,
-    /// A node's Ready status at a live read that no pod write has used yet.
-    readiness: BTreeMap<String, String>,
+    invariants: Invariants,
 }
 
 impl FakeCluster {
@@ -102,15 +93,16 @@ impl FakeCluster {
             evictions: Vec::new(),
             objects: BTreeMap::new(),
             version: 0,
-            watches: Default::default(),
+            watches: BTreeMap::new(),
             replies: VecDeque::new(),
-            truth: GroundTruth::default(),
+            invariants: Invariants::default(),
         };
         cluster.resume();
         cluster
     }
 
-    /// A Ready node with a renewing kubelet and two Ready pods, in the zone of its first letter.
+    /// Adds a Ready node that renews its Lease and has two Ready pods. Its zone is the first letter
+    /// of its name. The fields named `future` stand for those that a newer Kubernetes may add.
     pub(super) fn add(&mut self, name: &str) {
         let labels = json!({"topology.kubernetes.io/zone": name[..1]});
         let node = json!({
@@ -123,15 +115,18 @@ impl FakeCluster {
         self.renewing.push(name.to_owned());
     }
 
-    /// The kubelet posts its status, and with True that of its pods.
+    /// The kubelet posts the node's Ready status. With True, it also reports its pods as Ready.
     pub(super) fn post_status(&mut self, name: &str, status: &str) {
-        self.truth.last_alive.insert(name.to_owned(), self.seconds);
+        self.invariants.note_heartbeat(name, self.seconds);
         let heartbeat = Timestamp::from_second(self.version as i64).unwrap();
         self.set_ready(
             name,
             json!({"status": status, "reason": "Kubelet", "lastHeartbeatTime": heartbeat}),
         );
-        for pod in pods_of(name).into_iter().filter(|_| status == "True") {
+        if status != "True" {
+            return;
+        }
+        for pod in pods_of(name) {
             let conditions = json!([{"type": "Ready", "status": "True"}]);
             let body = json!({"spec": {"nodeName": name}, "status": {"conditions": conditions}});
             self.change(Resource::Pods, &pod, |object| json_patch::merge(object, &body));
@@ -167,7 +162,7 @@ impl FakeCluster {
         let version = self.version.to_string();
         let meta = json!({"namespace": "n", "name": name, "uid": name, "resourceVersion": version});
         json_patch::merge(&mut object["metadata"], &meta);
-        self.watches[resource as usize].push_back(object.clone());
+        self.watches.entry(resource).or_default().push_back(object.clone());
     }
 
     pub(super) fn get(&self, resource: Resource, name: &str) -> &Value {
@@ -195,10 +190,10 @@ impl FakeCluster {
     }
 
     pub(super) fn event_count(&self, kind: &EventKind) -> usize {
-        self.events.iter().filter(|(recorded, _)| recorded == kind).count()
+        self.events.iter().filter(|&recorded| recorded == kind).count()
     }
 
-    /// Requests in flight are abandoned.
+    /// Pauses the machine, and drops the requests in flight.
     pub(super) fn pause(&mut self) {
         self.unsent.clear();
         self.replies.clear();
@@ -206,31 +201,32 @@ impl FakeCluster {
     }
 
     pub(super) fn resume(&mut self) {
-        self.truth.resumed = self.seconds;
+        self.invariants.note_resume(self.seconds);
         self.machine.resume(self.now().instant);
     }
 
     pub(super) fn restart(&mut self) {
         self.pause();
         self.machine = Machine::new(self.machine.config.clone());
-        [Resource::Leases, Resource::Pods, Resource::Nodes]
-            .into_iter()
-            .for_each(|resource| self.relist(resource));
+        for resource in [Resource::Leases, Resource::Pods, Resource::Nodes] {
+            self.relist(resource);
+        }
         self.resume();
     }
 
     /// Skips the events that a watch has not delivered, and lists instead.
     pub(super) fn relist(&mut self, resource: Resource) {
-        self.watches[resource as usize].clear();
+        self.watches.remove(&resource);
         self.observe(resource, WatchEvent::Init);
         let listed = self.objects.iter().filter(|((from, _), _)| *from == resource);
-        for object in listed.map(|(_, object)| object.clone()).collect::<Vec<_>>() {
+        let listed: Vec<Value> = listed.map(|(_, object)| object.clone()).collect();
+        for object in listed {
             self.observe(resource, WatchEvent::InitApply(object));
         }
         self.observe(resource, WatchEvent::InitDone);
     }
 
-    /// Lets time pass, with everything happening promptly.
+    /// Lets time pass, delivering every event, request and reply at once.
     pub(super) fn run(&mut self, seconds: u64) {
         self.run_until_idle();
         for _ in 0..seconds {
@@ -239,12 +235,12 @@ impl FakeCluster {
         }
     }
 
-    /// Lets time pass, with nothing but renewals happening.
+    /// Lets time pass in one jump. Kubelets renew their Leases, but nothing is delivered.
     pub(super) fn advance(&mut self, seconds: u64) {
         self.seconds += seconds;
         for name in self.renewing.clone() {
             let spec = json!({"renewTime": self.time()});
-            self.truth.last_alive.insert(name.clone(), self.seconds);
+            self.invariants.note_heartbeat(&name, self.seconds);
             self.change(Resource::Leases, &name, |lease| lease["spec"] = spec);
         }
     }
@@ -253,11 +249,11 @@ impl FakeCluster {
         for _ in 0..10_000 {
             self.deliver_all();
             self.work();
-            if !(self.serve(None) | self.reply(None)) {
+            if !self.serve_and_reply() {
                 return;
             }
         }
-        panic!("the machine never comes to rest");
+        panic!("the machine never stops sending requests");
     }
 
     /// Runs until a request of this name is about to be sent.
@@ -274,43 +270,56 @@ impl FakeCluster {
             if self.unsent.front().is_some_and(|call| wanted(&call.request)) {
                 return true;
             }
-            if !(self.serve(None) | self.reply(None)) {
+            if !self.serve_and_reply() {
                 self.advance(1);
             }
         }
         false
     }
 
+    /// Returns whether there was a request or a reply to deliver.
+    fn serve_and_reply(&mut self) -> bool {
+        let served = self.serve(None);
+        let replied = self.reply(None);
+        served || replied
+    }
+
     fn deliver_all(&mut self) {
         for resource in [Resource::Nodes, Resource::Pods, Resource::Leases] {
-            while !self.stalled.contains(&resource) && self.deliver(resource) {}
+            if !self.stalled.contains(&resource) {
+                while self.deliver(resource) {}
+            }
         }
     }
 
+    /// Delivers the oldest event of a watch. Returns whether there was one.
     pub(super) fn deliver(&mut self, resource: Resource) -> bool {
-        let object = self.watches[resource as usize].pop_front();
-        object.map(|object| self.observe(resource, WatchEvent::Apply(object))).is_some()
+        let Some(object) = self.watches.entry(resource).or_default().pop_front() else {
+            return false;
+        };
+        self.observe(resource, WatchEvent::Apply(object));
+        true
     }
 
-    fn observe(&mut self, resource: Resource, change: WatchEvent<Value>) {
+    fn observe(&mut self, resource: Resource, event: WatchEvent<Value>) {
         let now = self.now();
         match resource {
-            Resource::Nodes => self.machine.observe_node(typed(change), now),
-            Resource::Pods => self.machine.observe_pod(typed(change)),
-            Resource::Leases => self.machine.observe_lease(typed(change), now.instant),
+            Resource::Nodes => self.machine.observe_node(typed(event), now),
+            Resource::Pods => self.machine.observe_pod(typed(event)),
+            Resource::Leases => self.machine.observe_lease(typed(event), now.instant),
         }
     }
 
     pub(super) fn work(&mut self) {
         let now = self.now();
         self.machine.tick(now.instant);
-        while let Some(call) = self.machine.start(now) {
+        while let Some(call) = self.machine.start_job(now) {
             assert!(self.machine.is_running(), "a request while paused: {call:?}");
             self.unsent.push_back(call);
         }
-        for report in self.machine.reports() {
+        for report in self.machine.take_reports() {
             match report {
-                Report::Event(event) => self.events.push((event.kind, event.name)),
+                Report::Event(event) => self.events.push(event.kind),
                 Report::Pass(summary) => self.summary = Some(summary),
                 Report::Eviction(_) | Report::NodeChecked(_) => {}
             }
@@ -321,7 +330,10 @@ impl FakeCluster {
     pub(super) fn serve(&mut self, failure: Option<Failure>) -> bool {
         let Some(call) = self.unsent.pop_front() else { return false };
         self.requests += 1;
-        let outcome = failure.map_or_else(|| self.execute(&call), Err);
+        let outcome = match failure {
+            Some(failure) => Err(failure),
+            None => self.execute(&call),
+        };
         self.replies.push_back((call, outcome));
         true
     }
@@ -329,63 +341,78 @@ impl FakeCluster {
     /// The oldest reply reaches the machine, or a failure in its place.
     pub(super) fn reply(&mut self, failure: Option<Failure>) -> bool {
         let Some((call, outcome)) = self.replies.pop_front() else { return false };
-        let now = self.now();
-        self.unsent.extend(self.machine.finish(call.node, failure.map_or(outcome, Err), now));
+        let outcome = match failure {
+            Some(failure) => Err(failure),
+            None => outcome,
+        };
+        if let Some(next) = self.machine.finish_request(call.node, outcome, self.now()) {
+            self.unsent.push_back(next);
+        }
         true
     }
 
     fn execute(&mut self, Call { node: name, request }: &Call) -> Result<Reply, Failure> {
-        let mut node = self.get(Resource::Nodes, name).clone();
-        let readiness = self.readiness(name).to_owned();
         match request {
             Request::GetLease => {
-                let alive = self.truth.last_alive.get(&**name).copied().unwrap_or_default();
-                self.truth.silence.insert(name.to_string(), self.seconds - alive);
+                self.invariants.note_lease_read(name, self.seconds);
                 let lease = serde_json::from_value(self.get(Resource::Leases, name).clone());
                 return lease.map(Reply::Lease).map_err(|_| Failure::NotFound);
             }
-            Request::GetNode => drop(self.truth.readiness.insert(name.to_string(), readiness)),
             Request::PatchPodStatus(pod, patch) => {
-                let read = self.truth.readiness.remove(&**name);
-                assert!(read.is_some_and(|status| status != "True"), "{name} was not read as down");
+                self.invariants.check_pod_patch(name);
                 let mut object = self.get(Resource::Pods, &pod.name).clone();
                 json_patch::merge(&mut object, patch);
-                return self.commit(Resource::Pods, &pod.name, object).map(|()| Reply::Pod);
+                self.commit(Resource::Pods, &pod.name, object)?;
+                return Ok(Reply::Pod);
             }
-            Request::PatchNode(patch) => {
-                json_patch::merge(&mut node, patch);
-                let evicting = |cluster: &Self| !cluster.taints(name, "NoExecute").is_empty();
-                let before = evicting(self);
-                self.commit(Resource::Nodes, name, node)?;
-                assert!(readiness != "True" || !evicting(self), "{name} is Ready, and evicted");
-                if evicting(self) && !before {
-                    self.evictions.push(name.to_string());
-                }
+            Request::GetNode => {
+                self.invariants.note_node_read(name, self.readiness(name).to_owned())
             }
-            Request::PatchNodeStatus(patch) => {
-                let steps: json_patch::Patch = serde_json::from_value(patch.clone()).unwrap();
-                json_patch::patch(&mut node, &steps).map_err(|_| Failure::Refused)?;
-                let default = json!(self.machine.config.source.name());
-                let source =
-                    node["metadata"]["labels"].get(SOURCE_LABEL).unwrap_or(&default).clone();
-                self.commit(Resource::Nodes, name, node)?;
-                if !readiness.is_empty() {
-                    assert_eq!(source, "kubelet", "a verdict on {name}");
-                    let silence = self.truth.silence.remove(&**name).unwrap_or_default();
-                    assert!(silence > GRACE, "{name} was condemned after {silence} s of silence");
-                    assert!(self.seconds - self.truth.resumed > GRACE, "no fresh grace period");
-                }
-            }
+            Request::PatchNode(patch) => self.patch_node(name, patch)?,
+            Request::PatchNodeStatus(patch) => self.patch_node_status(name, patch)?,
         }
         Ok(Reply::Node(serde_json::from_value(self.get(Resource::Nodes, name).clone()).unwrap()))
     }
 
+    fn patch_node(&mut self, name: &str, patch: &Value) -> Result<(), Failure> {
+        let was_ready = self.readiness(name) == "True";
+        let had_no_execute = !self.taints(name, "NoExecute").is_empty();
+        let mut node = self.get(Resource::Nodes, name).clone();
+        json_patch::merge(&mut node, patch);
+        self.commit(Resource::Nodes, name, node)?;
+        let has_no_execute = !self.taints(name, "NoExecute").is_empty();
+        assert!(!(was_ready && has_no_execute), "{name} is Ready, and evicted");
+        if has_no_execute && !had_no_execute {
+            self.evictions.push(name.to_owned());
+        }
+        Ok(())
+    }
+
+    fn patch_node_status(&mut self, name: &str, patch: &Value) -> Result<(), Failure> {
+        let had_ready_condition = !self.readiness(name).is_empty();
+        let mut node = self.get(Resource::Nodes, name).clone();
+        let operations: json_patch::Patch = serde_json::from_value(patch.clone()).unwrap();
+        json_patch::patch(&mut node, &operations).map_err(|_| Failure::Refused)?;
+        self.commit(Resource::Nodes, name, node)?;
+        if had_ready_condition {
+            let label =
+                self.get(Resource::Nodes, name)["metadata"]["labels"][SOURCE_LABEL].as_str();
+            let source = label.unwrap_or(self.machine.config.source.name());
+            assert_eq!(source, "kubelet", "{name} is the detector's to mark Unknown");
+            self.invariants.check_marked_unknown(name, self.seconds, GRACE);
+        }
+        Ok(())
+    }
+
+    /// Stores a patched object, unless the patch named an outdated `resourceVersion`.
     fn commit(&mut self, resource: Resource, name: &str, patched: Value) -> Result<(), Failure> {
         let version = |object: &Value| object["metadata"]["resourceVersion"].clone();
         if version(&patched) != version(self.get(resource, name)) {
             return Err(Failure::Conflict);
         }
-        self.node_writes += usize::from(resource == Resource::Nodes);
+        if resource == Resource::Nodes {
+            self.node_writes += 1;
+        }
         self.change(resource, name, |object| *object = patched);
         Ok(())
     }
@@ -404,9 +431,9 @@ fn pods_of(node: &str) -> [String; 2] {
     [1, 2].map(|number| format!("{node}-{number}"))
 }
 
-fn typed<T: DeserializeOwned>(change: WatchEvent<Value>) -> WatchEvent<T> {
+fn typed<T: DeserializeOwned>(event: WatchEvent<Value>) -> WatchEvent<T> {
     let parse = |object| serde_json::from_value(object).unwrap();
-    match change {
+    match event {
         WatchEvent::Apply(object) => WatchEvent::Apply(parse(object)),
         WatchEvent::Delete(object) => WatchEvent::Delete(parse(object)),
         WatchEvent::InitApply(object) => WatchEvent::InitApply(parse(object)),

@@ -1,4 +1,4 @@
-//! EventKind we know of one node: when it last showed life, and how its Ready condition has moved.
+//! What the controller knows of one node: its last heartbeat, and how its Ready condition changed.
 
 use std::time::Duration;
 
@@ -26,49 +26,55 @@ pub(super) struct NodeRecord {
     pub(super) zone: Name,
     pub(super) source: LivenessSource,
     pub(super) no_execute_action: NoExecuteAction,
-    /// Seen since the latest list began.
+    /// Whether the node has been seen since the latest list of nodes began.
     pub(super) listed: bool,
-    /// Writing its taints and labels failed, and waits for the next pass.
+    /// A patch of the node's taints and labels had no effect, and the next pass will retry it.
     pub(super) patch_postponed: bool,
-    /// We sent a verdict. It is ours when it shows up, even if the reply never came.
+    /// The controller has sent a patch that makes Ready Unknown. This lets it recognise its own
+    /// write in the watch even if the reply was lost.
     pub(super) sent_unknown: bool,
-    /// The node's version when its pods fell due, until it recovers.
+    /// The node's version when the marking of its pods began. Cleared when the node recovers.
     pub(super) down_since: Option<Version>,
-    last_seen: Instant,
-    /// The age at `last_seen` of a node that has never shown life.
-    silent_before: Option<Duration>,
-    /// The `renewTime` last seen. Any other is a renewal, since a node's clock may step back.
-    lease: Option<Time>,
-    ready_written: Instant,
-    /// None until a pass has seen the node.
+    /// When the last heartbeat was observed, or the grace period was restarted. This is upstream's
+    /// `probeTimestamp`.
+    grace_period_start: Instant,
+    /// For a node that has never sent a heartbeat, its age at `grace_period_start`. That age counts
+    /// towards its startup grace period.
+    initial_age: Option<Duration>,
+    /// The Lease's last `renewTime`. Any different value is a renewal, even an earlier one, since
+    /// a node's clock may step back.
+    renew_time: Option<Time>,
+    ready_changed_at: Instant,
+    /// `None` until a pass has seen the node.
     history: Option<ReadyHistory>,
 }
 
 #[derive(Debug)]
 struct ReadyHistory {
-    /// Ready at the previous pass.
+    /// Ready at the previous pass, which the source `external` compares with.
     previous: Option<Condition>,
-    /// Ready as the kubelet or we last wrote it, which is all that `kubelet` mode heeds.
+    /// Ready as the kubelet or this controller last wrote it. The source `kubelet` ignores what
+    /// others write, as the stock controller does.
     reported: Option<Status>,
 }
 
-/// EventKind a change of Ready means for the node's pods.
+/// What a change of the Ready condition means for the node's pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ReadyTransition {
-    /// The node has failed: record an event and mark them.
+    /// The node has just failed: mark its pods NotReady, and record a `NodeNotReady` event.
     Failed,
-    /// It is down, but we did not see it fall: only mark them.
+    /// The node is down, but was never seen to be up: mark its pods, and record no event.
     AlreadyDown,
-    /// Stop marking them.
+    /// Stop marking the node's pods.
     Recovered,
 }
 
 impl NodeRecord {
-    pub(super) fn new(node: Node, lease: Option<Time>, config: &Config, now: Now) -> Self {
-        let source = source_of(&node, config);
-        let alive =
-            node.ready().is_some() || (source == LivenessSource::Kubelet && lease.is_some());
-        let age = |Time(created)| now.wall.duration_since(created).try_into().ok();
+    /// `renew_time` is that of the node's cached Lease.
+    pub(super) fn new(node: Node, renew_time: Option<Time>, config: &Config, now: Now) -> Self {
+        let source = liveness_source(&node, config);
+        let has_lease = source == LivenessSource::Kubelet && renew_time.is_some();
+        let has_sent_heartbeat = node.ready().is_some() || has_lease;
         Self {
             zone: node.metadata.labels.zone(),
             source,
@@ -77,20 +83,20 @@ impl NodeRecord {
             patch_postponed: false,
             sent_unknown: false,
             down_since: None,
-            last_seen: now.instant,
-            silent_before: node.metadata.creation_timestamp.filter(|_| !alive).and_then(age),
-            lease,
-            ready_written: now.instant,
+            grace_period_start: now.instant,
+            initial_age: if has_sent_heartbeat { None } else { age(&node, now) },
+            renew_time,
+            ready_changed_at: now.instant,
             history: None,
             node,
         }
     }
 
-    /// Takes a newer version of the node. `lease` is its Lease in the cache.
+    /// Stores a newer version of the node. `renew_time` is that of its cached Lease.
     pub(super) fn update(
         &mut self,
         node: Node,
-        lease: Option<Time>,
+        renew_time: Option<Time>,
         config: &Config,
         now: Instant,
     ) -> Option<ReadyTransition> {
@@ -98,107 +104,151 @@ impl NodeRecord {
         let labels = &self.node.metadata.labels;
         self.zone = labels.zone();
         if labels.liveness_source != old.metadata.labels.liveness_source {
-            self.source = source_of(&self.node, config);
+            self.source = liveness_source(&self.node, config);
             self.restart_grace_period(now);
         }
 
-        let (before, ready) = (old.ready(), self.node.ready());
-        // The startup grace period then applies, and the last report may be minutes old.
-        if self.source == LivenessSource::External && before.is_some() && ready.is_none() {
-            self.restart_grace_period(now);
-            return None;
-        }
-        let ready = ready.filter(|&ready| Some(ready) != before)?;
-        self.ready_written = now;
-        let ours = std::mem::take(&mut self.sent_unknown)
-            && ready.status == Status::Unknown
-            && ready.reason != Reason::Other;
-        let heartbeat = before.is_none_or(|b| b.last_heartbeat_time != ready.last_heartbeat_time);
-        if heartbeat && !ours {
-            self.lease = lease;
-            self.restart_grace_period(now);
-        }
-
-        let was_unknown = before.is_some_and(|before| before.status == Status::Unknown);
-        let overturned = heartbeat && was_unknown && ready.status != Status::Unknown;
-        let recovered = overturned || !is_down(Some(ready.status), config);
-        let history = self.history.as_mut()?;
-        if heartbeat || ours {
-            history.reported = Some(ready.status);
-        }
-        // A recovery counts at once, so that a new failure before the next pass is seen as one.
-        if recovered || ours {
-            history.previous = Some(ready);
-        }
-        match (self.source, before.map(|before| before.status)) {
-            _ if recovered => Some(ReadyTransition::Recovered),
-            (_, Some(Status::True)) if ours => Some(ReadyTransition::Failed),
-            (LivenessSource::External, _) if ours => Some(ReadyTransition::AlreadyDown),
+        match (old.ready(), self.node.ready()) {
+            // Without a Ready condition the startup grace period applies. It must count from now,
+            // because with this source the last heartbeat may be minutes old.
+            (Some(_), None) if self.source == LivenessSource::External => {
+                self.restart_grace_period(now);
+                None
+            }
+            (before, Some(ready)) if before != Some(ready) => {
+                self.observe_ready_change(before, ready, renew_time, config, now)
+            }
             _ => None,
         }
     }
 
-    pub(super) fn observe_lease(&mut self, renewed: Time, now: Instant) {
-        if Some(renewed) != self.lease {
-            self.lease = Some(renewed);
+    fn observe_ready_change(
+        &mut self,
+        before: Option<Condition>,
+        ready: Condition,
+        renew_time: Option<Time>,
+        config: &Config,
+        now: Instant,
+    ) -> Option<ReadyTransition> {
+        self.ready_changed_at = now;
+        let is_unknown = ready.status == Status::Unknown;
+        let is_own_write = self.sent_unknown && is_unknown && ready.reason != Reason::Other;
+        self.sent_unknown = false;
+
+        let has_new_heartbeat =
+            before.is_none_or(|before| before.last_heartbeat_time != ready.last_heartbeat_time);
+        if has_new_heartbeat && !is_own_write {
+            self.renew_time = renew_time;
+            self.restart_grace_period(now);
+        }
+
+        // A kubelet that replaces Unknown, even with False, is alive and reports on its own pods.
+        let status_before = before.map(|before| before.status);
+        let kubelet_is_back =
+            has_new_heartbeat && status_before == Some(Status::Unknown) && !is_unknown;
+        let recovered = kubelet_is_back || !is_down(Some(ready.status), config);
+
+        // There are no transitions before the node's first pass.
+        let history = self.history.as_mut()?;
+        if has_new_heartbeat || is_own_write {
+            history.reported = Some(ready.status);
+        }
+        // Update `previous` now, so that the next pass notices a failure that follows a recovery,
+        // and does not handle the controller's own write a second time.
+        if recovered || is_own_write {
+            history.previous = Some(ready);
+        }
+
+        if recovered {
+            Some(ReadyTransition::Recovered)
+        } else if is_own_write && status_before == Some(Status::True) {
+            Some(ReadyTransition::Failed)
+        } else if is_own_write && self.source == LivenessSource::External {
+            Some(ReadyTransition::AlreadyDown)
+        } else {
+            None
+        }
+    }
+
+    pub(super) fn observe_lease(&mut self, renew_time: Time, now: Instant) {
+        if Some(renew_time) != self.renew_time {
+            self.renew_time = Some(renew_time);
             if self.source == LivenessSource::Kubelet {
                 self.restart_grace_period(now);
             }
         }
     }
 
-    /// Starts every timer afresh, after a time in which the node could not have been heard.
+    /// Restarts the grace period and the staleness timer, after a time in which the controller
+    /// could have missed the node's heartbeats.
     pub(super) fn restart_timers(&mut self, now: Instant) {
         self.restart_grace_period(now);
-        self.ready_written = now;
+        self.ready_changed_at = now;
     }
 
-    pub(super) fn has_shown_life(&self) -> bool {
-        self.silent_before.is_none()
+    /// Whether the node's grace period counts from its creation, as it has sent no heartbeat.
+    pub(super) fn counts_from_creation(&self) -> bool {
+        self.initial_age.is_some()
     }
 
+    /// Whether a pass has seen the node.
     pub(super) fn is_registered(&self) -> bool {
         self.history.is_some()
     }
 
-    /// The node's part in a pass: compares Ready with what the previous pass saw.
-    pub(super) fn pass(&mut self, config: &Config) -> Option<ReadyTransition> {
-        let (ready, status) = (self.node.ready(), self.node.readiness());
-        let Some(history) = &mut self.history else {
-            self.history = Some(ReadyHistory { previous: ready, reported: status });
-            if ready.is_none() {
-                self.no_execute_action = NoExecuteAction::Remove;
-            }
-            let down = self.source == LivenessSource::External && is_down(status, config);
-            return down.then_some(ReadyTransition::AlreadyDown);
-        };
-        let previous = std::mem::replace(&mut history.previous, ready);
-        let ready = ready.filter(|ready| ready.status == Status::Unknown)?;
-        match previous {
-            _ if self.source == LivenessSource::Kubelet => None,
-            None => Some(ReadyTransition::AlreadyDown),
-            Some(previous) if previous.status != Status::Unknown => Some(ReadyTransition::Failed),
-            // A later transition means that it recovered in between, unseen.
-            Some(previous) => (ready.last_transition_time > previous.last_transition_time)
-                .then_some(ReadyTransition::Failed),
+    /// Compares the Ready condition with what the previous pass saw, and remembers it.
+    pub(super) fn visit_in_pass(&mut self, config: &Config) -> Option<ReadyTransition> {
+        let Some(history) = &mut self.history else { return self.register(config) };
+        let previous = history.previous;
+        history.previous = self.node.ready();
+
+        // With the source `kubelet` only the controller's own write marks pods; `update` sees that.
+        let ready = self.node.ready()?;
+        if self.source == LivenessSource::Kubelet || ready.status != Status::Unknown {
+            return None;
+        }
+        let Some(previous) = previous else { return Some(ReadyTransition::AlreadyDown) };
+        // From Unknown to Unknown, a later transition time reveals a recovery that was missed.
+        let failed_again = ready.last_transition_time > previous.last_transition_time;
+        if previous.status != Status::Unknown || failed_again {
+            Some(ReadyTransition::Failed)
+        } else {
+            None
         }
     }
 
-    /// Whether it has been silent for so long that we should make it Unknown.
+    /// Handles the first pass that sees the node.
+    fn register(&mut self, config: &Config) -> Option<ReadyTransition> {
+        let ready = self.node.ready();
+        self.history = Some(ReadyHistory { previous: ready, reported: self.node.readiness() });
+        if ready.is_none() {
+            self.no_execute_action = NoExecuteAction::Remove;
+        }
+        if self.source == LivenessSource::External && self.is_down(config) {
+            Some(ReadyTransition::AlreadyDown)
+        } else {
+            None
+        }
+    }
+
+    /// Whether the node's grace period has run out, so that it should be marked Unknown.
     pub(super) fn has_expired(&self, config: &Config, now: Instant) -> bool {
-        let grace = match (self.node.readiness(), self.source) {
-            _ if config.pods_only => return false,
+        if config.pods_only {
+            return false;
+        }
+        let grace_period = match (self.node.readiness(), self.source) {
             (None, _) => config.startup_grace_period,
             (Some(Status::Unknown), _) | (Some(_), LivenessSource::External) => return false,
             (Some(_), LivenessSource::Kubelet) => config.grace_period,
         };
-        (now - self.last_seen).saturating_add(self.silent_before.unwrap_or_default()) > grace
+        let elapsed = now - self.grace_period_start;
+        elapsed.saturating_add(self.initial_age.unwrap_or_default()) > grace_period
     }
 
-    /// Whether nobody has written Ready for a long time, not even to make it Unknown.
+    /// Whether the Ready condition is not Unknown, although nobody has written it for a long time.
     pub(super) fn is_stale(&self, config: &Config, now: Instant) -> bool {
         self.node.readiness().is_some_and(|status| status != Status::Unknown)
-            && now - self.ready_written > config.status_report_frequency * STALE_AFTER_REPORTS
+            && now - self.ready_changed_at > config.status_report_frequency * STALE_AFTER_REPORTS
     }
 
     pub(super) fn marking_rule(&self, config: &Config) -> MarkingRule {
@@ -210,21 +260,31 @@ impl NodeRecord {
         MarkingRule { new_pods, older_than: self.down_since }
     }
 
+    /// Whether the node's pods may be marked NotReady.
     pub(super) fn is_down(&self, config: &Config) -> bool {
         is_down(self.node.readiness(), config)
     }
 
+    /// Whether the node's taints or labels should be patched now.
     pub(super) fn needs_patch(&self, config: &Config) -> bool {
-        let is_tidy = || {
-            taints::are_right(&self.node, self.no_execute_action)
-                && self.node.metadata.labels.corrections().next().is_none()
-        };
-        !config.pods_only && !self.patch_postponed && !is_tidy()
+        if config.pods_only || self.patch_postponed {
+            return false;
+        }
+        !taints::are_right(&self.node, self.no_execute_action)
+            || self.node.metadata.labels.corrections().next().is_some()
+    }
+
+    /// Withdraws the permission to add a NoExecute taint. If the node still needs one, the next
+    /// pass queues it in its zone again.
+    pub(super) fn stop_adding_no_execute(&mut self) {
+        if self.no_execute_action == NoExecuteAction::Add {
+            self.no_execute_action = NoExecuteAction::Keep;
+        }
     }
 
     fn restart_grace_period(&mut self, now: Instant) {
-        self.last_seen = now;
-        self.silent_before = None;
+        self.grace_period_start = now;
+        self.initial_age = None;
     }
 }
 
@@ -237,16 +297,27 @@ fn is_down(status: Option<Status>, config: &Config) -> bool {
     }
 }
 
-fn source_of(node: &Node, config: &Config) -> LivenessSource {
-    let remedy = match node.metadata.labels.liveness_source.as_deref() {
-        // The verdicts are then the stock controller's, or a detector's: external either way.
-        _ if config.pods_only => return LivenessSource::External,
-        None => return config.source,
-        Some("kubelet") => return LivenessSource::Kubelet,
-        Some("external") if config.external_allowed => return LivenessSource::External,
-        Some("external") => "pass --feature-gates=ExternalNodeLivenessDetection=true",
-        Some(_) => "set it to kubelet or external",
+/// `None` if the node's creation time is missing or in the future.
+fn age(node: &Node, now: Now) -> Option<Duration> {
+    let Time(created) = node.metadata.creation_timestamp?;
+    now.wall.duration_since(created).try_into().ok()
+}
+
+fn liveness_source(node: &Node, config: &Config) -> LivenessSource {
+    // With `--pods-only` it is always another program that marks nodes Unknown.
+    if config.pods_only {
+        return LivenessSource::External;
+    }
+    let ignore_label = |remedy: &str| {
+        let node = &*node.metadata.name;
+        warn!(node, "ignoring the label writegate.io/liveness-source; {remedy}");
+        config.source
     };
-    warn!(node = &*node.metadata.name, "ignoring the label writegate.io/liveness-source; {remedy}");
-    config.source
+    match node.metadata.labels.liveness_source.as_deref() {
+        None => config.source,
+        Some("kubelet") => LivenessSource::Kubelet,
+        Some("external") if config.external_allowed => LivenessSource::External,
+        Some("external") => ignore_label("pass --feature-gates=ExternalNodeLivenessDetection=true"),
+        Some(_) => ignore_label("set it to kubelet or external"),
+    }
 }

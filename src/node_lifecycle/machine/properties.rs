@@ -1,8 +1,9 @@
-//! Random schedules of kubelets, detectors, lagging watches, failing requests and a moving gate.
+//! Property tests: random schedules of kubelets, detectors, lagging watches, failing requests and
+//! a gate that opens and closes.
 //!
-//! [`FakeCluster`] checks throughout that no live node is condemned, that no Ready node is evicted and
-//! that no pod is marked unless its node has just been read as down. These tests add that the
-//! eviction rate holds, and that the cluster ends up right once the trouble stops.
+//! [`FakeCluster`] checks at every write that no live node is marked Unknown, that no Ready node is
+//! evicted, and that a pod is marked only after its node was read as down. These tests also check
+//! the eviction rate, and that the cluster reaches the right state once the faults stop.
 
 use proptest::{prelude::*, sample::select};
 use serde_json::json;
@@ -60,7 +61,9 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
 
 fn toggle<T: PartialEq>(set: &mut Vec<T>, member: T) {
     match set.iter().position(|found| *found == member) {
-        Some(index) => drop(set.remove(index)),
+        Some(index) => {
+            set.remove(index);
+        }
         None => set.push(member),
     }
 }
@@ -83,12 +86,20 @@ fn run_steps(config: Config, steps: Vec<Step>) -> FakeCluster {
             }
             Step::Advance(seconds) => cluster.advance(seconds),
             Step::Run(seconds) => cluster.run(seconds),
-            Step::RunUpToRequest => drop(cluster.run_up_to(GRACE + 10, |_| true)),
+            Step::RunUpToRequest => {
+                cluster.run_up_to(GRACE + 10, |_| true);
+            }
             Step::ToggleWatch(resource) => toggle(&mut cluster.stalled, resource),
-            Step::Deliver(resource) => drop(cluster.deliver(resource)),
+            Step::Deliver(resource) => {
+                cluster.deliver(resource);
+            }
             Step::Relist(resource) => cluster.relist(resource),
-            Step::Serve(failure) => drop(cluster.serve(failure)),
-            Step::Reply(failure) => drop(cluster.reply(failure)),
+            Step::Serve(failure) => {
+                cluster.serve(failure);
+            }
+            Step::Reply(failure) => {
+                cluster.reply(failure);
+            }
             Step::ToggleGate if cluster.machine.is_running() => cluster.pause(),
             Step::ToggleGate => cluster.resume(),
             Step::Restart => cluster.restart(),

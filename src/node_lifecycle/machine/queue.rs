@@ -1,8 +1,10 @@
+//! A work queue of node names.
+
 use std::collections::{HashSet, VecDeque};
 
 use crate::node_lifecycle::objects::Name;
 
-/// Names in order of arrival, each of them once.
+/// First in, first out. Like client-go's workqueue, it holds each name at most once.
 #[derive(Debug, Default)]
 pub(super) struct Queue {
     order: VecDeque<Name>,
@@ -11,20 +13,24 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn push(&mut self, name: &Name) {
-        if self.members.insert(name.clone()) {
+        let is_new = self.members.insert(name.clone());
+        if is_new {
             self.order.push_back(name.clone());
         }
     }
 
-    /// Puts a name first.
+    /// Puts a name first, even if it is queued already.
     pub(super) fn push_front(&mut self, name: Name) {
-        if !self.members.insert(name.clone()) {
+        let is_new = self.members.insert(name.clone());
+        if !is_new {
             self.order.retain(|queued| *queued != name);
         }
         self.order.push_front(name);
     }
 
     pub(super) fn pop(&mut self) -> Option<Name> {
-        self.order.pop_front().inspect(|name| drop(self.members.take(name)))
+        let name = self.order.pop_front()?;
+        self.members.remove(&name);
+        Some(name)
     }
 }

@@ -1,3 +1,5 @@
+//! What the machine tells the driver, to be recorded as Events and metrics.
+
 use std::time::Duration;
 
 use super::{event::Event, zones::ZoneCounts};
@@ -8,7 +10,7 @@ pub(crate) enum Report {
     Event(Event),
     /// A node of this zone got its NoExecute taint.
     Eviction(Name),
-    /// One silent node took this long to judge.
+    /// The check of one node whose grace period had expired took this long.
     NodeChecked(Duration),
     Pass(PassSummary),
 }
@@ -17,5 +19,6 @@ pub(crate) enum Report {
 pub(crate) struct PassSummary {
     pub(crate) took: Duration,
     pub(crate) zones: Vec<(Name, ZoneCounts)>,
+    /// For each source, the number of nodes whose Ready condition is stale.
     pub(crate) stale: [(LivenessSource, usize); 2],
 }

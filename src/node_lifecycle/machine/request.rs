@@ -1,3 +1,5 @@
+//! The requests that the machine asks the driver to send, and how they can end.
+
 use serde_json::Value;
 
 use crate::node_lifecycle::objects::{Lease, Name, Node, PodMeta};
@@ -19,6 +21,7 @@ pub(crate) enum Request {
 }
 
 impl Request {
+    /// The request's label in metrics and logs.
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::GetLease => "get_lease",
@@ -42,8 +45,9 @@ pub(crate) enum Failure {
     NotFound,
     /// The object has changed since the version that the patch names.
     Conflict,
-    /// The sidecar did not send the write on.
+    /// The sidecar rejected the write without forwarding it.
     GateClosed,
+    /// Any other client error, such as 403.
     Refused,
     /// No answer, or a server error. A write may or may not have happened.
     Unanswered,

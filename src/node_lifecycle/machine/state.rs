@@ -1,3 +1,5 @@
+//! The machine's fields, and the changes of state that several kinds of input can cause.
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use tracing::info;
@@ -9,7 +11,6 @@ use super::{
     pods::Pods,
     queue::Queue,
     report::Report,
-    taints::NoExecuteAction,
     zones::Zones,
 };
 use crate::{
@@ -20,40 +21,44 @@ use crate::{
     support::clock::Instant,
 };
 
-/// Feed it every change through the `observe_*` methods, paused or not, and [`Self::resume`] it
-/// once all three caches are filled. After any input, call [`Self::tick`], then [`Self::start`]
-/// for as many requests as may be sent, then drain [`Self::reports`].
+/// The node lifecycle controller as a state machine.
+///
+/// Pass it every watch event through the `observe_*` methods, even while it is paused, and
+/// [`Self::resume`] it once the node, pod and Lease caches have synced. After any input, call
+/// [`Self::tick`], then [`Self::start_job`] for as many requests as may be sent, then
+/// [`Self::take_reports`].
 #[derive(Debug)]
 pub(crate) struct Machine {
     pub(super) config: Config,
     pub(super) phase: Phase,
     pub(super) nodes: BTreeMap<Name, NodeRecord>,
+    /// The `renewTime` of each node's Lease.
     pub(super) leases: HashMap<Box<str>, Time>,
     pub(super) pods: Pods,
     pub(super) zones: Zones,
-    /// `RemovingNode` events for the next pass.
+    /// `RemovingNode` events, which the next pass reports.
     pub(super) removal_events: Vec<Event>,
-    /// The apiserver did not answer, so the kubelets' silence proves nothing.
+    /// A read of a Lease went unanswered, so kubelets may be unable to send heartbeats too.
     pub(super) apiserver_unreachable: bool,
-    /// At most one for each node.
+    /// The jobs in progress, at most one for each node.
     pub(super) jobs: HashMap<Name, Job>,
-    /// Nodes that need a verdict, taints or labels. They go before those that only have pods due.
+    /// Nodes that need a health check, taints or labels. This queue is served before `pod_queue`.
     pub(super) node_queue: Queue,
+    /// Nodes that have pods to be marked NotReady.
     pub(super) pod_queue: Queue,
     pub(super) reports: Vec<Report>,
 }
 
 #[derive(Debug)]
 pub(super) enum Phase {
-    /// Has never run.
+    /// The machine has never run.
     Standby,
     Paused,
     /// Between two passes.
     Waiting {
         until: Instant,
     },
-    /// In a pass, which ends when every suspect has had its verdict. Zones are rated only then,
-    /// so that no taint slips past a stop that the same pass is about to call for.
+    /// In a pass, which ends when every node whose grace period has expired has been checked.
     Checking {
         began: Instant,
         expired: BTreeSet<Name>,
@@ -82,52 +87,54 @@ impl Machine {
         !matches!(self.phase, Phase::Standby | Phase::Paused)
     }
 
-    /// Stops all work. Requests in flight must be dropped; their replies are not expected.
+    /// Stops all work. The caller must drop the requests that are in flight.
     pub(crate) fn pause(&mut self) {
         self.phase = Phase::Paused;
         self.jobs.clear();
-        self.zones.forget_waiting();
-        for record in
-            self.nodes.values_mut().filter(|r| r.no_execute_action == NoExecuteAction::Add)
-        {
-            record.no_execute_action = NoExecuteAction::Keep;
+        self.zones.clear_taint_queues();
+        for record in self.nodes.values_mut() {
+            record.stop_adding_no_execute();
         }
     }
 
-    /// Gives every node a fresh grace period. A pass follows at once, and finds the work left.
+    /// Gives every node a fresh grace period, and makes a pass due, which finds unfinished work.
     pub(crate) fn resume(&mut self, now: Instant) {
-        // At the first start, the startup grace period still counts from the node's creation.
-        let again = matches!(self.phase, Phase::Paused);
-        for record in self.nodes.values_mut().filter(|record| again || record.has_shown_life()) {
-            record.restart_timers(now);
+        let has_run_before = matches!(self.phase, Phase::Paused);
+        for record in self.nodes.values_mut() {
+            // At the first start, a node that has never sent a heartbeat keeps counting its
+            // startup grace period from its creation.
+            if has_run_before || !record.counts_from_creation() {
+                record.restart_timers(now);
+            }
         }
         self.apiserver_unreachable = false;
         self.phase = Phase::Waiting { until: now };
     }
 
-    pub(crate) fn reports(&mut self) -> Vec<Report> {
+    pub(crate) fn take_reports(&mut self) -> Vec<Report> {
         std::mem::take(&mut self.reports)
     }
 
+    /// Starts or stops the marking of a node's pods.
     pub(super) fn apply_transition(&mut self, name: &str, transition: ReadyTransition) {
         let Some(record) = self.nodes.get_mut(name) else { return };
-        record.down_since =
-            (transition != ReadyTransition::Recovered).then(|| record.node.version());
         if transition == ReadyTransition::Recovered {
-            if record.no_execute_action == NoExecuteAction::Add {
-                record.no_execute_action = NoExecuteAction::Keep;
-            }
-            return self.pods.cancel_marking(name);
+            record.down_since = None;
+            record.stop_adding_no_execute();
+            self.pods.cancel_marking(name);
+            return;
         }
         info!(node = name, source = record.source.name(), "a node is down; marking its pods");
+        record.down_since = Some(record.node.version());
         self.pods.set_all_due(name);
         if transition == ReadyTransition::Failed && !self.config.pods_only {
-            self.reports
-                .push(Report::Event(Event::for_node(&record.node, EventKind::NodeNotReady)));
+            let event = Event::for_node(&record.node, EventKind::NodeNotReady);
+            self.reports.push(Report::Event(event));
         }
     }
 
-    /// Queues a node if it needs anything. After a pause it is the first pass that does so.
+    /// Queues a node if it needs a request. Nothing is queued while the machine is paused: the
+    /// first pass after the pause finds that work.
     pub(super) fn schedule(&mut self, name: &Name) {
         if !self.is_running() {
             return;
@@ -140,18 +147,22 @@ impl Machine {
         }
     }
 
+    /// Whether the current pass found the node's grace period expired and has yet to check it.
     pub(super) fn awaits_check(&self, name: &Name) -> bool {
         matches!(&self.phase, Phase::Checking { expired, .. } if expired.contains(name))
     }
 
     pub(super) fn note_apiserver_reachable(&mut self, now: Instant) {
-        if std::mem::take(&mut self.apiserver_unreachable) {
+        if self.apiserver_unreachable {
             info!("the apiserver answers again; every node gets a fresh grace period");
+            self.apiserver_unreachable = false;
             self.restart_timers(now);
         }
     }
 
     pub(super) fn restart_timers(&mut self, now: Instant) {
-        self.nodes.values_mut().for_each(|record| record.restart_timers(now));
+        for record in self.nodes.values_mut() {
+            record.restart_timers(now);
+        }
     }
 }

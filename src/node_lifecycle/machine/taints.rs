@@ -9,36 +9,42 @@ const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 const NO_SCHEDULE: &str = "NoSchedule";
 const NO_EXECUTE: &str = "NoExecute";
 
-/// EventKind a node's zone has to say about its NoExecute taint.
+/// What may be done to a node's NoExecute taint. Adding one evicts pods, so it is rate-limited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum NoExecuteAction {
-    /// A taint that is there follows Ready, and none is added.
+    /// Add none, but swap or remove an existing taint to match the Ready condition.
     Keep,
-    /// It is this node's transition to get one.
+    /// Add the taint that matches the Ready condition: the zone's rate limit has allowed it.
     Add,
-    /// It is to go, whatever Ready says.
+    /// Remove the taint, whatever the Ready condition is.
     Remove,
+}
+
+/// A taint that the controller manages, and whether a node should have it.
+struct ManagedTaint {
+    key: &'static str,
+    effect: &'static str,
+    wanted: bool,
 }
 
 pub(super) fn has_no_execute(node: &Node) -> bool {
     has(node, NOT_READY, NO_EXECUTE) || has(node, UNREACHABLE, NO_EXECUTE)
 }
 
-/// Whether the node lacks a NoExecute taint only for want of its transition.
+/// Whether the node's Ready condition calls for a NoExecute taint, and it has none.
 pub(super) fn lacks_no_execute(node: &Node) -> bool {
     matches!(node.readiness(), Some(Status::False | Status::Unknown)) && !has_no_execute(node)
 }
 
-pub(super) fn are_right(node: &Node, no_execute_action: NoExecuteAction) -> bool {
-    plan(node, no_execute_action)
-        .into_iter()
-        .all(|(key, effect, wanted)| has(node, key, effect) == wanted)
+pub(super) fn are_right(node: &Node, action: NoExecuteAction) -> bool {
+    let managed = managed_taints(node, action);
+    managed.iter().all(|taint| has(node, taint.key, taint.effect) == taint.wanted)
 }
 
-/// The node's whole list as it should be. Taints that are not ours stay as they are.
-pub(super) fn corrected(node: &Node, no_execute_action: NoExecuteAction, now: Time) -> Vec<Taint> {
+/// The node's `spec.taints` as it should be. Taints that others manage stay as they are.
+pub(super) fn corrected(node: &Node, action: NoExecuteAction, now: Time) -> Vec<Taint> {
     let mut taints = node.spec.taints.to_vec();
-    for (key, effect, wanted) in plan(node, no_execute_action) {
+    for ManagedTaint { key, effect, wanted } in managed_taints(node, action) {
         if !wanted {
             taints.retain(|taint| taint.key != key || taint.effect != effect);
         } else if !has(node, key, effect) {
@@ -49,35 +55,38 @@ pub(super) fn corrected(node: &Node, no_execute_action: NoExecuteAction, now: Ti
     taints
 }
 
-/// Every taint that is ours, and whether it belongs on the node.
-fn plan(
-    node: &Node,
-    no_execute_action: NoExecuteAction,
-) -> [(&'static str, &'static str, bool); 9] {
-    let is = |kind, status| node.condition(kind).is_some_and(|(_, found)| found.status == status);
-    let holds = |kind| is(kind, Status::True);
-    let no_execute = |key, cause| match (no_execute_action, node.readiness()) {
-        (NoExecuteAction::Remove, _) => false,
-        (_, None | Some(Status::Other)) => has(node, key, NO_EXECUTE),
-        (_, Some(ready)) => {
-            ready == cause && (no_execute_action == NoExecuteAction::Add || has_no_execute(node))
-        }
+fn managed_taints(node: &Node, action: NoExecuteAction) -> [ManagedTaint; 9] {
+    let is_true = |kind| node.condition(kind).is_some_and(|found| found.status == Status::True);
+    let no_schedule = |key, wanted| ManagedTaint { key, effect: NO_SCHEDULE, wanted };
+    let no_execute = |key, cause| {
+        let wanted = wants_no_execute(node, action, key, cause);
+        ManagedTaint { key, effect: NO_EXECUTE, wanted }
     };
     [
-        (NOT_READY, NO_SCHEDULE, is(ConditionType::Ready, Status::False)),
-        (UNREACHABLE, NO_SCHEDULE, is(ConditionType::Ready, Status::Unknown)),
-        ("node.kubernetes.io/memory-pressure", NO_SCHEDULE, holds(ConditionType::MemoryPressure)),
-        ("node.kubernetes.io/disk-pressure", NO_SCHEDULE, holds(ConditionType::DiskPressure)),
-        ("node.kubernetes.io/pid-pressure", NO_SCHEDULE, holds(ConditionType::PidPressure)),
-        (
+        no_schedule(NOT_READY, node.readiness() == Some(Status::False)),
+        no_schedule(UNREACHABLE, node.readiness() == Some(Status::Unknown)),
+        no_schedule("node.kubernetes.io/memory-pressure", is_true(ConditionType::MemoryPressure)),
+        no_schedule("node.kubernetes.io/disk-pressure", is_true(ConditionType::DiskPressure)),
+        no_schedule("node.kubernetes.io/pid-pressure", is_true(ConditionType::PidPressure)),
+        no_schedule(
             "node.kubernetes.io/network-unavailable",
-            NO_SCHEDULE,
-            holds(ConditionType::NetworkUnavailable),
+            is_true(ConditionType::NetworkUnavailable),
         ),
-        ("node.kubernetes.io/unschedulable", NO_SCHEDULE, node.spec.unschedulable),
-        (NOT_READY, NO_EXECUTE, no_execute(NOT_READY, Status::False)),
-        (UNREACHABLE, NO_EXECUTE, no_execute(UNREACHABLE, Status::Unknown)),
+        no_schedule("node.kubernetes.io/unschedulable", node.spec.unschedulable),
+        no_execute(NOT_READY, Status::False),
+        no_execute(UNREACHABLE, Status::Unknown),
     ]
+}
+
+/// Whether the node should have the NoExecute taint `key`, which stands for Ready being `cause`.
+fn wants_no_execute(node: &Node, action: NoExecuteAction, key: &str, cause: Status) -> bool {
+    match (action, node.readiness()) {
+        (NoExecuteAction::Remove, _) => false,
+        // A missing or invalid Ready condition is no reason to change anything.
+        (_, None | Some(Status::Other)) => has(node, key, NO_EXECUTE),
+        (NoExecuteAction::Add, Some(ready)) => ready == cause,
+        (NoExecuteAction::Keep, Some(ready)) => ready == cause && has_no_execute(node),
+    }
 }
 
 fn has(node: &Node, key: &str, effect: &str) -> bool {

@@ -1,4 +1,4 @@
-//! Exact timings and orders of events, which a real cluster cannot be held to.
+//! Tests that need exact timings or an exact order of events, which a real cluster cannot give.
 
 use kube::runtime::watcher::Event as WatchEvent;
 use serde_json::json;
@@ -16,14 +16,16 @@ use crate::node_lifecycle::{
     now::Now,
 };
 
-/// `a1` is the subject, and `z` keeps the cluster out of total outage.
+/// `a1` is the node under test, and the healthy `z` keeps the cluster out of total outage.
 fn cluster(source: LivenessSource) -> FakeCluster {
     cluster_of(config(source), &["a1", "z"])
 }
 
 fn cluster_of(config: Config, nodes: &[&str]) -> FakeCluster {
     let mut cluster = FakeCluster::new(config);
-    nodes.iter().for_each(|name| cluster.add(name));
+    for name in nodes {
+        cluster.add(name);
+    }
     cluster.run(2 * PERIOD);
     cluster
 }
@@ -278,7 +280,9 @@ fn no_node_is_tainted_in_the_pass_that_stops_evictions() {
 fn evictions_resume_one_interval_after_a_stop_even_at_a_rate_of_one() {
     let mut cluster =
         cluster_of(Config { eviction_rate: 1.0, ..config(External) }, &["a1", "a2", "z"]);
-    ["a1", "a2", "z"].into_iter().for_each(|name| cluster.detector_marks_unknown(name));
+    for name in ["a1", "a2", "z"] {
+        cluster.detector_marks_unknown(name);
+    }
     cluster.run(GRACE);
     cluster.post_status("z", "True");
     cluster.run(PERIOD);
@@ -292,7 +296,9 @@ fn evictions_resume_one_interval_after_a_stop_even_at_a_rate_of_one() {
 fn a_dead_zone_is_evicted_at_the_full_rate() {
     let names = ["a1", "a2", "a3", "a4", "a5", "a6", "z"];
     let mut cluster = cluster_of(config(External), &names);
-    names[..6].iter().for_each(|name| cluster.detector_marks_unknown(name));
+    for name in &names[..6] {
+        cluster.detector_marks_unknown(name);
+    }
     cluster.run(PERIOD + 5 * 8);
     assert_eq!(evicted(&cluster), 6);
 }
@@ -316,7 +322,9 @@ fn eleven_of_twenty_is_a_disruption_and_ten_is_not() {
     let names: Vec<_> = names.iter().map(String::as_str).collect();
     for (failed, expected) in [(10, 6), (11, 1)] {
         let mut cluster = cluster_of(config(External), &names);
-        names[..failed].iter().for_each(|name| cluster.detector_marks_unknown(name));
+        for name in &names[..failed] {
+            cluster.detector_marks_unknown(name);
+        }
         cluster.run(GRACE);
         assert_eq!(evicted(&cluster), expected);
     }
