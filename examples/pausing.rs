@@ -32,7 +32,7 @@ async fn main() -> anyhow::Result<()> {
     let [_, kubeconfig, gate_url] = &args[..] else {
         anyhow::bail!("usage: pausing KUBECONFIG GATE_URL");
     };
-    // Not `Client::try_default`: without the file, that would go round the sidecar.
+    // Not `Client::try_default`: if the file were missing, that would bypass the sidecar.
     let client = kube::Config::try_from(Kubeconfig::read_from(kubeconfig)?)?.try_into()?;
     run(Api::default_namespaced(client), Gate::connect(gate_url)?).await;
     Ok(())
@@ -51,7 +51,7 @@ pub(crate) async fn run(api: Api<ConfigMap>, gate: Gate) {
 async fn reconcile(map: Arc<ConfigMap>, context: Arc<Context>) -> kube::Result<Action> {
     if !context.gate.is_open() {
         context.gate.opened().await;
-        // `map` is as old as the pause, so start again from the cache.
+        // `map` may have changed during the pause, so requeue it to get the current version.
         return Ok(Action::requeue(Duration::ZERO));
     }
     let value = |key| map.data.as_ref().and_then(|data| data.get(key));

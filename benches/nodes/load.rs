@@ -55,18 +55,22 @@ impl Load {
         self.leases.extend(created);
     }
 
-    /// Plays the kubelets until `work` ends. Also returns the renewals made per second.
+    /// Simulates the kubelets until `work` ends. Also returns the renewals made per second.
     pub(crate) async fn during<T>(&mut self, work: impl Future<Output = T>) -> (T, f64) {
-        let (nodes, began, done) = (self.leases.len(), Instant::now(), Cell::new(false));
+        let nodes = self.leases.len();
+        let began = Instant::now();
+        let done = Cell::new(false);
+        // The nodes renew one after the other, spread evenly over the period.
         let renew = async |sequence: usize| {
-            let (number, round) = (sequence % nodes, sequence / nodes);
+            let number = sequence % nodes;
+            let round = sequence / nodes;
             let due = began + RENEWAL_PERIOD.mul_f64(sequence as f64 / nodes as f64);
             tokio::time::sleep_until(due.into()).await;
             let mut lease = self.leases[number].take();
             lease["spec"]["renewTime"] = json!(micro_now());
             let renewed = self.api.put(&format!("{LEASES}/node-{number}"), &lease).await.ok();
             self.leases[number].replace(renewed);
-            if (number + round) % RENEWALS_PER_REPORT == 0 {
+            if (number + round).is_multiple_of(RENEWALS_PER_REPORT) {
                 let status = json!({"status": {"conditions": node_conditions()}});
                 self.api.patch(&format!("/api/v1/nodes/node-{number}/status"), &status).await.ok();
                 report_pod(&self.api, number, round % PODS_PER_NODE).await;

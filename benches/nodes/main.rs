@@ -85,7 +85,7 @@ async fn measure(cluster: &Cluster, load: &mut Load, nodes: usize) -> Run {
     };
     let processes = [&stock, &ours, &sidecar.process];
     let observe = async {
-        // Seldom, since serving the page is part of what is measured.
+        // Poll seldom, because serving the metrics adds to the CPU time that is measured.
         let has_passed = |page: &String| page.contains(PASSES) && lab::metric(page, PASSES) > 0.0;
         for attempt in 0.. {
             tokio::time::sleep(Duration::from_secs(5)).await;
@@ -122,8 +122,10 @@ fn usage(process: &Process, cpu_at_first_pass: f64) -> Usage {
 /// User and system time, which the kernel gives in hundredths of a second.
 fn cpu_seconds(process: &Process) -> f64 {
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap();
+    // After the command's name in parentheses, `utime` and `stime` are the 12th and 13th fields.
     let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
-    fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+    let ticks: f64 = fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum();
+    ticks / 100.0
 }
 
 /// Prints the figures, and says whether every target is met.
@@ -144,25 +146,27 @@ fn report(runs: &[Run]) -> bool {
     }
     println!();
     let mut all_met = true;
-    let mut check = |what: String,
-                     [ours, base]: [Usage; 2],
-                     [memory_limit, cpu_limit]: [f64; 2]| {
-        let (memory, cpu) = (ours.peak_mib / base.peak_mib, ours.cpu_seconds / base.cpu_seconds);
-        let met = memory <= memory_limit && cpu <= cpu_limit;
-        all_met &= met;
-        println!(
-            "{what}: memory {memory:.2}x (at most {memory_limit}x), CPU {cpu:.2}x \
-             (at most {cpu_limit}x): {}",
-            if met { "met" } else { "MISSED" }
-        );
-    };
     for run in runs {
         let what = format!("ours against stock at {} nodes", run.nodes);
-        check(what, [run.ours, run.stock], [MEMORY_TARGET, CPU_TARGET]);
+        all_met &= compare(&what, run.ours, run.stock, MEMORY_TARGET, CPU_TARGET);
     }
     for (small, large) in runs.iter().zip(&runs[1..]) {
         let what = format!("ours from {} to {} nodes", small.nodes, large.nodes);
-        check(what, [large.ours, small.ours], [large.nodes as f64 / small.nodes as f64; 2]);
+        let linear = large.nodes as f64 / small.nodes as f64;
+        all_met &= compare(&what, large.ours, small.ours, linear, linear);
     }
     all_met
+}
+
+/// Prints the ratios of `usage` to `base`, and says whether both are within their limits.
+fn compare(what: &str, usage: Usage, base: Usage, memory_limit: f64, cpu_limit: f64) -> bool {
+    let memory = usage.peak_mib / base.peak_mib;
+    let cpu = usage.cpu_seconds / base.cpu_seconds;
+    let met = memory <= memory_limit && cpu <= cpu_limit;
+    println!(
+        "{what}: memory {memory:.2}x (at most {memory_limit}x), CPU {cpu:.2}x \
+         (at most {cpu_limit}x): {}",
+        if met { "met" } else { "MISSED" }
+    );
+    met
 }

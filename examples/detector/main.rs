@@ -29,9 +29,7 @@ use kube::{
     config::Kubeconfig,
     runtime::{
         WatchStreamExt,
-        reflector::{
-            Store, {self},
-        },
+        reflector::{self, Store},
         watcher,
     },
 };
@@ -94,8 +92,10 @@ async fn main() -> Result<()> {
 pub(crate) async fn run(options: Options) -> Result<()> {
     let kubeconfig = Kubeconfig::read_from(&options.kubeconfig).context("check --kubeconfig")?;
     let mut config = Config::try_from(kubeconfig)?;
-    // The sidecar is on loopback, and a verdict that failed must be judged anew, not sent again.
-    (config.proxy_url, config.default_retry) = (None, false);
+    // The sidecar is on loopback, so HTTPS_PROXY must not apply.
+    config.proxy_url = None;
+    // After a failed patch, the node must be probed again before another patch is sent.
+    config.default_retry = false;
     let api = Api::<Node>::all(config.try_into()?);
     let gate = Gate::connect(&options.gate_url)?;
     let health = TcpListener::bind(options.health_listen).await.context("check --health-listen")?;
@@ -104,9 +104,12 @@ pub(crate) async fn run(options: Options) -> Result<()> {
     let selection = watcher::Config { label_selector: options.selector, ..Default::default() };
     let watch = watcher(api.clone(), selection)
         .default_backoff()
+        // Keep the largest unused fields out of the cache.
         .modify(|node| {
             node.metadata.managed_fields = None;
-            node.status.iter_mut().for_each(|status| status.images = None);
+            if let Some(status) = &mut node.status {
+                status.images = None;
+            }
         })
         .reflect(writer)
         .for_each(async |event| {
@@ -154,12 +157,18 @@ struct Detector {
 }
 
 struct Failure {
-    /// None while we have not been in a position to judge.
+    /// When the failure interval began. `None` makes it begin at the next failed probe.
     since: Option<Instant>,
-    /// The Ready condition that has stood unchanged since then.
+    /// The node's Ready condition when the failure began.
     ready: NodeCondition,
-    /// We have sent a verdict on `ready`, which may have been written.
+    /// A patch to make `ready` Unknown has been sent, and may have been applied.
     patch_sent: bool,
+}
+
+impl Failure {
+    fn new(target: &Target) -> Self {
+        Self { since: None, ready: target.ready.clone(), patch_sent: false }
+    }
 }
 
 impl Detector {
@@ -170,21 +179,26 @@ impl Detector {
         }
     }
 
+    /// Probes every node once, and marks those that have been failing for the whole interval.
     async fn round(&mut self) {
-        let (began, timeout) = (Instant::now(), self.period);
-        let targets = self.nodes.state().into_iter().filter_map(Target::of);
-        let results: Vec<_> = stream::iter(targets)
+        let began = Instant::now();
+        let timeout = self.period;
+        let targets: Vec<_> = self.nodes.state().into_iter().filter_map(Target::of).collect();
+        let not_unknown = targets.iter().filter(|target| !target.is_unknown()).count();
+        let mut probes = stream::iter(targets)
             .map(async |target| (probe(target.address, timeout).await, target))
-            .buffer_unordered(CONCURRENT_PROBES)
-            .collect()
-            .await;
-        let not_unknown = results.iter().filter(|(_, target)| !target.is_unknown()).count();
-        let failed: HashMap<_, _> = (results.into_iter().filter(|(result, _)| result.is_err()))
-            .filter_map(|(_, target)| Some((target.node.uid()?, target)))
-            .collect();
+            .buffer_unordered(CONCURRENT_PROBES);
+        let mut failed = HashMap::new();
+        while let Some((result, target)) = probes.next().await {
+            if result.is_err()
+                && let Some(uid) = target.node.uid()
+            {
+                failed.insert(uid, target);
+            }
+        }
         self.failures.retain(|uid, _| failed.contains_key(uid));
 
-        // Nodes that are known to be dead say nothing about our own network.
+        // Nodes that are Unknown already are left out: they say nothing about our own network.
         let failing = failed.values().filter(|target| !target.is_unknown()).count();
         if failing > 1 && failing * 2 > not_unknown {
             warn!(
@@ -192,38 +206,47 @@ impl Detector {
                 of = not_unknown,
                 "most nodes fail at once, so the fault is likely ours"
             );
-            return self.restart_intervals();
+            self.restart_intervals();
+            return;
         }
-
         for (uid, target) in failed {
-            let fresh = || Failure { since: None, ready: target.ready.clone(), patch_sent: false };
-            let failure = self.failures.entry(uid).or_insert_with(fresh);
-            if failure.ready != target.ready {
-                // A Ready condition that is newer than our verdict is never overwritten.
-                if failure.patch_sent {
-                    continue;
-                }
-                // The kubelet has reported, so it was alive after the failure began.
-                *failure = fresh();
+            self.handle_failed_probe(uid, &target, began).await;
+        }
+    }
+
+    async fn handle_failed_probe(&mut self, uid: String, target: &Target, probed_at: Instant) {
+        let failure = self.failures.entry(uid).or_insert_with(|| Failure::new(target));
+        if failure.ready != target.ready {
+            // Never overwrite a Ready condition that is newer than our own patch.
+            if failure.patch_sent {
+                return;
             }
-            let since = *failure.since.get_or_insert_with(Instant::now);
-            if began.saturating_duration_since(since) < self.interval || target.is_unknown() {
-                continue;
-            }
-            let sent_before = std::mem::replace(&mut failure.patch_sent, true);
-            let node = target.node.name_any();
-            match mark_unknown(&self.api, &target.node).await {
-                Ok(()) => info!(node, "marked Unknown"),
-                Err(error) => {
-                    failure.patch_sent = sent_before || !is_refusal(&error);
-                    warn!(node, "not marked: {error:#}");
+            // The kubelet has reported, so it was alive after the failure began.
+            *failure = Failure::new(target);
+        }
+        let since = *failure.since.get_or_insert_with(Instant::now);
+        if probed_at.saturating_duration_since(since) < self.interval || target.is_unknown() {
+            return;
+        }
+        // Record the patch before sending it, because a closing gate cancels this function.
+        let sent_before = failure.patch_sent;
+        failure.patch_sent = true;
+        let node = target.node.name_any();
+        match mark_unknown(&self.api, &target.node).await {
+            Ok(()) => info!(node, "marked Unknown"),
+            Err(error) => {
+                if is_refusal(&error) {
+                    failure.patch_sent = sent_before;
                 }
+                warn!(node, "not marked: {error:#}");
             }
         }
     }
 
     fn restart_intervals(&mut self) {
-        self.failures.values_mut().for_each(|failure| failure.since = None);
+        for failure in self.failures.values_mut() {
+            failure.since = None;
+        }
     }
 }
 
@@ -258,7 +281,8 @@ impl Target {
 async fn probe(kubelet: SocketAddr, timeout: Duration) -> Result<()> {
     let mut config = Config::new(format!("https://{kubelet}").parse()?);
     // A kubelet's certificate is often self-signed, and we send it nothing secret.
-    (config.accept_invalid_certs, config.root_cert) = (true, Some(Vec::new()));
+    config.accept_invalid_certs = true;
+    config.root_cert = Some(Vec::new());
     config.default_retry = false;
     let request = http::Request::get("/healthz").body(kube::client::Body::empty())?;
     tokio::time::timeout(timeout, Client::try_from(config)?.send(request)).await??;

@@ -7,11 +7,12 @@ use serde_json::{Value, json};
 
 use crate::{
     controller::{Controller, GRACE},
+    manifests::{deploy, portable_args},
     simulation::{Heartbeat, NOT_READY, Node, Simulation, UNREACHABLE},
 };
 
 const PAUSED: &str = "writegate_node_lifecycle_paused";
-/// So slow that a test has many seconds to interrupt a marking of pods.
+/// So slow that a test has many seconds to interrupt the marking of pods.
 const SLOW: [&str; 2] = ["--kube-api-qps=4", "--kube-api-burst=4"];
 const EXTRA_PODS: u32 = 50;
 
@@ -24,7 +25,7 @@ async fn through_the_sidecar() {
     a_detected_failure_ends_in_eviction(&simulation, &release).await;
     let leader = release.replica(&SLOW).await;
     leader.controller.wait_for_metric(PAUSED, 0.0).await;
-    an_outage_loses_no_work_and_harms_no_node(&simulation, &release, &leader).await;
+    an_outage_loses_no_work_and_marks_no_healthy_node(&simulation, &release, &leader).await;
     a_failover_loses_no_work(&simulation, &release, &leader).await;
     always_healthy.assert_never_treated_as_dead();
 }
@@ -41,7 +42,7 @@ async fn a_detected_failure_ends_in_eviction(simulation: &Simulation, release: &
         "effect": "NoExecute", "tolerationSeconds": 2,
     });
     simulation.pod("short-toleration", Some("failed"), json!({"tolerations": [toleration]})).await;
-    // A period this long leaves time to see that one pass does it all.
+    // With a period this long, the test can tell that a single pass does all the work.
     let Replica { controller, sidecar, .. } = &release.replica(&["--node-monitor-period=8s"]).await;
     node.wait_until_registered().await;
     node.mark_unknown_as_detector().await;
@@ -57,7 +58,7 @@ async fn a_detected_failure_ends_in_eviction(simulation: &Simulation, release: &
     sidecar.process.exited().await;
 }
 
-async fn an_outage_loses_no_work_and_harms_no_node(
+async fn an_outage_loses_no_work_and_marks_no_healthy_node(
     simulation: &Simulation,
     release: &Release<'_>,
     Replica { controller, link, .. }: &Replica,
@@ -69,7 +70,8 @@ async fn an_outage_loses_no_work_and_harms_no_node(
     let marking = PodMarking::begin(simulation, "interrupted").await;
     let lists = simulation.cluster.lists(&release.user.name);
 
-    // A last renewal that arrived after the outage would pass for a sign of life.
+    // Stop the renewals early: one that the watch delivered after the outage would restart the
+    // grace period, and hide whether the controller restarts it by itself.
     tokio::join!(healthy.set_heartbeat(Heartbeat::Silent), dead.set_heartbeat(Heartbeat::Silent));
     controller.wait_for_passes(1).await;
     link.partition();
@@ -137,10 +139,9 @@ async fn pods_only_beside_the_stock_controller() {
     always_healthy.assert_never_treated_as_dead();
 
     for request in cluster.audit(&release.user.name) {
-        let allowed = ["get", "list", "watch"].contains(&&*request.verb)
-            || ["/pods/", "/events", "/partial/leases"]
-                .iter()
-                .any(|path| request.uri.contains(path));
+        let is_read = ["get", "list", "watch"].contains(&&*request.verb);
+        let writable = ["/pods/", "/events", "/partial/leases"];
+        let allowed = is_read || writable.iter().any(|path| request.uri.contains(path));
         assert!(allowed && !request.uri.contains("kube-node-lease"), "{request:?}");
     }
 }
@@ -174,7 +175,7 @@ impl<'a> PodMarking<'a> {
     fn assert_unfinished(&self) {
         assert!(
             self.pods.iter().any(|pod| self.simulation.pod_is_ready(pod)),
-            "the marking had ended"
+            "all pods were marked already"
         );
     }
 
@@ -208,7 +209,9 @@ impl<'a> Release<'a> {
 
     /// Runs the pod's two containers as processes, on ports and paths of their own.
     async fn replica(&self, extra: &[&str]) -> Replica {
-        let (cluster, link, port) = (self.cluster, self.cluster.link(), Port::reserve());
+        let cluster = self.cluster;
+        let link = cluster.link();
+        let port = Port::reserve();
         let health = format!("--app-health-url=http://{}/readyz", port.address());
         // The sidecar's own guard for node status would hide a fault in the controller's.
         let mut args = vec![&*health, "--node-status-settle=0s"];
@@ -221,34 +224,6 @@ impl<'a> Release<'a> {
         let controller = Controller::ours(cluster, &sidecar.kubeconfig(), port, &args).await;
         Replica { controller, sidecar, link }
     }
-}
-
-/// Creates `namespace` and applies manifests with one Deployment, whose pods must meet the
-/// restricted security standard. Returns its service account and its pod spec.
-pub(crate) async fn deploy(cluster: &Cluster, namespace: &str, manifests: &str) -> (User, Value) {
-    let labels = json!({"pod-security.kubernetes.io/warn": "restricted"});
-    let body = json!({"metadata": {"name": namespace, "labels": labels}});
-    cluster.api().post("/api/v1/namespaces", &body).await.ok();
-    let objects: Vec<Value> = serde_saphyr::from_multiple(manifests).unwrap();
-    let deployment = objects.iter().find(|object| object["kind"] == "Deployment").unwrap();
-    let pod = deployment["spec"]["template"]["spec"].clone();
-    let user =
-        cluster.service_account(namespace, pod["serviceAccountName"].as_str().unwrap()).await;
-
-    let file = cluster.sandbox.write("manifests.yaml", manifests);
-    let admin = cluster.kubeconfig(&cluster.admin(), cluster.address());
-    let args = ["apply", "--server-side", "--warnings-as-errors", "-f", file.to_str().unwrap()];
-    let applied = cluster.kubectl(&admin, &args).await;
-    assert!(applied.status.success(), "{}", String::from_utf8_lossy(&applied.stderr));
-    (user, pod)
-}
-
-/// A container's flags, without those that name the pod's own ports and paths.
-pub(crate) fn portable_args(container: &Value) -> Vec<&str> {
-    let local = ["--admin-listen", "--app-health-url", "--gate-url", "--kubeconfig", "--state-dir"];
-    let args = container["args"].as_array().unwrap().iter().map(|arg| arg.as_str().unwrap());
-    args.filter(|arg| arg.starts_with("--") && !local.iter().any(|flag| arg.starts_with(flag)))
-        .collect()
 }
 
 /// The chart without its injector, with these `nodeLifecycle` settings.

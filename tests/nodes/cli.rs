@@ -18,7 +18,7 @@ fn kubeconfig(server: &str) -> String {
 async fn bad_settings_are_refused_with_a_remedy() {
     let (sandbox, port) = (Sandbox::new(), Port::reserve());
     sandbox.write("local", kubeconfig(&format!("http://{}", port.address())));
-    // Not a loopback address by its looks, yet it could reach nothing but our own port.
+    // 0.0.0.0 does not count as loopback, yet a connection to it could only reach our own port.
     sandbox.write("remote", kubeconfig(&format!("http://0.0.0.0:{}", port.number())));
     let gate = format!("--gate-url=http://{}", port.address());
     let external = "--node-liveness-source=external";

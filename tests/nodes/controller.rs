@@ -16,7 +16,7 @@ pub(crate) const FEATURE_GATE: &str = "--feature-gates=ExternalNodeLivenessDetec
 pub(crate) const PROGRAM: &str = env!("CARGO_BIN_EXE_writegate-node-lifecycle");
 
 const PASSES: &str = "node_collector_update_all_nodes_health_duration_seconds_count";
-/// Many scenarios poll at once, and share a page that is no older than this.
+/// Many scenarios poll the metrics at once, so they share a page for this long.
 const PAGE_AGE: Duration = Duration::from_millis(300);
 
 pub(crate) struct Controller {
@@ -24,16 +24,21 @@ pub(crate) struct Controller {
     pub(crate) port: Port,
     /// The stock controller serves its metrics over TLS.
     tls: Option<Api>,
-    page: Mutex<Option<(Instant, String)>>,
+    page: Mutex<Option<MetricsPage>>,
+}
+
+struct MetricsPage {
+    fetched: Instant,
+    text: String,
 }
 
 impl Controller {
-    /// Ours, without a sidecar.
+    /// Starts our controller without a sidecar.
     pub(crate) async fn ungated(cluster: &Cluster, kubeconfig: &Path, args: &[&str]) -> Self {
         Self::ours(cluster, kubeconfig, Port::reserve(), &[&["--no-gate"], args].concat()).await
     }
 
-    /// Returns when its caches are filled.
+    /// Starts our controller, and waits until its caches have synced.
     pub(crate) async fn ours(
         cluster: &Cluster,
         kubeconfig: &Path,
@@ -87,7 +92,7 @@ impl Controller {
         lab::until("the controller makes its passes", done).await;
     }
 
-    /// Never from an old page.
+    /// The number of passes so far, from a fresh metrics page.
     pub(crate) async fn pass_count(&self) -> f64 {
         *self.page.lock().await = None;
         self.metric(PASSES).await.unwrap_or_default()
@@ -106,19 +111,24 @@ impl Controller {
 
     pub(crate) async fn metric(&self, series: &str) -> Option<f64> {
         let mut page = self.page.lock().await;
-        if page.as_ref().is_none_or(|(read, _)| read.elapsed() > PAGE_AGE) {
-            assert!(self.process.is_running(), "the controller exited");
-            let reply = match &self.tls {
-                Some(api) => api.try_call("GET", "/metrics", &Value::Null).await,
-                None => lab::http::get(self.port.address(), "/metrics").await,
-            };
-            let text = reply.map(|reply| reply.text()).unwrap_or_default();
-            let ours = |line: &&str| line.starts_with("node_") || line.starts_with("writegate_");
-            *page =
-                Some((Instant::now(), text.lines().filter(ours).collect::<Vec<_>>().join("\n")));
+        if page.as_ref().is_none_or(|page| page.fetched.elapsed() > PAGE_AGE) {
+            *page = Some(self.fetch_metrics().await);
         }
-        let (_, page) = page.as_ref()?;
-        page.contains(series).then(|| lab::metric(page, series))
+        let text = &page.as_ref()?.text;
+        if text.contains(series) { Some(lab::metric(text, series)) } else { None }
+    }
+
+    /// Keeps only the node controller's series. The page is empty if the port does not answer yet.
+    async fn fetch_metrics(&self) -> MetricsPage {
+        assert!(self.process.is_running(), "the controller exited");
+        let reply = match &self.tls {
+            Some(api) => api.try_call("GET", "/metrics", &Value::Null).await,
+            None => lab::http::get(self.port.address(), "/metrics").await,
+        };
+        let text = reply.map(|reply| reply.text()).unwrap_or_default();
+        let is_relevant = |line: &&str| line.starts_with("node_") || line.starts_with("writegate_");
+        let lines: Vec<_> = text.lines().filter(is_relevant).collect();
+        MetricsPage { fetched: Instant::now(), text: lines.join("\n") }
     }
 }
 

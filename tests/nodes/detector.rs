@@ -13,22 +13,20 @@ use clap::Parser;
 use futures::future::join_all;
 use lab::{
     Fault, Link, Sidecar,
-    mock::{
-        Mock, {self},
-    },
+    mock::{self, Mock},
 };
 use serde_json::json;
 use tokio::sync::watch;
 
 use crate::{
-    chart::{deploy, portable_args},
     controller::{Controller, FEATURE_GATE},
     fault_proxy::{FaultProxy, RequestFault},
+    manifests::{deploy, portable_args},
     simulation::{Heartbeat, Node, Simulation},
 };
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// Long enough for a verdict that should not come.
+/// How long a test watches to see that a node is not marked Unknown.
 const OBSERVATION_TIME: Duration = Duration::from_secs(10);
 
 /// A node whose kubelet port is a link that we can break.
@@ -48,7 +46,7 @@ async fn the_example_detector_keeps_the_contract() {
     let (user, pod) = deploy(cluster, "writegate", manifests).await;
     let kubeconfig = cluster.kubeconfig(&user, cluster.address());
     let mut args = portable_args(&pod["initContainers"][0]);
-    // Nothing here waits for a takeover, and a gate that closed would hold the verdicts up.
+    // Use a long Lease: nothing here waits for a takeover, and a closed gate would delay patches.
     args.extend(["--leader-elect-lease-duration=60s", "--leader-elect-renew-deadline=40s"]);
     let health = lab::Port::reserve();
     let health_url = format!("--app-health-url=http://{}/", health.address());
@@ -104,7 +102,7 @@ async fn probed_node<'a>(simulation: &'a Simulation, name: &str) -> ProbedNode<'
     ProbedNode { node, port, answered, _kubelet: kubelet }
 }
 
-/// Waits for two answered probes, by when the round of the first has been judged.
+/// Waits for two answered probes, so that the detector has finished the round of the first.
 async fn wait_until_probed(target: &ProbedNode<'_>) {
     let mut answered = target.answered.clone();
     answered.mark_unchanged();
@@ -122,7 +120,7 @@ async fn it_marks_nothing_when_most_nodes_fail(most: &[ProbedNode<'_>]) {
     wait_until_probed(&most[0]).await;
     most.iter().for_each(|target| target.port.set(Fault::Refuse));
     assert_stay_ready(most, "no node is marked while most fail").await;
-    // Those that come back last have not been failing for an interval that counts.
+    // The last node to recover is not marked: its interval restarted while most nodes failed.
     most[1..].iter().for_each(|target| target.port.heal());
     wait_until_probed(&most[1]).await;
     most[0].port.heal();
@@ -131,9 +129,10 @@ async fn it_marks_nothing_when_most_nodes_fail(most: &[ProbedNode<'_>]) {
 
 async fn a_dead_kubelet_is_marked_each_time(simulation: &Simulation, target: &ProbedNode<'_>) {
     let ProbedNode { node, port, .. } = target;
-    // It accepts connections and never answers; later it refuses them.
+    // In the first round the port accepts connections and never answers; in the second it refuses.
     for (round, fault) in [(1, Fault::Partition), (2, Fault::Refuse)] {
-        let (before, failed) = (node.condition("Ready"), Instant::now());
+        let before = node.condition("Ready");
+        let failed = Instant::now();
         port.set(fault);
         node.wait_for_ready_status("Unknown").await;
         assert!(failed.elapsed() >= INTERVAL, "marked after {:?}", failed.elapsed());
@@ -170,5 +169,5 @@ async fn a_report_just_before_the_patch_restarts_the_interval(
     target.node.post_condition("Ready", "True").await;
     drop(hold);
     target.node.wait_for_ready_status("Unknown").await;
-    assert!(reported.elapsed() >= INTERVAL, "the late verdict was written");
+    assert!(reported.elapsed() >= INTERVAL, "the outdated patch was applied");
 }

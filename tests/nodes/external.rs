@@ -1,4 +1,4 @@
-//! KEP-6371's test plan, and what stock Kubernetes has no counterpart for.
+//! KEP-6371's test plan, and other behaviour that the stock controller does not have.
 
 use std::time::Instant;
 
@@ -8,9 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     controller::{Controller, FEATURE_GATE, GRACE, STARTUP_GRACE},
     fault_proxy::{FaultProxy, RequestFault},
-    simulation::{
-        Heartbeat, NOT_READY, Node, Simulation, UNREACHABLE, kubelet_condition, {self},
-    },
+    simulation::{self, Heartbeat, NOT_READY, Node, Simulation, UNREACHABLE, kubelet_condition},
 };
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -83,7 +81,7 @@ impl Fixture {
             }
             let status = node.object()["status"].clone();
             node.wait_until_handled_as_dead(1).await;
-            assert_eq!(node.object()["status"], status, "the detector's verdict was rewritten");
+            assert_eq!(node.object()["status"], status, "the detector's condition was rewritten");
 
             node.post_condition("Ready", "True").await;
             node.wait_for_taints(&[]).await;
@@ -118,7 +116,8 @@ impl Fixture {
         assert_eq!(node.condition("Ready")["reason"], "NodeStatusNeverUpdated");
     }
 
-    /// The KEP's wrong rollout order, here in a pool that chooses heartbeats by label.
+    /// The rollout order that the KEP warns of: Leases are off while the node's source, chosen here
+    /// by its label, is still `kubelet`.
     async fn a_kubelet_pool_without_leases_flaps_until_they_return(&self) {
         let label = json!({"metadata": {"labels": {"writegate.io/liveness-source": "kubelet"}}});
         let node = self.node_with("flapping", label).await;

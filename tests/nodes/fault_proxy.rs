@@ -1,4 +1,4 @@
-//! An HTTP relay that can disturb single requests, which a real apiserver cannot be made to do.
+//! An HTTP proxy that rejects or delays chosen requests, as a real apiserver will not.
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
@@ -24,16 +24,22 @@ pub(crate) enum RequestFault {
     Stall,
 }
 
+#[derive(Clone, PartialEq)]
+struct Rule {
+    fault: RequestFault,
+    pattern: String,
+}
+
 #[derive(Default)]
 struct State {
-    rules: Vec<(RequestFault, String)>,
-    /// The requests that a rule has caught.
+    rules: Vec<Rule>,
+    /// The `METHOD URI` of each request that was rejected or held.
     matched: Vec<String>,
 }
 
 impl State {
     fn applies(&self, fault: RequestFault, line: &str) -> bool {
-        self.rules.iter().any(|rule| rule.0 == fault && line.contains(&rule.1))
+        self.rules.iter().any(|rule| rule.fault == fault && line.contains(&rule.pattern))
     }
 }
 
@@ -43,19 +49,19 @@ pub(crate) struct FaultProxy {
     _server: Mock,
 }
 
-/// Applies until it is dropped.
-pub(crate) struct Rule {
+/// Removes its rule when it is dropped.
+pub(crate) struct RuleGuard {
     state: Arc<watch::Sender<State>>,
-    rule: (RequestFault, String),
+    rule: Rule,
 }
 
 impl FaultProxy {
-    /// Whoever uses its kubeconfig acts as `admin`.
+    /// Forwards to the apiserver with the admin's credentials.
     pub(crate) async fn to(cluster: &Cluster) -> Self {
         Self::over(cluster, cluster.api()).await
     }
 
-    /// Sends everything on through `api`.
+    /// Forwards through `api`.
     pub(crate) async fn over(cluster: &Cluster, api: Api) -> Self {
         let state = Arc::new(watch::Sender::new(State::default()));
         let shared = state.clone();
@@ -67,24 +73,24 @@ impl FaultProxy {
         Self { kubeconfig: kubeconfig(cluster, server.address), state, _server: server }
     }
 
-    /// Disturbs the requests whose `METHOD URI` contains `pattern`.
-    pub(crate) fn add(&self, fault: RequestFault, pattern: impl Into<String>) -> Rule {
-        let rule = (fault, pattern.into());
+    /// Applies `fault` to the requests whose `METHOD URI` contains `pattern`.
+    pub(crate) fn add(&self, fault: RequestFault, pattern: impl Into<String>) -> RuleGuard {
+        let rule = Rule { fault, pattern: pattern.into() };
         self.state.send_modify(|state| state.rules.push(rule.clone()));
-        Rule { state: self.state.clone(), rule }
+        RuleGuard { state: self.state.clone(), rule }
     }
 }
 
-impl Rule {
+impl RuleGuard {
     /// Waits until this many requests have been rejected or held.
     pub(crate) async fn wait_for_matches(&self, count: usize) {
-        let pattern = &self.rule.1;
+        let pattern = &self.rule.pattern;
         let matched = || self.state.borrow().matched.iter().filter(|l| l.contains(pattern)).count();
         lab::until(&format!("{count} of {pattern} are sent"), async || matched() >= count).await;
     }
 }
 
-impl Drop for Rule {
+impl Drop for RuleGuard {
     fn drop(&mut self) {
         self.state.send_modify(|state| state.rules.retain(|rule| *rule != self.rule));
     }
@@ -108,7 +114,8 @@ async fn relay(
     let request = Request::from_parts(head, body.collect().await?.to_bytes());
 
     let applies = |fault| state.borrow().applies(fault, &line);
-    let (rejected, held) = (applies(RequestFault::Reject), applies(RequestFault::Hold));
+    let rejected = applies(RequestFault::Reject);
+    let held = applies(RequestFault::Hold);
     if rejected || held {
         state.send_modify(|state| state.matched.push(line.clone()));
     }

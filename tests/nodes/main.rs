@@ -9,5 +9,6 @@ mod controller;
 mod detector;
 mod external;
 mod fault_proxy;
+mod manifests;
 mod parity;
 mod simulation;

@@ -1,33 +1,27 @@
-//! Nodes with simulated kubelets, and a record of everything that happens to them.
+//! A real control plane with simulated nodes, and a record of everything that happens to them.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicI64, Ordering},
-    },
-    time::Duration,
-};
+mod history;
+mod kubelet;
 
-use futures::{StreamExt, future::join_all};
-use k8s_openapi::{
-    api::core::v1 as core,
-    jiff::{SignedDuration, Timestamp},
-};
-use kube::{
-    api::{ApiResource, DynamicObject},
-    runtime::{WatchStreamExt, watcher},
-};
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures::future::join_all;
+use k8s_openapi::{api::core::v1 as core, jiff::Timestamp};
 use lab::{Cluster, http::Api};
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
+
+pub(crate) use self::kubelet::{Heartbeat, kubelet_condition};
+use self::{
+    history::History,
+    kubelet::{next_timestamp, send_heartbeat, write_condition},
+};
 
 pub(crate) const UNREACHABLE: [&str; 2] = ["unreachable:NoExecute", "unreachable:NoSchedule"];
 pub(crate) const NOT_READY: [&str; 2] = ["not-ready:NoExecute", "not-ready:NoSchedule"];
 pub(crate) const PRESSURES: [&str; 3] = ["MemoryPressure", "DiskPressure", "PIDPressure"];
 pub(crate) const PODS: &str = "/api/v1/namespaces/default/pods";
-const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
-const HEARTBEAT_PERIOD: Duration = Duration::from_millis(1500);
 
 pub(crate) struct Simulation {
     pub(crate) cluster: Cluster,
@@ -35,63 +29,6 @@ pub(crate) struct Simulation {
     nodes: History,
     pods: History,
     events: History,
-}
-
-/// Every version of every object of one kind, by name.
-struct History {
-    versions: Arc<Mutex<HashMap<String, Vec<Value>>>>,
-    _task: AbortOnDropHandle<()>,
-}
-
-impl History {
-    async fn of<K: kube::Resource<DynamicType = ()>>(cluster: &Cluster) -> Self {
-        let api =
-            kube::Api::<DynamicObject>::all_with(cluster.client(), &ApiResource::erase::<K>(&()));
-        let mut changes = watcher(api, watcher::Config::default()).default_backoff().boxed();
-        while !matches!(
-            lab::within("a list", changes.next()).await,
-            Some(Ok(watcher::Event::InitDone))
-        ) {}
-        let versions = Arc::<Mutex<HashMap<_, Vec<_>>>>::default();
-        let shared = versions.clone();
-        let task = tokio::spawn(changes.touched_objects().for_each(move |object| {
-            if let Ok(mut object) = object {
-                object.metadata.managed_fields = None;
-                let name = object.metadata.name.clone().unwrap();
-                shared.lock().unwrap().entry(name).or_default().push(json!(object));
-            }
-            async {}
-        }));
-        Self { versions, _task: AbortOnDropHandle::new(task) }
-    }
-
-    fn latest(&self, name: &str) -> Value {
-        let versions = self.versions.lock().unwrap();
-        versions.get(name).and_then(|versions| versions.last()).cloned().unwrap_or_default()
-    }
-
-    /// Waits until the record holds the version that a write returned.
-    async fn catch_up(&self, written: &Value) {
-        let version =
-            |object: &Value| object["metadata"]["resourceVersion"].as_str()?.parse::<u64>().ok();
-        let name = written["metadata"]["name"].as_str().unwrap();
-        lab::until("the watch catches up", async || {
-            version(&self.latest(name)) >= version(written)
-        })
-        .await;
-    }
-}
-
-/// What a kubelet does every [`HEARTBEAT_PERIOD`].
-#[derive(Clone, Copy)]
-pub(crate) enum Heartbeat {
-    Silent,
-    Lease,
-    /// Renews by a clock that is this many hours off.
-    SkewedLease(i64),
-    /// Writes the Lease without renewing it.
-    FrozenLease,
-    Status,
 }
 
 impl Simulation {
@@ -114,7 +51,7 @@ impl Simulation {
         self.node_with(name, Heartbeat::Lease, json!({})).await
     }
 
-    /// Likewise, with `changes` merged into the Node.
+    /// Like [`Self::node`], with `changes` merged into the Node.
     pub(crate) async fn node_with(
         &self,
         name: &str,
@@ -128,21 +65,18 @@ impl Simulation {
         conditions.extend(PRESSURES.map(|kind| kubelet_condition(kind, "False")));
         let labels =
             json!({"topology.kubernetes.io/region": "lab", "topology.kubernetes.io/zone": name});
-        let mut object = json!({"metadata": {"name": name, "labels": labels}, "status": {"conditions": conditions}});
+        let mut object = json!({
+            "metadata": {"name": name, "labels": labels},
+            "status": {"conditions": conditions},
+        });
         json_patch::merge(&mut object, &changes);
         self.pod(name, Some(name), json!({})).await;
 
-        let heartbeat = Arc::new(tokio::sync::Mutex::new(heartbeat));
-        let (api, shared, owned) = (self.api.clone(), heartbeat.clone(), name.to_owned());
-        self.nodes.catch_up(&api.post("/api/v1/nodes", &object).await.ok()).await;
-        let kubelet = tokio::spawn(async move {
-            loop {
-                let heartbeat = shared.lock().await;
-                send_heartbeat(&api, &owned, *heartbeat).await;
-                drop(heartbeat);
-                tokio::time::sleep(HEARTBEAT_PERIOD).await;
-            }
-        });
+        let heartbeat = Arc::new(Mutex::new(heartbeat));
+        let created = self.api.post("/api/v1/nodes", &object).await.ok();
+        self.nodes.catch_up(&created).await;
+        let kubelet =
+            tokio::spawn(kubelet::run(self.api.clone(), name.to_owned(), heartbeat.clone()));
         Node {
             simulation: self,
             name: name.to_owned(),
@@ -151,7 +85,7 @@ impl Simulation {
         }
     }
 
-    /// Nodes `ZONE-first` and on, with `changes` merged into each.
+    /// One node `ZONE-NUMBER` for each of `numbers`, with `changes` merged into it.
     pub(crate) async fn zone(
         &self,
         zone: &str,
@@ -175,7 +109,8 @@ impl Simulation {
 
     /// Makes a pod Ready, as only a kubelet does.
     pub(crate) async fn set_pod_ready(&self, name: &str) {
-        let condition = |kind| json!({"type": kind, "status": "True", "reason": "Kept", "lastTransitionTime": "2020-01-01T00:00:00Z"});
+        let since = "2020-01-01T00:00:00Z";
+        let condition = |kind| json!({"type": kind, "status": "True", "reason": "Kept", "lastTransitionTime": since});
         let conditions = ["Ready", "ContainersReady"].map(condition);
         let status = json!({"status": {"phase": "Running", "conditions": conditions}});
         let written = self.api.patch(&format!("{PODS}/{name}/status"), &status).await.ok();
@@ -197,12 +132,10 @@ impl Simulation {
 
     /// The controller's Events about a `Node` or a `Pod`.
     pub(crate) fn events(&self, kind: &str, name: &str, reason: &str) -> Vec<Value> {
-        let all = self.events.versions.lock().unwrap();
-        let wanted = |event: &&Value| {
+        self.events.latest_matching(|event| {
             let about = &event["involvedObject"];
             about["name"] == name && about["kind"] == kind && event["reason"] == reason
-        };
-        all.values().filter_map(|versions| versions.last()).filter(wanted).cloned().collect()
+        })
     }
 
     pub(crate) fn event_count(&self, kind: &str, name: &str, reason: &str) -> u64 {
@@ -222,16 +155,16 @@ impl Simulation {
     }
 }
 
-/// Its kubelet stops when it is dropped. Its first pod has the same name.
+/// A simulated node, whose first pod is named after it. Dropping it stops its heartbeats.
 pub(crate) struct Node<'a> {
     simulation: &'a Simulation,
     pub(crate) name: String,
-    heartbeat: Arc<tokio::sync::Mutex<Heartbeat>>,
+    heartbeat: Arc<Mutex<Heartbeat>>,
     _kubelet: AbortOnDropHandle<()>,
 }
 
 impl Node<'_> {
-    /// Beats once in the new way, or for `Silent`, renews one last time.
+    /// Changes the kind of heartbeat, and sends one at once. `Silent` renews the Lease a last time.
     pub(crate) async fn set_heartbeat(&self, heartbeat: Heartbeat) {
         let mut current = self.heartbeat.lock().await;
         *current = heartbeat;
@@ -247,8 +180,12 @@ impl Node<'_> {
 
     /// Makes Ready Unknown as an external detector does.
     pub(crate) async fn mark_unknown_as_detector(&self) {
-        let time = next_timestamp();
-        let ready = json!({"type": "Ready", "status": "Unknown", "reason": "Detected", "lastTransitionTime": time});
+        let ready = json!({
+            "type": "Ready",
+            "status": "Unknown",
+            "reason": "Detected",
+            "lastTransitionTime": next_timestamp(),
+        });
         self.write(ready).await;
     }
 
@@ -263,7 +200,7 @@ impl Node<'_> {
         self.simulation.nodes.catch_up(&written.ok()).await;
     }
 
-    /// Adds Ready pods, and returns the names of them all.
+    /// Adds Ready pods, and returns the names of all of the node's pods.
     pub(crate) async fn add_pods(&self, count: u32) -> Vec<String> {
         let names: Vec<_> = (0..count).map(|n| format!("{}-pod-{n:02}", self.name)).collect();
         for name in &names {
@@ -277,7 +214,7 @@ impl Node<'_> {
     }
 
     pub(crate) fn history(&self) -> Vec<Value> {
-        self.simulation.nodes.versions.lock().unwrap()[&self.name].clone()
+        self.simulation.nodes.versions(&self.name)
     }
 
     pub(crate) fn condition(&self, kind: &str) -> Value {
@@ -302,7 +239,7 @@ impl Node<'_> {
         lab::until(&what, async || taints(&self.object()) == wanted).await;
     }
 
-    /// When it got its NoExecute taint, in seconds.
+    /// When the node got its NoExecute taint, in Unix seconds.
     pub(crate) fn evicted_at(&self) -> Option<i64> {
         evicted_at(&self.object())
     }
@@ -338,62 +275,18 @@ pub(crate) fn condition(object: &Value, kind: &str) -> Value {
     conditions.find(|condition| condition["type"] == kind).cloned().unwrap_or_default()
 }
 
-/// As `KEY:EFFECT`, without the usual prefix.
+/// The node's taints as `KEY:EFFECT`, without the prefix `node.kubernetes.io/`.
 pub(crate) fn taints(node: &Value) -> BTreeSet<String> {
-    let spell = |taint: &Value| {
+    let describe = |taint: &Value| {
         let key = taint["key"].as_str().unwrap().trim_start_matches("node.kubernetes.io/");
         format!("{key}:{}", taint["effect"].as_str().unwrap())
     };
-    node["spec"]["taints"].as_array().into_iter().flatten().map(spell).collect()
+    node["spec"]["taints"].as_array().into_iter().flatten().map(describe).collect()
 }
 
+/// The `timeAdded` of the node's NoExecute taint in Unix seconds, or 0 if the taint has none.
 pub(crate) fn evicted_at(node: &Value) -> Option<i64> {
     let taint = node["spec"]["taints"].as_array()?.iter().find(|t| t["effect"] == "NoExecute")?;
-    Some(
-        taint["timeAdded"]
-            .as_str()
-            .map_or(0, |time| time.parse::<Timestamp>().unwrap().as_second()),
-    )
-}
-
-/// A condition as the kubelet words it.
-pub(crate) fn kubelet_condition(kind: &str, status: &str) -> Value {
-    let time = next_timestamp();
-    json!({
-        "type": kind, "status": status, "reason": "Reported", "message": "by the kubelet",
-        "lastHeartbeatTime": time, "lastTransitionTime": time,
-    })
-}
-
-/// A time that is later than the last one, even in whole seconds.
-fn next_timestamp() -> String {
-    static SECONDS: AtomicI64 = AtomicI64::new(1_700_000_000);
-    Timestamp::from_second(SECONDS.fetch_add(1, Ordering::Relaxed)).unwrap().to_string()
-}
-
-async fn write_condition(api: &Api, node: &str, condition: Value) -> lab::http::Reply {
-    let request = http::Request::patch(format!("/api/v1/nodes/{node}/status"))
-        .header("content-type", "application/strategic-merge-patch+json")
-        .body(json!({"status": {"conditions": [condition]}}).to_string().into());
-    let response = lab::within("a status is written", api.send(request.unwrap())).await;
-    lab::http::Reply::read(response.unwrap()).await.unwrap()
-}
-
-async fn send_heartbeat(api: &Api, node: &str, heartbeat: Heartbeat) {
-    let renewed = match heartbeat {
-        Heartbeat::Silent => return,
-        Heartbeat::Status => {
-            return drop(write_condition(api, node, kubelet_condition("Ready", "True")).await);
-        }
-        Heartbeat::Lease => Timestamp::now(),
-        Heartbeat::SkewedLease(hours) => Timestamp::now() + SignedDuration::from_hours(hours),
-        Heartbeat::FrozenLease => Timestamp::UNIX_EPOCH,
-    };
-    let lease = json!({
-        "metadata": {"name": node, "annotations": {"heartbeat": lab::unique("heartbeat")}},
-        "spec": {"holderIdentity": node, "renewTime": format!("{renewed:.6}")},
-    });
-    if api.patch(&format!("{LEASES}/{node}"), &lease).await.status == 404 {
-        api.post(LEASES, &lease).await.ok();
-    }
+    let Some(added) = taint["timeAdded"].as_str() else { return Some(0) };
+    Some(added.parse::<Timestamp>().unwrap().as_second())
 }

@@ -6,9 +6,7 @@ use super::Fixture;
 use crate::{
     controller::GRACE,
     fault_proxy::RequestFault,
-    simulation::{
-        Heartbeat, NOT_READY, UNREACHABLE, {self},
-    },
+    simulation::{self, Heartbeat, NOT_READY, UNREACHABLE},
 };
 
 pub(super) async fn a_restart_and_a_total_outage(fixture: &Fixture) {
@@ -32,20 +30,20 @@ pub(super) async fn a_restart_and_a_total_outage(fixture: &Fixture) {
     if controller.is_stock() {
         let removed =
             || first.history()[before..].iter().any(|v| simulation::evicted_at(v).is_none());
-        lab::until("the stock controller lifts the taint", async || removed()).await;
+        lab::until("the stock controller removes the taint", async || removed()).await;
     } else {
         assert_eq!(first.history().len(), before, "a restart changed a dead node");
     }
     first.wait_until_handled_as_dead(1).await;
 
-    // The one node that stays Ready does not count.
+    // The only node that stays Ready is excluded from the counts, so this is a total outage.
     controller.wait_for_zone_metric("zone_size", "last", 1.0).await;
     last.set_heartbeat(Heartbeat::Silent).await;
     first.wait_for_taints(&["unreachable:NoSchedule"]).await;
     simulation.wait_until_pod_not_ready("last").await;
     controller.wait_for_passes(4).await;
     assert_eq!(first.evicted_at(), None);
-    // The stock controller queues a node before it rates the zones, and may let this one slip.
+    // The stock controller may taint this node, because it queues nodes before it updates zones.
     if !controller.is_stock() {
         assert!(last.history().iter().all(|version| simulation::evicted_at(version).is_none()));
     }
@@ -72,7 +70,8 @@ pub(super) async fn stalled_watches(fixture: &Fixture) {
     let ready =
         async || [&node, &reporting].iter().all(|n| n.condition("Ready")["status"] == "True");
     lab::holds_for(GRACE * 3 / 2, "nodes that are alive stay Ready", ready).await;
-    // One was saved by the live read of its Lease, the other by the condition on the verdict.
+    // One node stays Ready because its Lease is read from the apiserver, and the other because the
+    // status patch names an outdated resourceVersion.
     for labels in
         [r#"outcome="ok",request="get_lease""#, r#"outcome="conflict",request="patch_node_status""#]
     {

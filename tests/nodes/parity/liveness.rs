@@ -1,4 +1,4 @@
-//! Verdicts, and what follows from them for pods.
+//! When a node becomes Unknown, and when its pods are marked NotReady.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use crate::{
     controller::{GRACE, STARTUP_GRACE},
     fault_proxy::RequestFault,
     simulation::{
-        Heartbeat, NOT_READY, Node, PODS, PRESSURES, UNREACHABLE, kubelet_condition, {self},
+        self, Heartbeat, NOT_READY, Node, PODS, PRESSURES, UNREACHABLE, kubelet_condition,
     },
 };
 
@@ -42,11 +42,12 @@ pub(super) async fn any_heartbeat_keeps_a_node_ready(fixture: &Fixture) {
 pub(super) async fn a_silent_node_fails_recovers_and_fails_again(fixture: &Fixture) {
     let Fixture { simulation, controller, .. } = fixture;
     let node = fixture.node("silent").await;
-    let (before, pod_before) = (node.object(), simulation.pod_object("silent"));
+    let before = node.object();
+    let pod_before = simulation.pod_object("silent");
     let last_heard = Instant::now();
     node.set_heartbeat(Heartbeat::Silent).await;
     node.wait_for_ready_status("Unknown").await;
-    assert!(last_heard.elapsed() >= GRACE, "condemned after {:?}", last_heard.elapsed());
+    assert!(last_heard.elapsed() >= GRACE, "Unknown after {:?}", last_heard.elapsed());
     node.wait_until_handled_as_dead(1).await;
 
     for kind in ["Ready"].into_iter().chain(PRESSURES) {
@@ -102,7 +103,7 @@ pub(super) async fn a_node_that_never_reports_gets_the_startup_grace(fixture: &F
     let node =
         fixture.node_with("never-reported", Heartbeat::Silent, json!({"status": null})).await;
     node.wait_for_taints(&UNREACHABLE).await;
-    assert!(created.elapsed() >= STARTUP_GRACE, "condemned after {:?}", created.elapsed());
+    assert!(created.elapsed() >= STARTUP_GRACE, "Unknown after {:?}", created.elapsed());
     let history = node.history();
     assert_eq!(simulation::taints(&history[0]), ["not-ready:NoSchedule".to_owned()].into());
     assert!(history.iter().any(|version| simulation::taints(version).is_empty()));
@@ -124,6 +125,7 @@ pub(super) async fn not_ready_taints_and_leaves_pods_alone(fixture: &Fixture) {
 
     let evicting =
         node.history().iter().map(|v| simulation::evicted_at(v).is_some()).collect::<Vec<_>>();
+    // Sorted means that no `false` follows a `true`.
     assert!(evicting.is_sorted(), "a swap left the node without a NoExecute taint");
     fixture.controller.wait_for_zone_metric("evictions_total", "not-ready", 1.0).await;
     assert!(node.pod_is_ready() && node.not_ready_events() == 0);
@@ -185,7 +187,7 @@ fn assert_changed(mut before: Value, after: Value, changes: &Value) {
     assert_eq!(after, before);
 }
 
-/// The kubelet's conditions from this one on were appended, in order.
+/// The kubelet's conditions from the index `first` on were appended as never updated, in order.
 #[track_caller]
 fn assert_never_updated(node: &Node, first: usize) {
     let object = node.object();

@@ -6,7 +6,7 @@ use super::Fixture;
 use crate::simulation::Heartbeat;
 
 pub(super) async fn no_schedule_follows_its_cause(fixture: &Fixture) {
-    let node = fixture.node("pressed").await;
+    let node = fixture.node("under-pressure").await;
     for (kind, taint) in [
         ("MemoryPressure", "memory-pressure:NoSchedule"),
         ("DiskPressure", "disk-pressure:NoSchedule"),
@@ -58,5 +58,5 @@ pub(super) async fn beta_labels_follow_the_stable_ones(fixture: &Fixture) {
     let stable = json!({"kubernetes.io/os": null, "kubernetes.io/arch": null});
     node.patch(json!({"metadata": {"labels": stable}})).await;
     fixture.controller.wait_for_passes(2).await;
-    assert!(is_right().await, "a beta label went with its stable twin");
+    assert!(is_right().await, "a beta label was removed with the stable one");
 }

@@ -2,7 +2,7 @@
 //!
 //! Nodes that fail together may still do so in two passes, and one may be tainted in between. To
 //! disrupt a zone without that race, its nodes start with no Ready condition, which counts as not
-//! ready but earns no taint.
+//! ready but causes no taint.
 
 use futures::future::join_all;
 use serde_json::json;
@@ -97,7 +97,7 @@ async fn silence_and_wait_for_taints(nodes: &[Node<'_>]) {
     join_all(nodes.iter().map(|node| node.wait_for_taints(&UNREACHABLE))).await;
 }
 
-/// Three NoExecute taints took two intervals, less what whole seconds hide.
+/// The first three NoExecute taints span two intervals, less a second for rounded timestamps.
 #[track_caller]
 fn assert_spaced(nodes: &[Node], seconds: i64) {
     let mut times: Vec<_> = nodes.iter().filter_map(Node::evicted_at).collect();
