@@ -149,7 +149,10 @@ impl Fixture {
             ("far-future", json!([{"type": "Ready", "status": "True", "lastHeartbeatTime": far}])),
         ];
         let case = async |(name, conditions)| {
-            let labels = json!({"writegate.io/liveness-source": "kubelet", "topology.kubernetes.io/region": null});
+            let labels = json!({
+                "writegate.io/liveness-source": "kubelet",
+                "topology.kubernetes.io/region": null,
+            });
             let changes =
                 json!({"metadata": {"labels": labels}, "status": {"conditions": conditions}});
             self.node_with(name, changes).await.wait_for_taints(&UNREACHABLE).await;

@@ -1,4 +1,4 @@
-//! An HTTP proxy that rejects or delays chosen requests, as a real apiserver will not.
+//! An HTTP proxy that rejects or delays chosen requests on their way to the apiserver.
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 

@@ -109,8 +109,14 @@ impl Simulation {
 
     /// Makes a pod Ready, as only a kubelet does.
     pub(crate) async fn set_pod_ready(&self, name: &str) {
-        let since = "2020-01-01T00:00:00Z";
-        let condition = |kind| json!({"type": kind, "status": "True", "reason": "Kept", "lastTransitionTime": since});
+        let condition = |kind| {
+            json!({
+                "type": kind,
+                "status": "True",
+                "reason": "Kept",
+                "lastTransitionTime": "2020-01-01T00:00:00Z",
+            })
+        };
         let conditions = ["Ready", "ContainersReady"].map(condition);
         let status = json!({"status": {"phase": "Running", "conditions": conditions}});
         let written = self.api.patch(&format!("{PODS}/{name}/status"), &status).await.ok();

@@ -14,7 +14,7 @@ pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";
 const JSON_PATCH: &str = "application/json-patch+json";
 const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 
-/// Longer than an admission webhook's default timeout of 10 s, after which a write can still succeed.
+/// A write can still succeed after an admission webhook's default timeout of 10 s, so wait longer.
 const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]

@@ -96,8 +96,8 @@ impl Metrics {
         }
     }
 
-    /// The machine is given one time for each call, so by its account a pass without requests takes
-    /// no time. `computing_time` is how long the driver saw it take.
+    /// `summary.took` is zero for a pass that sent no request, because the machine does not read
+    /// the clock. `computing_time`, which the driver measures, covers that case.
     pub(super) fn pass(&self, summary: &PassSummary, computing_time: Duration) {
         self.pass_duration.observe(summary.took.max(computing_time).as_secs_f64());
         for (zone, ZoneCounts { size, unhealthy }) in &summary.zones {

@@ -151,17 +151,23 @@ proptest! {
     fn evictions_never_outrun_the_rate(mut steps in steps()) {
         // A new process starts with a full bucket.
         steps.retain(|step| !matches!(step, Step::Restart));
-        let cluster = run_steps(Config { eviction_rate: 0.004, ..config(LivenessSource::Kubelet) }, steps);
+        let config = Config { eviction_rate: 0.004, ..config(LivenessSource::Kubelet) };
+        let cluster = run_steps(config, steps);
         let in_zone = cluster.evictions.iter().filter(|name| name.starts_with('a')).count();
-        prop_assert!(in_zone as u64 <= 1 + cluster.seconds / 249, "{in_zone} in {} s", cluster.seconds);
+        // One token at the start, and then one in each 250 s, less a second for rounding.
+        let allowed = 1 + cluster.seconds / 249;
+        prop_assert!(in_zone as u64 <= allowed, "{in_zone} in {} s", cluster.seconds);
     }
 
     #[test]
     fn pods_only_marks_the_pods_of_unknown_nodes_and_writes_no_node(steps in steps()) {
-        let cluster = run_steps(Config { pods_only: true, ..config(LivenessSource::Kubelet) }, steps);
+        let config = Config { pods_only: true, ..config(LivenessSource::Kubelet) };
+        let cluster = run_steps(config, steps);
         prop_assert_eq!(cluster.node_writes, 0);
-        for (name, _) in NODES.into_iter().filter(|(name, _)| cluster.readiness(name) == "Unknown") {
-            prop_assert_eq!(cluster.marked_pods(name), 2, "the pods of {}", name);
+        for (name, _) in NODES {
+            if cluster.readiness(name) == "Unknown" {
+                prop_assert_eq!(cluster.marked_pods(name), 2, "the pods of {}", name);
+            }
         }
     }
 }
