@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use futures::{StreamExt, stream};
 use hyper::{server::conn::http1, service::service_fn};
@@ -135,7 +135,11 @@ pub(crate) async fn run(options: Options) -> Result<()> {
             }
         }
     };
-    tokio::join!(watch, answer_health_checks(health), detect).2
+    tokio::select! {
+        () = watch => bail!("the watch of nodes ended"),
+        () = answer_health_checks(health) => bail!("the health server ended"),
+        () = detect => bail!("the probing ended"),
+    }
 }
 
 async fn answer_health_checks(listener: TcpListener) {

@@ -122,9 +122,9 @@ impl Cli {
         self.log.init();
         super::block_on(async {
             let terminated = server::termination()?;
+            let admin = Server::bind("--admin-listen", self.admin_listen)?;
             let gate = self.gate_url.as_deref().map(Gate::connect).transpose()?;
             let client = kube::Client::try_from(cluster)?;
-            let admin = Server::bind("--admin-listen", self.admin_listen)?;
             info!(admin = %admin.address(), version = env!("CARGO_PKG_VERSION"), "starting");
             if self.no_gate {
                 warn!("there is no gate and no election; run exactly one copy");

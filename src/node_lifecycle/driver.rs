@@ -22,6 +22,8 @@ use futures::{
 };
 use kube::runtime::watcher::Event as WatchEvent;
 use prometheus::Registry;
+use tokio::task::JoinError;
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
 use self::{client::Client, events::Recorder, metrics::Metrics};
@@ -43,14 +45,26 @@ use crate::{
 /// How many nodes are worked on at once.
 const MAX_JOBS: usize = 16;
 
-/// Runs the controller until dropped. Jobs and events each have a rate `limit` of their own.
+/// Why the controller cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot register the metrics")]
+    Metrics(#[from] prometheus::Error),
+    #[error("the {0} failed")]
+    TaskFailed(&'static str, #[source] JoinError),
+    #[error("the watch of {0} ended")]
+    WatchEnded(&'static str),
+}
+
+/// Runs the controller until it is dropped, or until one of its tasks or watches stops. Jobs and
+/// events each have a rate `limit` of their own.
 pub(crate) async fn run(
     config: Config,
     client: kube::Client,
     gate: Option<Gate>,
     limit: TokenBucket,
     admin: Server,
-) -> prometheus::Result<Infallible> {
+) -> Result<Infallible, Error> {
     let registry = Registry::new();
     let synced = Arc::new(AtomicBool::new(false));
     let (recorder, event_sender) = events::channel(Client(client.clone()), gate.clone(), limit);
@@ -67,12 +81,12 @@ pub(crate) async fn run(
         recorder,
     };
     // These run as separate tasks, so that they are not polled at every watch event.
-    let mut background = tokio::task::JoinSet::new();
-    background.spawn(event_sender.run());
-    background.spawn(admin::serve(admin, registry, synced));
+    let event_sender = AbortOnDropHandle::new(tokio::spawn(event_sender.run()));
+    let admin = AbortOnDropHandle::new(tokio::spawn(admin::serve(admin, registry, synced)));
     tokio::select! {
-        never = driver.run() => Ok(never),
-        Some(Err(error)) = background.join_next() => std::panic::resume_unwind(error.into_panic()),
+        result = driver.run() => result,
+        Err(error) = event_sender => Err(Error::TaskFailed("event sender", error)),
+        Err(error) = admin => Err(Error::TaskFailed("admin server", error)),
     }
 }
 
@@ -104,7 +118,7 @@ struct Driver {
 }
 
 impl Driver {
-    async fn run(mut self) -> Infallible {
+    async fn run(mut self) -> Result<Infallible, Error> {
         let client = &self.client.0;
         let mut nodes = watch::nodes(client.clone());
         let mut pods = watch::pods(client.clone());
@@ -124,15 +138,18 @@ impl Driver {
                 () = gate_changed(self.gate.as_ref(), gate_is_open) => {}
                 () = clock::sleep_until_some(next_work_at) => {}
                 Some(finished) = self.calls.next() => self.finish(finished),
-                Some(event) = nodes.next() => {
+                event = nodes.next() => {
+                    let event = event.ok_or(Error::WatchEnded("nodes"))?;
                     caches.nodes |= matches!(event, WatchEvent::InitDone);
                     self.machine.observe_node(event, Now::read());
                 }
-                Some(event) = pods.next() => {
+                event = pods.next() => {
+                    let event = event.ok_or(Error::WatchEnded("pods"))?;
                     caches.pods |= matches!(event, WatchEvent::InitDone);
                     self.machine.observe_pod(event);
                 }
-                Some(event) = leases.next() => {
+                event = leases.next() => {
+                    let event = event.ok_or(Error::WatchEnded("Leases"))?;
                     caches.leases |= matches!(event, WatchEvent::InitDone);
                     self.machine.observe_lease(event, Instant::now());
                 }
