@@ -22,7 +22,7 @@ const WRITE_INTERVAL: Duration = Duration::from_millis(300);
 const MAX_UNANSWERED: usize = 4;
 const TIMINGS: [&str; 3] = [
     "--leader-elect-lease-duration=3s",
-    "--leader-elect-renew_forever-deadline=1500ms",
+    "--leader-elect-renew-deadline=1500ms",
     "--leader-elect-retry-period=300ms",
 ];
 
