@@ -5,10 +5,8 @@ use serde_json::{Value, json};
 
 use crate::{
     inject::{
-        manifest,
-        manifest::workload::Editor,
-        pod,
-        pod::{Settings, Stage},
+        manifest::{self, TemplateEditor},
+        pod::{self, Settings, Stage},
     },
     k8s::{
         protobuf,
@@ -17,8 +15,8 @@ use crate::{
     proxy::Rules,
 };
 
-/// A request line such as `GET /api/v1/pods`, with ` upgrade` after it if it asks for one.
-fn head(line: &str) -> Option<Parts> {
+/// Parses a line such as `GET /api/v1/pods`. Any third word adds an `Upgrade` header.
+fn parse_request_line(line: &str) -> Option<Parts> {
     let mut words = line.split_whitespace();
     let mut request = Request::builder().method(words.next()?).uri(words.next()?);
     if words.next().is_some() {
@@ -27,50 +25,53 @@ fn head(line: &str) -> Option<Parts> {
     Some(request.body(()).ok()?.into_parts().0)
 }
 
-/// Nothing passes as a read that a server which tidies paths up would take for a session.
+/// A request that is classed as a read has a safe method. Nor is it an exec, attach or port-forward,
+/// even to a server that first resolves `.`, `..` and `//` in its path.
 pub fn classifier(input: &[u8]) {
-    let Some(head) = head(&String::from_utf8_lossy(input)) else { return };
+    let Some(head) = parse_request_line(&String::from_utf8_lossy(input)) else { return };
     let path = decode_path(&head.uri);
     if RequestInfo::new(&head, &path).class == Class::Write {
         return;
     }
     assert!(head.method.is_safe());
-    let mut tidy = Vec::new();
+    let mut normalized = Vec::new();
     for segment in path.split('/') {
         match segment {
             "" | "." => {}
-            ".." => drop(tidy.pop()),
-            _ => tidy.push(segment),
+            ".." => _ = normalized.pop(),
+            _ => normalized.push(segment),
         }
     }
-    if let ["api", _, "namespaces", _, "pods", _, subresource, ..] = tidy[..] {
+    if let ["api", _, "namespaces", _, "pods", _, subresource, ..] = normalized[..] {
         assert!(!["exec", "attach", "portforward"].contains(&subresource));
     }
 }
 
-/// Whatever decodes can be answered in JSON, and reads back the same.
+/// Any Lease that decodes from protobuf can be written as JSON, with the same holder.
 pub fn lease(input: &[u8]) {
     let Ok(lease) = protobuf::decode_lease(input) else { return };
-    let json = serde_json::to_value(&lease).expect("it cannot be shown");
+    let json = serde_json::to_value(&lease).expect("the Lease cannot be written as JSON");
     let holder = lease.spec.and_then(|spec| spec.holder_identity);
     assert_eq!(json["spec"]["holderIdentity"].as_str(), holder.as_deref());
 }
 
-/// A line of rules and a request line. A rule permits only what it names, and so does a suggestion.
+/// The input is a value for `--allow`, then a request line. Rules permit only the resources that
+/// they name, and the rule that is suggested for a request has no wildcard or alternative.
 pub fn allow(input: &[u8]) {
     let input = String::from_utf8_lossy(input);
     let (text, line) = input.split_once('\n').unwrap_or((&input, ""));
-    let (rules, Some(head)) = (text.parse::<Rules>(), head(line)) else { return };
+    let rules = text.parse::<Rules>();
+    let Some(head) = parse_request_line(line) else { return };
     let path = decode_path(&head.uri);
     let info = RequestInfo::new(&head, &path);
     if rules.is_ok_and(|rules| rules.permit(&info)) {
-        let resource = info.target.expect("a path in doubt is permitted").resource;
+        let resource = info.target.expect("a request for no known resource is permitted").resource;
         assert!(text.contains(resource) || text.contains('*') || text.contains("reviews"));
     }
     assert!(Rules::suggest(&info).is_none_or(|rule| !rule.contains(['*', '|', ';'])));
 }
 
-/// What injection puts out can be read again, gates every labelled pod, and is a fixed point.
+/// Injection gives every labelled pod a sidecar, and injecting its output again changes nothing.
 pub fn injection(input: &[u8]) {
     let settings = Settings {
         image: "i:1".to_owned(),
@@ -78,18 +79,19 @@ pub fn injection(input: &[u8]) {
         resources: json!({"requests": {"cpu": "10m", "memory": "16Mi"}}),
         check_proxy_args: crate::sidecar::check_args,
     };
-    let gate = |pod: &Value| {
-        let gated = pod::inject(pod, &settings, Stage::Manifest)?;
-        if gated["metadata"]["labels"]["writegate.io/inject"] == "true" {
-            let sidecar = gated["spec"]["initContainers"].as_array().and_then(|list| list.last());
+    let inject_and_check = |pod: &Value| {
+        let injected = pod::inject(pod, &settings, Stage::Manifest)?;
+        if injected["metadata"]["labels"]["writegate.io/inject"] == "true" {
+            let sidecar =
+                injected["spec"]["initContainers"].as_array().and_then(|list| list.last());
             assert!(sidecar.is_some_and(|sidecar| sidecar["args"][0] == "proxy"));
         }
-        Ok(gated)
+        Ok(injected)
     };
-    let mut editor = Editor::new(gate);
+    let mut editor = TemplateEditor::new(inject_and_check);
     let Ok(once) = manifest::edit(input, |object| editor.edit(object)) else { return };
     let twice = manifest::edit(once.as_bytes(), |object| editor.edit(object));
-    assert_eq!(twice.expect("it is refused the second time"), once);
+    assert_eq!(twice.expect("the injected manifest is refused"), once);
 }
 
 #[test]

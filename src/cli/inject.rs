@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, Read, Write},
+    io::{self, Write},
     path::{Path, PathBuf},
 };
 
@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::{
     BoxError,
     inject::{
-        manifest::{self, workload::Editor},
+        manifest::{self, TemplateEditor},
         pod::{self, Settings, Stage},
     },
     support::telemetry::ErrorChain,
@@ -37,7 +37,7 @@ pub(super) enum Command {
     LinkServiceAccount,
 }
 
-/// What all sidecars have in common.
+/// The flags that `inject` and `injector` share.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Sidecar")]
 pub(super) struct SidecarOptions {
@@ -69,54 +69,37 @@ impl SidecarOptions {
 }
 
 fn parse_image(image: &str) -> Result<String, &'static str> {
-    let valid = !image.is_empty() && !image.contains(char::is_whitespace);
-    valid
-        .then(|| image.to_owned())
-        .ok_or("write an image such as registry.example.com/writegate:0.1.0")
+    if image.is_empty() || image.contains(char::is_whitespace) {
+        return Err("write an image such as registry.example.com/writegate:0.1.0");
+    }
+    Ok(image.to_owned())
 }
 
 fn parse_resources(text: &str) -> Result<Value, String> {
     const HINT: &str =
         r#"write JSON such as {"requests":{"cpu":"10m"},"limits":{"memory":"256Mi"}}"#;
-    let refuse = |error| format!("{error}; {HINT}");
-    let resources: serde_json::Map<_, _> = serde_json::from_str(text).map_err(refuse)?;
-    if let Some(key) = resources.keys().find(|key| !["requests", "limits"].contains(&key.as_str()))
-    {
-        return Err(format!("{key:?} is unknown; {HINT}"));
-    }
-    let mut resources = Value::from(resources);
-    // Kubernetes takes `cpu: 0.5` for `cpu: "0.5"`.
-    let groups = resources.as_object_mut().into_iter().flat_map(|groups| groups.values_mut());
-    for quantity in groups.filter_map(Value::as_object_mut).flat_map(|group| group.values_mut()) {
-        if quantity.is_number() {
+    let with_hint = |error| format!("{error}; {HINT}");
+    let mut resources: serde_json::Map<_, _> = serde_json::from_str(text).map_err(with_hint)?;
+    for (key, quantities) in &mut resources {
+        if key != "requests" && key != "limits" {
+            return Err(format!("{key:?} is unknown; {HINT}"));
+        }
+        let Value::Object(quantities) = quantities else { continue };
+        // Kubernetes accepts `0.5` for the quantity `"0.5"`, but ResourceRequirements does not.
+        for quantity in quantities.values_mut().filter(|quantity| quantity.is_number()) {
             *quantity = quantity.to_string().into();
         }
     }
-    serde_json::from_value::<ResourceRequirements>(resources.clone()).map_err(refuse)?;
+    let resources = Value::Object(resources);
+    serde_json::from_value::<ResourceRequirements>(resources.clone()).map_err(with_hint)?;
     Ok(resources)
 }
 
 impl Command {
     pub(super) fn run(self) -> Result<(), BoxError> {
         match self {
-            Self::Inject { file, sidecar } => {
-                let settings = sidecar.into_settings();
-                let inject = |pod: &Value| pod::inject(pod, &settings, Stage::Manifest);
-                let mut editor = Editor::new(inject).strict();
-                print(&file, &mut editor)?;
-                for object in &editor.skipped {
-                    eprintln!(
-                        "warning: {object} is not a built-in kind; only the webhook can inject its pods"
-                    );
-                }
-                if editor.labelled == 0 && editor.skipped.is_empty() {
-                    eprintln!(
-                        "warning: no pod is labelled writegate.io/inject, so none was injected"
-                    );
-                }
-                Ok(())
-            }
-            Self::Uninject { file } => print(&file, &mut Editor::new(pod::uninject)),
+            Self::Inject { file, sidecar } => inject(&file, &sidecar.into_settings()),
+            Self::Uninject { file } => print_edited(&file, &mut TemplateEditor::new(pod::uninject)),
             Self::LinkServiceAccount => pod::link_service_account().map_err(|error| {
                 format!("cannot link the service account's files: {error}").into()
             }),
@@ -124,20 +107,35 @@ impl Command {
     }
 }
 
+fn inject(file: &Path, settings: &Settings) -> Result<(), BoxError> {
+    let inject_pod = |pod: &Value| pod::inject(pod, settings, Stage::Manifest);
+    let mut editor = TemplateEditor::new(inject_pod).refuse_misplaced_keys();
+    print_edited(file, &mut editor)?;
+    for object in &editor.skipped {
+        eprintln!("warning: {object} is not a built-in kind; only the webhook can inject its pods");
+    }
+    if !editor.found_labelled_pod && editor.skipped.is_empty() {
+        eprintln!("warning: no pod is labelled writegate.io/inject, so none was injected");
+    }
+    Ok(())
+}
+
 /// Prints all of the edited manifest or none of it, since `kubectl apply` may be reading.
-fn print<F>(file: &Path, editor: &mut Editor<F>) -> Result<(), BoxError>
+fn print_edited<F>(file: &Path, editor: &mut TemplateEditor<F>) -> Result<(), BoxError>
 where
     F: Fn(&Value) -> Result<Value, pod::Error>,
 {
-    let (name, input): (_, Box<dyn Read>) = if file == "-" {
-        ("standard input".to_owned(), Box::new(io::stdin()))
+    let edit = |object: &mut Value| editor.edit(object);
+    let output = if file == "-" {
+        manifest::edit(io::stdin(), edit)
+            .map_err(|error| format!("standard input: {}", ErrorChain(&error)))?
     } else {
-        let refuse =
-            |error| format!("cannot open {file:?}: {error}; name a file, or - for standard input");
-        (file.display().to_string(), Box::new(File::open(file).map_err(refuse)?))
+        let input = File::open(file).map_err(|error| {
+            format!("cannot open {file:?}: {error}; name a file, or - for standard input")
+        })?;
+        manifest::edit(input, edit)
+            .map_err(|error| format!("{}: {}", file.display(), ErrorChain(&error)))?
     };
-    let output = manifest::edit(input, |object| editor.edit(object))
-        .map_err(|error| format!("{name}: {}", ErrorChain(&error)))?;
     let mut stdout = io::stdout().lock();
     let written = stdout.write_all(output.as_bytes()).and_then(|()| stdout.flush());
     written.map_err(|error| format!("cannot write the manifest: {error}").into())

@@ -41,10 +41,11 @@ pub(super) struct Options {
 }
 
 fn parse_lifetime(text: &str) -> Result<Duration, String> {
-    match duration::parse(text)? {
-        lifetime if lifetime < Duration::from_secs(10) => Err("it must be 10s or more".to_owned()),
-        lifetime => Ok(lifetime),
+    let lifetime = duration::parse(text)?;
+    if lifetime < Duration::from_secs(10) {
+        return Err("it must be 10s or more".to_owned());
     }
+    Ok(lifetime)
 }
 
 pub(super) async fn run(options: Options) -> Result<(), BoxError> {

@@ -1,11 +1,13 @@
 //! Reads manifests as kubectl does, and writes back only the documents that change.
 
-pub(crate) mod workload;
+mod workload;
 
 use std::io::{self, Read};
 
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
+
+pub(crate) use self::workload::TemplateEditor;
 
 /// Ten times the largest object that etcd stores by default.
 const MAX_BYTES: usize = 16 << 20;

@@ -1,31 +1,29 @@
-//! Puts a pod's controllers behind sidecars, and takes them out again.
+//! Adds sidecars to a pod, and removes them again.
 //!
-//! Both directions are pure functions on JSON, so that fields which we have never heard of
-//! survive. [`inject`] always begins by undoing an earlier injection. That makes it repeatable,
-//! and lets it pick up whatever a user or another webhook has changed since.
+//! Both directions are pure functions on JSON, so that fields unknown to this version survive.
+//! [`inject`] always begins by undoing an earlier injection. That makes it repeatable, and lets it
+//! pick up whatever a user or another webhook has changed since.
 
 mod annotations;
 mod command_line;
 mod controller;
+mod credentials;
 mod error;
 mod json;
 mod names;
 mod ports;
 mod record;
+mod request;
 mod service_account;
 mod settings;
 mod sidecar;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
-use self::{
-    annotations::SidecarRequest,
-    controller::Controller,
-    json::{edit_list, find_mut, list, name},
-    record::Record,
-};
 pub(crate) use self::{
     annotations::is_writegate_key,
     error::Error,
@@ -33,8 +31,13 @@ pub(crate) use self::{
     service_account::link as link_service_account,
     settings::{Settings, Stage},
 };
+use self::{
+    controller::Controller,
+    json::{edit_list, find_mut, has_item, list, name, remove_item},
+    record::{ContainerChanges, Record},
+};
 
-/// Gates a pod, or a pod template, if its label asks for that.
+/// Gives each controller in a pod, or a pod template, a sidecar if the pod's label asks for that.
 pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Result<Value, Error> {
     if !opts_in(original)? {
         return uninject(original);
@@ -46,81 +49,94 @@ pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Res
     let mut pod = original.clone();
     let earlier = undo(&mut pod)?;
     annotations::quote_scalars(&mut pod);
-    let requests =
-        annotations::sidecar_requests(&pod, earlier.as_ref(), settings.check_proxy_args)?;
+    let requests = request::sidecar_requests(&pod, earlier.as_ref(), settings.check_proxy_args)?;
     let ports = ports::assign(&pod, &requests)?;
 
-    // The apiserver mounts no token into a container that we have injected before.
-    let may_add_token = stage == Stage::Manifest || earlier.is_some_and(|r| r.added_token());
+    // At admission, a container without a token was denied one, and must not get one from us. The
+    // exception is one that was injected before: our mount made the apiserver skip it.
+    let added_token_before = earlier.is_some_and(|record| record.added_token());
+    let may_add_token = stage == Stage::Manifest || added_token_before;
+
     let mut record = Record::new();
     for (index, (request, ports)) in requests.iter().zip(ports).enumerate() {
-        let name = sidecar::name(index);
-        let controller = Controller::inspect(&pod["spec"], request, may_add_token)?;
-        let mut sidecar = sidecar::container(&name, settings, request, &controller, ports)?;
-        if stage == Stage::Admission {
-            sidecar::keep_outside_changes(&mut sidecar, list(&original["spec"], "initContainers"));
+        let sidecar_name = sidecar::name(index);
+        let controller = Controller::inspect(&pod["spec"], &request.container, may_add_token)?;
+        let mut sidecar = sidecar::container(&sidecar_name, settings, request, &controller, ports)?;
+        if stage == Stage::Admission
+            && let Some(existing) = sidecar::find_equivalent(&original["spec"], &sidecar)
+        {
+            // Keep the defaults, image mirrors and credentials that others have applied to it.
+            sidecar = existing.clone();
         }
-        let (container, changes) = controller.redirect(&name, ports.proxy);
+        let (redirected, changes) = controller.redirect(&sidecar_name, ports.proxy);
+
+        let spec = &mut pod["spec"];
+        if let Some(container) = find_mut(spec, "containers", &request.container) {
+            *container = redirected;
+        }
         if changes.added_token() && !record.added_token() {
-            add(&mut pod, "volumes", service_account::volume())?;
+            append(spec, "volumes", service_account::volume())?;
         }
-        add_sidecar(&mut pod, request, container, sidecar)?;
+        add_sidecar(spec, sidecar)?;
         record.containers.push(changes);
     }
     record.write(&mut pod);
-    keep_volume_order(&mut pod, original);
+    restore_volume_order(&mut pod["spec"], &original["spec"]);
     Ok(pod)
 }
 
-/// The pod as it was before [`inject`], but with any later changes of others.
+/// Returns the pod as it was before [`inject`], keeping the changes that others have made since.
 pub(crate) fn uninject(original: &Value) -> Result<Value, Error> {
     let mut pod = original.clone();
     undo(&mut pod)?;
     Ok(pod)
 }
 
-/// Whether the pod has been injected before.
-pub(crate) fn is_injected(pod: &Value) -> bool {
-    Record::is_on(pod)
+/// Whether the pod has the label, with any value, or has been injected before.
+pub(crate) fn is_labelled_or_injected(pod: &Value) -> bool {
+    pod["metadata"]["labels"].get(LABEL).is_some() || Record::is_on(pod)
 }
 
-/// An injected pod may drop its label, so as not to depend on the webhook.
+/// Whether the pod is to have sidecars.
 fn opts_in(pod: &Value) -> Result<bool, Error> {
-    let Some(value) = pod["metadata"]["labels"].get(LABEL) else { return Ok(Record::is_on(pod)) };
-    json::scalar(value).and_then(|text| text.parse().ok()).ok_or(Error::Label(value.clone()))
+    let Some(label) = pod["metadata"]["labels"].get(LABEL) else {
+        // Users remove the label from an injected pod so that it can start while the webhook is down.
+        return Ok(Record::is_on(pod));
+    };
+    match json::scalar_text(label).as_deref() {
+        Some("true") => Ok(true),
+        Some("false") => Ok(false),
+        _ => Err(Error::Label(label.clone())),
+    }
 }
 
-fn add_sidecar(
-    pod: &mut Value,
-    request: &SidecarRequest,
-    container: Value,
-    sidecar: Value,
-) -> Result<(), Error> {
-    if let Some(slot) = find_mut(&mut pod["spec"], "containers", &request.container) {
-        *slot = container;
+/// Adds a sidecar, and the volume of the same name that holds its state.
+fn add_sidecar(spec: &mut Value, sidecar: Value) -> Result<(), Error> {
+    let name = name(&sidecar);
+    if has_item(spec, "containers", name) {
+        return Err(Error::NameTaken(name.to_owned()));
     }
-    if list(&pod["spec"], "containers").iter().any(|other| name(other) == name(&sidecar)) {
-        return Err(Error::NameTaken(name(&sidecar).to_owned()));
-    }
-    add(pod, "volumes", json!({"name": name(&sidecar), "emptyDir": {"medium": "Memory"}}))?;
-    // Last of the init containers: those before it keep the apiserver's real address.
-    add(pod, "initContainers", sidecar)
+    append(spec, "volumes", json!({"name": name, "emptyDir": {"medium": "Memory"}}))?;
+    // The sidecar goes last, since the other init containers talk to the apiserver directly.
+    append(spec, "initContainers", sidecar)
 }
 
-fn add(pod: &mut Value, key: &str, item: Value) -> Result<(), Error> {
-    if list(&pod["spec"], key).iter().any(|other| name(other) == name(&item)) {
+/// Appends `item` to the list under `key`, unless its name is taken there.
+fn append(spec: &mut Value, key: &str, item: Value) -> Result<(), Error> {
+    if has_item(spec, key, name(&item)) {
         return Err(Error::NameTaken(name(&item).to_owned()));
     }
-    edit_list(&mut pod["spec"], key, |items| items.push(item));
+    edit_list(spec, key, |items| items.push(item));
     Ok(())
 }
 
-/// Volumes that others have added after ours stay there.
-fn keep_volume_order(pod: &mut Value, original: &Value) {
-    let before = list(&original["spec"], "volumes").iter().map(name);
-    let places: std::collections::HashMap<_, _> = before.zip(0..).collect();
-    edit_list(&mut pod["spec"], "volumes", |volumes| {
-        volumes.sort_by_key(|volume| places.get(name(volume)).copied().unwrap_or(usize::MAX));
+/// Sorts the volumes as they were in `original`, with new ones last. Otherwise a second injection
+/// would move our volumes behind those that another webhook has added since the first.
+fn restore_volume_order(spec: &mut Value, original: &Value) {
+    let original_names = list(original, "volumes").iter().map(name);
+    let positions: HashMap<&str, usize> = original_names.zip(0..).collect();
+    edit_list(spec, "volumes", |volumes| {
+        volumes.sort_by_key(|volume| positions.get(name(volume)).copied().unwrap_or(usize::MAX));
     });
 }
 
@@ -130,23 +146,25 @@ fn undo(pod: &mut Value) -> Result<Option<Record>, Error> {
     json::check_shape(pod)?;
     let spec = &mut pod["spec"];
     for changes in &record.containers {
-        for key in ["initContainers", "volumes"] {
-            edit_list(spec, key, |items| items.retain(|item| name(item) != changes.sidecar));
-        }
-        // The container may have been renamed, and its neighbours may share its mount.
-        let has_mount = |container: &&mut Value| {
-            list(container, "volumeMounts").iter().any(|mount| name(mount) == changes.sidecar)
-        };
+        remove_item(spec, "initContainers", &changes.sidecar);
+        remove_item(spec, "volumes", &changes.sidecar);
         edit_list(spec, "containers", |containers| {
-            let candidates = containers.iter_mut().filter(has_mount);
-            if let Some(container) = candidates.min_by_key(|found| name(found) != changes.container)
-            {
-                controller::restore(container, changes);
+            if let Some(index) = find_redirected(containers, changes) {
+                controller::restore(&mut containers[index], changes);
             }
         });
     }
     if record.added_token() {
-        edit_list(spec, "volumes", |items| items.retain(|v| name(v) != service_account::VOLUME));
+        remove_item(spec, "volumes", service_account::VOLUME);
     }
     Ok(Some(record))
+}
+
+/// Finds the container that `changes` were made to. It mounts the sidecar's volume, but others may
+/// too, so its recorded name decides. If it has been renamed, the first with the mount is taken.
+fn find_redirected(containers: &[Value], changes: &ContainerChanges) -> Option<usize> {
+    let has_mount = |container: &Value| has_item(container, "volumeMounts", &changes.sidecar);
+    let has_name = |container: &Value| name(container) == changes.container;
+    let by_name = containers.iter().position(|found| has_mount(found) && has_name(found));
+    by_name.or_else(|| containers.iter().position(has_mount))
 }

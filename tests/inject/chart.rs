@@ -18,12 +18,12 @@ fn template(sandbox: &Sandbox, name: &str, values: &[&str]) -> Command {
     helm
 }
 
-/// The objects of a release that has the name of its namespace.
+/// Renders the chart, with `name` as the name of both the release and its namespace.
 pub(crate) fn render(name: &str, values: &[&str]) -> Vec<Value> {
     objects(&succeeded(&mut template(&Sandbox::new(), name, values)))
 }
 
-fn only<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
+fn only_of_kind<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
     let found: Vec<_> = objects.iter().filter(|object| object["kind"] == kind).collect();
     assert_eq!(found.len(), 1, "{kind}");
     found[0]
@@ -33,14 +33,14 @@ fn only<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
 fn two_renders_are_identical_and_hold_no_key() {
     let objects = render("gate", &[MONITORING]);
     assert_eq!(objects, render("gate", &[MONITORING]));
-    assert!(only(&objects, "Secret")["data"].is_null());
-    let webhook = &only(&objects, "MutatingWebhookConfiguration")["webhooks"][0];
+    assert!(only_of_kind(&objects, "Secret")["data"].is_null());
+    let webhook = &only_of_kind(&objects, "MutatingWebhookConfiguration")["webhooks"][0];
     assert!(webhook["clientConfig"]["caBundle"].is_null());
     assert!(webhook["namespaceSelector"].is_null(), "kube-system must not be left out");
-    assert_eq!(only(&objects, "Deployment")["spec"]["replicas"], 2);
-    assert_eq!(only(&objects, "PodDisruptionBudget")["spec"]["maxUnavailable"], 1);
+    assert_eq!(only_of_kind(&objects, "Deployment")["spec"]["replicas"], 2);
+    assert_eq!(only_of_kind(&objects, "PodDisruptionBudget")["spec"]["maxUnavailable"], 1);
     for kind in ["Role", "ClusterRole"] {
-        for rule in only(&objects, kind)["rules"].as_array().unwrap() {
+        for rule in only_of_kind(&objects, kind)["rules"].as_array().unwrap() {
             assert_eq!(rule["resourceNames"], json!(["gate-writegate-injector"]));
         }
     }
@@ -65,23 +65,24 @@ fn a_wrong_value_is_named() {
 fn with_cert_manager_the_injector_has_no_rights_and_the_names_line_up() {
     let objects = render("gate", &["injector.certManager=true"]);
     assert!(!objects.iter().any(|object| object["kind"].as_str().unwrap().contains("Role")));
-    let configuration = only(&objects, "MutatingWebhookConfiguration");
+    let configuration = only_of_kind(&objects, "MutatingWebhookConfiguration");
     let source = &configuration["metadata"]["annotations"]["cert-manager.io/inject-ca-from"];
     let is_source = |object: &&Value| {
         let name = object["metadata"]["name"].as_str().unwrap();
         object["kind"] == "Certificate" && *source == format!("gate/{name}")
     };
     let certificate = &objects.iter().find(is_source).unwrap()["spec"];
-    let service = only(&objects, "Service")["metadata"]["name"].as_str().unwrap();
+    let service = only_of_kind(&objects, "Service")["metadata"]["name"].as_str().unwrap();
     assert_eq!(certificate["dnsNames"], json!([format!("{service}.gate.svc")]));
-    let volume = &only(&objects, "Deployment")["spec"]["template"]["spec"]["volumes"][0];
+    let volume = &only_of_kind(&objects, "Deployment")["spec"]["template"]["spec"]["volumes"][0];
     assert_eq!(volume["secret"]["secretName"], certificate["secretName"]);
 }
 
 #[tokio::test]
 async fn the_flow_schema_gives_lease_requests_their_own_priority() {
     let cluster = Cluster::shared().await;
-    let (api, namespace) = (cluster.api(), cluster.namespace().await);
+    let api = cluster.api();
+    let namespace = cluster.namespace().await;
     let value = format!("flowSchema.serviceAccounts={{{namespace}/*}}");
     let objects = render(&namespace, &[&value, "injector.enabled=false"]);
     let [schema] = objects.as_slice() else { panic!("{objects:?}") };
@@ -100,7 +101,7 @@ async fn the_flow_schema_gives_lease_requests_their_own_priority() {
 
 /// Every query of the rendered dashboard, as a recording rule.
 fn dashboard_rules(objects: &[Value]) -> Value {
-    let map = only(objects, "ConfigMap");
+    let map = only_of_kind(objects, "ConfigMap");
     assert_eq!(map["metadata"]["labels"]["grafana_dashboard"], "1");
     let dashboard: Value =
         serde_json::from_str(map["data"]["writegate.json"].as_str().unwrap()).unwrap();
@@ -117,8 +118,9 @@ fn dashboard_rules(objects: &[Value]) -> Value {
 #[test]
 #[ignore = "needs promtool"]
 fn alerts_and_dashboard_queries_give_the_right_answers() {
-    let (sandbox, objects) = (Sandbox::new(), render("gate", &[MONITORING]));
-    sandbox.write("alerts.json", only(&objects, "PrometheusRule")["spec"].to_string());
+    let sandbox = Sandbox::new();
+    let objects = render("gate", &[MONITORING]);
+    sandbox.write("alerts.json", only_of_kind(&objects, "PrometheusRule")["spec"].to_string());
     sandbox.write("dashboard.json", dashboard_rules(&objects).to_string());
     let cases = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/inject/fixtures/alerts.test.yaml");
     sandbox.write("test.yaml", fs::read(cases).unwrap());

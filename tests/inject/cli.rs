@@ -44,7 +44,7 @@ fn template() -> Value {
     })
 }
 
-fn sidecars(manifest: &str) -> usize {
+fn count_sidecars(manifest: &str) -> usize {
     manifest.matches("--shared-state").count()
 }
 
@@ -58,7 +58,7 @@ async fn kubectl_reads_a_rewritten_manifest_as_it_read_the_original() {
         succeeded(kubectl.args(["create", "--dry-run=client", "-o=json", "-f"]).arg(file))
     };
     let injected = inject(OPERATOR);
-    assert_eq!(sidecars(&injected), 1);
+    assert_eq!(count_sidecars(&injected), 1);
     assert_eq!(as_read(&uninject(&injected)), as_read(OPERATOR));
     assert_eq!(inject(&injected), injected);
     let (untouched, _) = OPERATOR.split_once("apiVersion: apps/v1").unwrap();
@@ -81,9 +81,10 @@ fn the_way_a_file_was_saved_makes_no_difference() {
 
 #[tokio::test]
 async fn every_kind_of_workload_is_injected_and_accepted() {
-    let (selector, mut once) = (json!({"matchLabels": {"app": "a"}}), template());
-    once["spec"]["restartPolicy"] = "Never".into();
-    // The lab's apiserver does not fill this in.
+    let selector = json!({"matchLabels": {"app": "a"}});
+    let mut job_template = template();
+    job_template["spec"]["restartPolicy"] = "Never".into();
+    // The lab's apiserver does not default a pod's serviceAccountName.
     let mut pod = template();
     pod["spec"]["serviceAccountName"] = "default".into();
     let replicated = json!({"spec": {"selector": selector, "template": template()}});
@@ -95,11 +96,11 @@ async fn every_kind_of_workload_is_injected_and_accepted() {
         ("apps/v1", "ReplicaSet", replicated.clone()),
         ("apps/v1", "StatefulSet", replicated.clone()),
         ("apps/v1", "DaemonSet", replicated),
-        ("batch/v1", "Job", json!({"spec": {"template": once}})),
+        ("batch/v1", "Job", json!({"spec": {"template": job_template}})),
         (
             "batch/v1",
             "CronJob",
-            json!({"spec": {"schedule": "@daily", "jobTemplate": {"spec": {"template": once}}}}),
+            json!({"spec": {"schedule": "@daily", "jobTemplate": {"spec": {"template": job_template}}}}),
         ),
     ]
     .map(|(version, kind, mut object)| {
@@ -123,7 +124,7 @@ async fn every_kind_of_workload_is_injected_and_accepted() {
         let mut kubectl = cluster.program("kubectl", &kubeconfig);
         let created =
             succeeded(kubectl.args(["create", "--dry-run=server", "-o=json", "-f"]).arg(file));
-        assert_eq!(sidecars(&created), workloads.len(), "{injected}");
+        assert_eq!(count_sidecars(&created), workloads.len(), "{injected}");
     }
     assert_eq!(objects(&uninject(&inject(list.to_string()))), [list]);
 }
@@ -132,7 +133,7 @@ async fn every_kind_of_workload_is_injected_and_accepted() {
 fn the_items_of_a_typed_list_need_no_kind() {
     let items = json!([{"spec": {"template": template()}}]);
     let list = json!({"apiVersion": "apps/v1", "kind": "DeploymentList", "items": items});
-    assert_eq!(sidecars(&inject(list.to_string())), 1);
+    assert_eq!(count_sidecars(&inject(list.to_string())), 1);
 }
 
 #[test]
@@ -145,7 +146,7 @@ fn a_custom_resource_passes_unchanged_with_a_warning() {
 }
 
 #[test]
-fn a_mistake_is_placed_and_nothing_is_printed() {
+fn an_error_names_its_line_and_nothing_is_printed() {
     let misspelt = OPERATOR.replace("controller-lease", "controler-lease");
     let reason = r#"line 13: Deployment "operator": the annotation "writegate.io/controler-lease""#;
     assert_refused(misspelt, reason);

@@ -1,4 +1,4 @@
-//! Too much input, and an injector that is given its certificate in files.
+//! The limits on reviews and manifests, and an injector that reads its certificate from files.
 
 use std::sync::Arc;
 
@@ -17,10 +17,11 @@ struct Injector {
 }
 
 impl Injector {
-    /// Starts one that cannot allocate more than 512 MiB, and returns a client of it.
+    /// Starts an injector that cannot allocate more than 512 MiB, and returns it with a client.
     async fn start() -> (Self, Api) {
-        let (sandbox, port) = (Sandbox::new(), Port::reserve());
-        let api = certify(&sandbox, &port);
+        let sandbox = Sandbox::new();
+        let port = Port::reserve();
+        let api = write_new_certificate(&sandbox, &port);
         let mut command = sandbox.command("sh");
         command.args(["-c", r#"ulimit -d 524288 && exec "$@""#, "sh"]).arg(lab::writegate());
         command.args(["injector", "--image=writegate:test", "--tls-dir=."]);
@@ -31,8 +32,8 @@ impl Injector {
     }
 }
 
-/// Writes a certificate from a new CA, and returns a client that trusts only that.
-fn certify(sandbox: &Sandbox, port: &Port) -> Api {
+/// Writes a certificate from a new CA, and returns a client that trusts only that CA.
+fn write_new_certificate(sandbox: &Sandbox, port: &Port) -> Api {
     let ca = Ca::generate();
     let pem = ca.issue("injector", None, &["127.0.0.1"]);
     sandbox.write("tls.key", pem.key);
@@ -55,13 +56,14 @@ async fn send(api: &Api, request: &str) -> impl AsyncReadExt + Unpin + use<> {
     stream
 }
 
+/// Reads the status code of the next response.
 async fn status(mut stream: impl AsyncReadExt + Unpin) -> String {
     let mut line = [0; "HTTP/1.1 200".len()];
     within("the injector answers", stream.read_exact(&mut line)).await.unwrap();
-    String::from_utf8_lossy(&line[9..]).into_owned()
+    String::from_utf8_lossy(&line["HTTP/1.1 ".len()..]).into_owned()
 }
 
-fn head(length: usize) -> String {
+fn request_head(length: usize) -> String {
     format!("POST /inject HTTP/1.1\r\nHost: injector\r\nContent-Length: {length}\r\n\r\n")
 }
 
@@ -69,9 +71,9 @@ fn head(length: usize) -> String {
 async fn a_review_may_be_3_mib_and_no_more() {
     const LIMIT: usize = 3 << 20;
     let (_injector, api) = Injector::start().await;
-    // Small values take far more memory than text, once parsed.
-    assert_injects(&api, pod(json!({"future": vec![0; LIMIT / 2 - 1000]}))).await;
-    assert_eq!(status(send(&api, &head(LIMIT + 1)).await).await, "413");
+    // A list of zeros is the worst case for memory: two bytes of text become a whole JSON value.
+    assert_injects(&api, pod(json!({"unknown": vec![0; LIMIT / 2 - 1000]}))).await;
+    assert_eq!(status(send(&api, &request_head(LIMIT + 1)).await).await, "413");
     let chunked = "POST /inject HTTP/1.1\r\nHost: injector\r\nTransfer-Encoding: chunked\r\n\r\n";
     let endless = format!("{chunked}{:x}\r\n{}", 2 * LIMIT, " ".repeat(LIMIT + 1));
     assert_eq!(status(send(&api, &endless).await).await, "413");
@@ -87,7 +89,7 @@ async fn a_review_may_be_3_mib_and_no_more() {
 #[tokio::test]
 async fn sixteen_reviews_are_read_at_once_and_stalled_ones_are_dropped() {
     let (_injector, api) = Injector::start().await;
-    let head = head(100);
+    let head = request_head(100);
     let stalled = futures::future::join_all((0..20).map(|_| send(&api, &head))).await;
     assert_eq!(api.get("/readyz").await.status, 200);
     let mut statuses = futures::future::join_all(stalled.into_iter().map(status)).await;
@@ -102,7 +104,7 @@ async fn certificate_files_are_reread_and_sigterm_drains() {
     injector.sandbox.write("tls.crt", "half written");
     injector.process.logged("keeping the old one").await;
     assert_injects(&old, pod(json!({}))).await;
-    let new = certify(&injector.sandbox, &injector.port).http1();
+    let new = write_new_certificate(&injector.sandbox, &injector.port).http1();
     until("the new certificate is served", async || new.connect().await.is_ok()).await;
 
     injector.process.terminate();

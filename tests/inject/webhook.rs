@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{chart, cli, objects, succeeded};
 
-/// The chart, for pods of one namespace, with its replicas running on loopback.
+/// A Helm release of the chart that applies to one namespace. Its injectors run on loopback.
 struct Release {
     cluster: &'static Cluster,
     namespace: String,
@@ -18,7 +18,8 @@ struct Release {
 }
 
 impl Release {
-    /// Each replica is a webhook of its own, so that every pod needs all of them to be trusted.
+    /// Registers each replica as a separate webhook, so that creating a pod fails unless the
+    /// apiserver trusts every replica.
     async fn install(replicas: usize, args: &[&str]) -> Self {
         let cluster = Cluster::shared().await;
         let namespace = cluster.namespace().await;
@@ -74,8 +75,8 @@ impl Release {
     }
 
     async fn injects(&self) -> bool {
-        self.create(&pod(json!({}))).await.json()["spec"]["initContainers"][0]["name"]
-            == "writegate"
+        let created = self.create(&pod(json!({}))).await.json();
+        created["spec"]["initContainers"][0]["name"] == "writegate"
     }
 
     async fn ca(&self) -> String {
@@ -102,8 +103,8 @@ fn decode(value: &Value) -> String {
     String::from_utf8(BASE64_STANDARD.decode(value.as_str().unwrap_or_default()).unwrap()).unwrap()
 }
 
-/// A labelled pod that meets the restricted level, with `changes` merged into it. The lab's
-/// apiserver mounts no service account, so it brings its own.
+/// A labelled pod that meets the restricted Pod Security level, with `changes` merged into it. It
+/// declares its own token volume, since the lab's apiserver does not add one.
 pub(crate) fn pod(changes: Value) -> Value {
     let mut pod = json!({
         "apiVersion": "v1", "kind": "Pod",
@@ -171,22 +172,25 @@ async fn a_labelled_pod_is_injected_or_refused_and_no_other_is_touched() {
 #[tokio::test]
 async fn the_ca_rotates_with_no_gap_in_trust() {
     let release = Release::install(2, &["--ca-lifetime=30s"]).await;
-    let (first, mut bundles) = (release.ca().await, HashSet::new());
+    let first = release.ca().await;
+    let mut bundle_sizes = HashSet::new();
     until("only a new CA is left", async || {
         release.create(&pod(json!({}))).await.ok();
         let bundle = release.bundle().await;
-        bundles.insert(bundle.matches("BEGIN CERTIFICATE").count());
+        bundle_sizes.insert(bundle.matches("BEGIN CERTIFICATE").count());
         !bundle.contains(&first)
     })
     .await;
-    assert!(bundles.contains(&2), "the old and the new CA never overlapped");
-    assert!(!release.serves(&first).await && release.injects().await);
+    assert!(bundle_sizes.contains(&2), "the old and the new CA never overlapped");
+    assert!(!release.serves(&first).await);
+    assert!(release.injects().await);
 }
 
 #[tokio::test]
 async fn the_secret_and_the_bundle_are_repaired_but_a_newer_format_is_left_alone() {
     let release = Release::install(1, &[]).await;
-    let (api, first) = (release.cluster.api(), release.ca().await);
+    let api = release.cluster.api();
+    let first = release.ca().await;
 
     let mut configuration = api.get(&release.configuration).await.ok();
     configuration["webhooks"][0]["clientConfig"]["caBundle"].take();

@@ -1,65 +1,92 @@
-//! Finds and rewrites `--kubeconfig` in a container's command line.
+//! Finds flags in a container's command line, and rewrites `--kubeconfig`.
 
 use serde_json::Value;
 
 use super::json::{list, text};
 
-const KEYS: [&str; 2] = ["command", "args"];
+/// A container's `command`, then its `args`.
+pub(super) fn words(container: &Value) -> impl Iterator<Item = &str> {
+    let words = list(container, "command").iter().chain(list(container, "args"));
+    words.map(|word| word.as_str().unwrap_or_default())
+}
 
-/// Go's flag package takes one dash as well as two.
+/// The value of the flag `name`. If the flag is repeated, the last value counts.
+pub(super) fn flag<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
+    flag_values(container, name).last().map(|found| found.value)
+}
+
+/// Whether a kubeconfig is named where it cannot be rewritten safely: in a shell script, in the
+/// value of an environment variable, or in an argument of `env`.
+pub(super) fn names_kubeconfig_indirectly(container: &Value) -> bool {
+    let mut scripts = words(container).filter(|word| word.contains(char::is_whitespace));
+    let mut variables = list(container, "env").iter().map(|variable| text(variable, "value"));
+    words(container).any(assigns_kubeconfig)
+        || scripts.any(script_names_kubeconfig)
+        || variables.any(script_names_kubeconfig)
+}
+
+/// Passes the value of each `--kubeconfig` to `replace`, which returns a new one or `None`.
+pub(super) fn rewrite_kubeconfigs(
+    container: &mut Value,
+    mut replace: impl FnMut(&str) -> Option<String>,
+) {
+    let original = container.clone();
+    for FlagValue { word_index, value } in flag_values(&original, "kubeconfig") {
+        if let Some(new_value) = replace(value)
+            && let Some(Value::String(word)) = word_mut(container, word_index)
+        {
+            word.truncate(word.len() - value.len());
+            word.push_str(&new_value);
+        }
+    }
+}
+
+struct FlagValue<'a> {
+    /// Which of the [`words`] ends with the value.
+    word_index: usize,
+    value: &'a str,
+}
+
+/// The non-empty values of the flag `name`, written as `--name value` or as `--name=value`.
+fn flag_values<'a>(container: &'a Value, name: &str) -> Vec<FlagValue<'a>> {
+    let mut values = Vec::new();
+    let mut previous = "";
+    for (word_index, word) in words(container).enumerate() {
+        if is_flag(previous, name) {
+            values.push(FlagValue { word_index, value: word });
+        } else if let Some((flag, value)) = word.split_once('=')
+            && is_flag(flag, name)
+        {
+            values.push(FlagValue { word_index, value });
+        }
+        previous = word;
+    }
+    values.retain(|found| !found.value.is_empty());
+    values
+}
+
+/// Whether `word` is `--name` or `-name`. Go's flag package accepts both.
 fn is_flag(word: &str, name: &str) -> bool {
     word.strip_prefix("--").or_else(|| word.strip_prefix('-')) == Some(name)
 }
 
-/// A container's `command`, then its `args`.
-pub(super) fn words(container: &Value) -> impl Iterator<Item = &str> {
-    KEYS.iter().flat_map(|key| list(container, key)).map(|word| word.as_str().unwrap_or_default())
-}
-
-/// Every value that is not empty of the flag `name`, each with the index of the word that it ends.
-fn find<'a>(container: &'a Value, name: &str) -> Vec<(usize, &'a str)> {
-    let mut previous = "";
-    let values = words(container).enumerate().filter_map(|(index, word)| {
-        if is_flag(std::mem::replace(&mut previous, word), name) {
-            return Some((index, word));
-        }
-        let (flag, value) = word.split_once('=')?;
-        is_flag(flag, name).then_some((index, value))
-    });
-    values.filter(|(_, value)| !value.is_empty()).collect()
-}
-
-/// The value of the flag `name` that counts, which is the last.
-pub(super) fn flag<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
-    find(container, name).pop().map(|(_, value)| value)
-}
-
-/// Whether a script, a variable or `env` names a kubeconfig, where it cannot be rewritten safely.
-pub(super) fn is_in_script(container: &Value) -> bool {
-    let is_assignment = |word: &str| word.starts_with("KUBECONFIG=");
-    let names_one = |script: &str| {
-        script.split(|c: char| c.is_whitespace() || "\"';(".contains(c)).any(|word| {
-            is_assignment(word) || is_flag(word.split('=').next().unwrap_or_default(), "kubeconfig")
-        })
-    };
-    let scripts = words(container).filter(|word| word.contains(char::is_whitespace));
-    let variables = list(container, "env").iter().map(|variable| text(variable, "value"));
-    words(container).any(is_assignment) || scripts.chain(variables).any(names_one)
-}
-
-/// Offers each `--kubeconfig` to `replace`.
-pub(super) fn rewrite(container: &mut Value, mut replace: impl FnMut(&str) -> Option<String>) {
-    let edits: Vec<_> = (find(container, "kubeconfig").into_iter())
-        .filter_map(|(index, value)| Some((index, value.len(), replace(value)?)))
-        .collect();
-    let commands = list(container, "command").len();
-    for (index, length, value) in edits {
-        let path = match index.checked_sub(commands) {
-            None => format!("/command/{index}"),
-            Some(index) => format!("/args/{index}"),
-        };
-        if let Some(Value::String(word)) = container.pointer_mut(&path) {
-            word.replace_range(word.len() - length.., &value);
-        }
+fn word_mut(container: &mut Value, index: usize) -> Option<&mut Value> {
+    let command_length = list(container, "command").len();
+    if index < command_length {
+        container.get_mut("command")?.get_mut(index)
+    } else {
+        container.get_mut("args")?.get_mut(index - command_length)
     }
+}
+
+fn assigns_kubeconfig(word: &str) -> bool {
+    word.starts_with("KUBECONFIG=")
+}
+
+fn script_names_kubeconfig(script: &str) -> bool {
+    let is_separator = |c: char| c.is_whitespace() || matches!(c, '"' | '\'' | ';' | '(');
+    script.split(is_separator).any(|word| {
+        let flag = word.split('=').next().unwrap_or(word);
+        assigns_kubeconfig(word) || is_flag(flag, "kubeconfig")
+    })
 }

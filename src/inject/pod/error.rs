@@ -4,7 +4,6 @@ use serde_json::Value;
 
 use super::names::LABEL;
 
-/// Why a pod is refused.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("the label {LABEL} is {0}; write \"true\" or \"false\"")]

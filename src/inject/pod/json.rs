@@ -19,7 +19,7 @@ pub(super) fn name(item: &Value) -> &str {
 }
 
 /// A string, or the text of a boolean or number that its author forgot to quote.
-pub(super) fn scalar(value: &Value) -> Option<String> {
+pub(super) fn scalar_text(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
         Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
@@ -27,12 +27,23 @@ pub(super) fn scalar(value: &Value) -> Option<String> {
     }
 }
 
+/// The item named `wanted` in the list under `key`.
 pub(super) fn find_mut<'a>(
     parent: &'a mut Value,
     key: &str,
     wanted: &str,
 ) -> Option<&'a mut Value> {
     parent.get_mut(key)?.as_array_mut()?.iter_mut().find(|item| name(item) == wanted)
+}
+
+/// Whether the list under `key` has an item named `wanted`.
+pub(super) fn has_item(parent: &Value, key: &str, wanted: &str) -> bool {
+    list(parent, key).iter().any(|item| name(item) == wanted)
+}
+
+/// Removes the item named `unwanted` from the list under `key`.
+pub(super) fn remove_item(parent: &mut Value, key: &str, unwanted: &str) {
+    edit_list(parent, key, |items| items.retain(|item| name(item) != unwanted));
 }
 
 /// Edits the list under `key`, which is created if need be and removed if it ends up empty.
@@ -50,29 +61,41 @@ pub(super) fn edit_list(parent: &mut Value, key: &str, edit: impl FnOnce(&mut Ve
     }
 }
 
-/// Checks all that we edit, so that no edit can overwrite something of another type.
+/// Checks the type of each field that the injection edits, so that no edit can discard a value
+/// which has the wrong type.
 pub(super) fn check_shape(pod: &Value) -> Result<(), Error> {
-    let expect = |holds: bool, path: &str, expected| {
-        holds.then_some(()).ok_or_else(|| Error::Shape { path: path.to_owned(), expected })
-    };
-    let objects = |value: &Value, path: &str| {
-        let valid = value.as_array().is_some_and(|items| items.iter().all(Value::is_object));
-        expect(valid || value.is_null(), path, "a list of mappings")
-    };
-    let (spec, annotations) = (&pod["spec"], &pod["metadata"]["annotations"]);
-    expect(annotations.is_object() || annotations.is_null(), "metadata.annotations", "a mapping")?;
-    expect(spec.is_object(), "spec", "a mapping")?;
+    let annotations = &pod["metadata"]["annotations"];
+    if !annotations.is_object() && !annotations.is_null() {
+        return Err(Error::Shape {
+            path: "metadata.annotations".to_owned(),
+            expected: "a mapping",
+        });
+    }
+    let spec = &pod["spec"];
+    if !spec.is_object() {
+        return Err(Error::Shape { path: "spec".to_owned(), expected: "a mapping" });
+    }
     for key in ["containers", "initContainers", "volumes"] {
-        objects(&spec[key], &format!("spec.{key}"))?;
+        check_list_of_mappings(&spec[key], format!("spec.{key}"))?;
     }
     for (index, container) in list(spec, "containers").iter().enumerate() {
         let path = |key| format!("spec.containers[{index}].{key}");
         for key in ["env", "envFrom", "ports", "volumeMounts"] {
-            objects(&container[key], &path(key))?;
+            check_list_of_mappings(&container[key], path(key))?;
         }
         for key in ["command", "args"] {
-            expect(container[key].is_array() || container[key].is_null(), &path(key), "a list")?;
+            if !container[key].is_array() && !container[key].is_null() {
+                return Err(Error::Shape { path: path(key), expected: "a list" });
+            }
         }
     }
     Ok(())
+}
+
+fn check_list_of_mappings(value: &Value, path: String) -> Result<(), Error> {
+    match value {
+        Value::Null => Ok(()),
+        Value::Array(items) if items.iter().all(Value::is_object) => Ok(()),
+        _ => Err(Error::Shape { path, expected: "a list of mappings" }),
+    }
 }

@@ -5,17 +5,18 @@ use std::{collections::HashSet, ops::RangeInclusive};
 use serde_json::Value;
 
 use super::{
-    annotations::SidecarRequest,
+    annotations::Annotation,
     error::Error,
     json::{list, name, text},
     names::PORT_VARIABLE,
+    request::SidecarRequest,
 };
 
-const DEFAULT: u16 = 16443;
-/// On the host's network the first port is one of this many, all below the NodePort range.
-const HOST_CHOICES: u32 = 2000;
-/// The sidecar may not bind a privileged port, and needs the next one too.
-const USABLE: RangeInclusive<u16> = 1024..=u16::MAX - 1;
+const DEFAULT_PROXY_PORT: u16 = 16443;
+/// The sidecar may not bind a privileged port, and its admin port is the one after the proxy's.
+const VALID_PROXY_PORTS: RangeInclusive<u16> = 1024..=u16::MAX - 1;
+/// How many pairs of ports a Lease's name can hash to. All of them lie below the NodePort range.
+const HOST_PORT_PAIRS: u32 = 2000;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Ports {
@@ -25,59 +26,107 @@ pub(super) struct Ports {
     pub(super) host_network: bool,
 }
 
+/// Returns the ports for each of `requests`, in the same order.
 pub(super) fn assign(pod: &Value, requests: &[SidecarRequest]) -> Result<Vec<Ports>, Error> {
-    let host_network = pod["spec"]["hostNetwork"] == true;
-    let mut taken = in_use(&pod["spec"], requests);
-    let mut claim = |port: u16| {
-        let free = USABLE.contains(&port) && !taken.contains(&port) && !taken.contains(&(port + 1));
-        free.then(|| {
-            taken.extend([port, port + 1]);
-            Ports { proxy: port, admin: port + 1, host_network }
-        })
+    let mut allocator = Allocator {
+        taken: ports_in_use(&pod["spec"], requests),
+        host_network: pod["spec"]["hostNetwork"] == true,
     };
 
-    // Those who named a port go first, so that no automatic choice gets in their way.
-    let mut chosen = Vec::new();
+    // Ports that an annotation names are taken first, so that no automatic choice can take them.
+    let mut annotated = Vec::new();
     for request in requests {
-        chosen.push(match &request.port {
+        annotated.push(match &request.port {
+            Some(port) => Some(allocator.take_annotated(port)?),
             None => None,
-            Some(port) => Some(claim(port.value).ok_or_else(|| {
-                port.refuse(format!(
-                    "is {}; choose a port in {USABLE:?} that, like the one after it, neither a \
-                     container nor another sidecar uses",
-                    port.value
-                ))
-            })?),
         });
     }
-    let automatic = |(request, chosen): (&SidecarRequest, Option<Ports>)| {
-        let first = if host_network { first_host_port(&request.lease.reference) } else { DEFAULT };
-        chosen.or_else(|| (first..u16::MAX).step_by(2).find_map(&mut claim)).ok_or_else(|| {
-            let problem =
-                "leaves no port for its sidecar; name one in writegate.io/port".to_owned();
-            Error::Container { name: request.container.clone(), problem }
+    let mut assigned = Vec::new();
+    for (request, ports) in requests.iter().zip(annotated) {
+        assigned.push(match ports {
+            Some(ports) => ports,
+            None => allocator.take_first_free(request)?,
+        });
+    }
+    Ok(assigned)
+}
+
+struct Allocator {
+    taken: HashSet<u16>,
+    host_network: bool,
+}
+
+impl Allocator {
+    fn take_annotated(&mut self, port: &Annotation<u16>) -> Result<Ports, Error> {
+        self.take(port.value).ok_or_else(|| {
+            port.error(format!(
+                "is {}; choose a port in {VALID_PROXY_PORTS:?} that, like the one after it, \
+                 neither a container nor another sidecar uses",
+                port.value
+            ))
         })
-    };
-    requests.iter().zip(chosen).map(automatic).collect()
+    }
+
+    fn take_first_free(&mut self, request: &SidecarRequest) -> Result<Ports, Error> {
+        let first = if self.host_network {
+            first_host_port(&request.lease.reference)
+        } else {
+            DEFAULT_PROXY_PORT
+        };
+        for proxy in (first..u16::MAX).step_by(2) {
+            if let Some(ports) = self.take(proxy) {
+                return Ok(ports);
+            }
+        }
+        let problem = "leaves no port for its sidecar; name one in writegate.io/port".to_owned();
+        Err(Error::Container { name: request.container.clone(), problem })
+    }
+
+    /// Takes `proxy` and the port after it, if both are free.
+    fn take(&mut self, proxy: u16) -> Option<Ports> {
+        if !VALID_PROXY_PORTS.contains(&proxy) {
+            return None;
+        }
+        let admin = proxy + 1;
+        if self.taken.contains(&proxy) || self.taken.contains(&admin) {
+            return None;
+        }
+        self.taken.extend([proxy, admin]);
+        Some(Ports { proxy, admin, host_network: self.host_network })
+    }
 }
 
-/// Declared ports, and the apiserver's: on loopback, a sidecar there would be its own upstream.
-fn in_use(spec: &Value, requests: &[SidecarRequest]) -> HashSet<u16> {
-    let containers = || list(spec, "containers").iter().chain(list(spec, "initContainers"));
-    let declared = (containers().flat_map(|container| list(container, "ports")))
-        .filter_map(|port| u16::try_from(port["containerPort"].as_u64()?).ok());
-    let gated = containers()
-        .filter(|found| requests.iter().any(|request| request.container == name(found)));
-    let upstream = (gated.flat_map(|container| list(container, "env")))
-        .filter(|variable| name(variable) == PORT_VARIABLE)
-        .filter_map(|variable| text(variable, "value").parse::<u16>().ok());
-    declared.chain(upstream).collect()
+/// The ports that containers declare, and those at which the controllers reach the apiserver. If
+/// the apiserver's address is loopback, a sidecar on its port would forward requests to itself.
+fn ports_in_use(spec: &Value, requests: &[SidecarRequest]) -> HashSet<u16> {
+    let mut ports = HashSet::new();
+    for container in list(spec, "containers").iter().chain(list(spec, "initContainers")) {
+        ports.extend(declared_ports(container));
+        if requests.iter().any(|request| request.container == name(container)) {
+            ports.extend(apiserver_ports(container));
+        }
+    }
+    ports
 }
 
-/// Different controllers on one node need different ports, and each the same ones every time.
+fn declared_ports(container: &Value) -> impl Iterator<Item = u16> {
+    let numbers = list(container, "ports").iter().filter_map(|port| port["containerPort"].as_u64());
+    numbers.filter_map(|number| u16::try_from(number).ok())
+}
+
+fn apiserver_ports(container: &Value) -> impl Iterator<Item = u16> {
+    let variables = list(container, "env").iter().filter(|entry| name(entry) == PORT_VARIABLE);
+    variables.filter_map(|variable| text(variable, "value").parse().ok())
+}
+
+/// Hashes a Lease's name to a port. Different controllers on one node need different ports, and
+/// each needs the same ones at every injection.
 fn first_host_port(lease: &str) -> u16 {
     let digest = ring::digest::digest(&ring::digest::SHA256, lease.as_bytes());
-    let choice =
-        digest.as_ref().iter().fold(0, |rest, &byte| (rest * 256 + u32::from(byte)) % HOST_CHOICES);
-    DEFAULT + 2 + 2 * choice as u16
+    // The digest, as one big-endian number, modulo the number of pairs.
+    let mut pair = 0;
+    for &byte in digest.as_ref() {
+        pair = (pair * 256 + u32::from(byte)) % HOST_PORT_PAIRS;
+    }
+    DEFAULT_PROXY_PORT + 2 + 2 * pair as u16
 }

@@ -1,4 +1,6 @@
-//! The annotation in which an injection notes how to undo it.
+//! The `writegate.io/injected` annotation, which records how to undo an injection.
+//!
+//! Users keep injected manifests, so the JSON form of these types must not change.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -22,6 +24,7 @@ pub(super) struct ContainerChanges {
     pub(super) container: String,
     /// The name of both the sidecar and its volume.
     pub(super) sidecar: String,
+    /// The port of the sidecar's proxy.
     pub(super) port: u16,
     /// The environment entries that were overwritten.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -33,11 +36,13 @@ pub(super) struct ContainerChanges {
     pub(super) token: Option<TokenVolume>,
 }
 
-/// Where the service account's volume came from.
+/// Where the controller's service account volume came from.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) enum TokenVolume {
+    /// The injection added the volume.
     Added,
+    /// The container already had it, mounted at this path.
     MovedFrom(String),
 }
 
@@ -60,21 +65,23 @@ impl Record {
         pod["metadata"]["annotations"].get(KEY).is_some()
     }
 
-    /// Removes the record from a pod.
+    /// Removes the record from a pod, and returns it.
     pub(super) fn take(pod: &mut Value) -> Result<Option<Self>, Error> {
-        let annotations = pod.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
-        let Some(value) = annotations.and_then(|all| all.shift_remove(KEY)) else {
+        let Some(Value::Object(annotations)) = pod.pointer_mut("/metadata/annotations") else {
             return Ok(None);
         };
-        let record = value.as_str().and_then(|text| serde_json::from_str::<Self>(text).ok());
-        record.filter(|record| record.version == VERSION).map(Some).ok_or_else(|| {
-            let problem = "was edited, or written by a newer writegate; start again from the \
-                           manifest as it was before injection";
-            Error::Annotation { key: KEY.to_owned(), problem: problem.to_owned() }
-        })
+        let Some(value) = annotations.shift_remove(KEY) else { return Ok(None) };
+        match serde_json::from_str::<Self>(value.as_str().unwrap_or_default()) {
+            Ok(record) if record.version == VERSION => Ok(Some(record)),
+            _ => {
+                let problem = "was edited, or written by a newer writegate; start again from the \
+                               manifest as it was before injection";
+                Err(Error::Annotation { key: KEY.to_owned(), problem: problem.to_owned() })
+            }
+        }
     }
 
-    /// Adds the record to a pod, which has annotations since it named a Lease.
+    /// Adds the record to a pod whose `metadata.annotations` is a mapping.
     pub(super) fn write(&self, pod: &mut Value) {
         pod["metadata"]["annotations"][KEY] = json!(self).to_string().into();
     }

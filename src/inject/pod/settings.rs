@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// What all sidecars have in common.
+/// The settings that apply to every sidecar.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) image: String,
@@ -15,11 +15,11 @@ pub(crate) struct Settings {
 /// Returns the reason why `writegate proxy` would not start with these arguments, if there is one.
 pub(crate) type CheckProxyArgs = fn(&[String]) -> Result<(), String>;
 
-/// How far a pod has come on its way to a node.
+/// When the injection happens, which decides whether the pod has its token volume yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
-    /// As it was written.
+    /// In a manifest, before the apiserver has seen the pod.
     Manifest,
-    /// In the apiserver, which has mounted the service account if the pod is to have one.
+    /// In the webhook, after the apiserver has mounted a token into each container that gets one.
     Admission,
 }

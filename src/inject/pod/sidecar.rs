@@ -1,23 +1,25 @@
-//! The sidecar's container.
+//! Builds the sidecar's container.
 
 use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
 use super::{
-    annotations::SidecarRequest,
-    controller::{Controller, Credentials},
+    controller::Controller,
+    credentials::Credentials,
     error::Error,
-    json::{self, edit_list, list, text},
+    json::{self, list, text},
     names::{HOST_VARIABLE, KUBECONFIG_VARIABLE, PORT_VARIABLE, STATE_DIR},
     ports::Ports,
+    request::SidecarRequest,
     service_account,
     settings::Settings,
 };
 
 const NAMESPACE_VARIABLE: &str = "WRITEGATE_POD_NAMESPACE";
-/// The image's own user.
-const USER: u64 = 65532;
+const ROOT: u64 = 0;
+/// The user that the sidecar's image runs as by default.
+const IMAGE_USER: u64 = 65532;
 
 /// The name of a pod's sidecar number `index`, and of its volume and metrics port.
 pub(super) fn name(index: usize) -> String {
@@ -34,13 +36,6 @@ pub(super) fn container(
     controller: &Controller,
     ports: Ports,
 ) -> Result<Value, Error> {
-    let probe = |path, period, failures| {
-        let mut get = json!({"path": path, "port": ports.admin, "scheme": "HTTP"});
-        if ports.host_network {
-            get["host"] = "127.0.0.1".into();
-        }
-        json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures})
-    };
     let mut sidecar = json!({
         "name": name,
         "image": settings.image,
@@ -49,23 +44,25 @@ pub(super) fn container(
         "restartPolicy": "Always",
         "args": args(request, controller, ports)?,
         "env": env(controller, ports),
-        "ports": if ports.host_network {
-            // Declared so that the scheduler keeps two pods with the same ports apart.
-            json!([{"containerPort": ports.proxy}, {"containerPort": ports.admin}])
-        } else {
-            json!([{"name": name, "containerPort": ports.admin}])
-        },
+        "ports": declared_ports(name, ports),
         "volumeMounts": mounts(name, controller),
-        "startupProbe": probe("/readyz", 1, 120),
-        "livenessProbe": probe("/livez", 10, 3),
+        "startupProbe": {
+            "httpGet": admin_request("/readyz", ports),
+            "periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 120,
+        },
+        "livenessProbe": {
+            "httpGet": admin_request("/livez", ports),
+            "periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": 3,
+        },
         "resources": settings.resources,
         "securityContext": security_context(controller),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     });
-    // These may hold the apiserver's address, and we cannot look inside.
-    edit_list(&mut sidecar, "envFrom", |sources| {
-        sources.extend_from_slice(list(controller.container, "envFrom"));
-    });
+    // Any of these ConfigMaps and Secrets may hold the apiserver's address, so all are passed on.
+    let env_from = list(controller.container, "envFrom");
+    if !env_from.is_empty() {
+        sidecar["envFrom"] = env_from.into();
+    }
     if let Credentials::ServiceAccount { .. } = controller.credentials {
         let command = ["/writegate", "link-service-account"];
         sidecar["lifecycle"] = json!({"postStart": {"exec": {"command": command}}});
@@ -73,17 +70,15 @@ pub(super) fn container(
     Ok(sidecar)
 }
 
-/// The apiserver and other webhooks fill in defaults, rewrite images and add credentials. None of
-/// that is undone while the sidecar that a pod already has does the same job as a `fresh` one.
-pub(super) fn keep_outside_changes(fresh: &mut Value, existing: &[Value]) {
-    let does_the_job = |old: &&Value| {
-        let has_all = |key| list(fresh, key).iter().all(|item| list(old, key).contains(item));
-        ["name", "args", "restartPolicy"].iter().all(|key| old[key] == fresh[key])
+/// Finds a sidecar in `pod_spec` that does the same as `wanted`: it has the same name and
+/// arguments, and at least the same variables and mounts.
+pub(super) fn find_equivalent<'a>(pod_spec: &'a Value, wanted: &Value) -> Option<&'a Value> {
+    list(pod_spec, "initContainers").iter().find(|existing| {
+        let is_equal = |key| existing[key] == wanted[key];
+        let has_all = |key| list(wanted, key).iter().all(|item| list(existing, key).contains(item));
+        ["name", "args", "restartPolicy"].into_iter().all(is_equal)
             && ["env", "envFrom", "volumeMounts"].into_iter().all(has_all)
-    };
-    if let Some(old) = existing.iter().find(does_the_job) {
-        *fresh = old.clone();
-    }
+    })
 }
 
 fn args(
@@ -98,94 +93,107 @@ fn args(
         format!("--state-dir={STATE_DIR}"),
         "--shared-state".to_owned(),
     ];
-    match (&controller.credentials, request.trust_cluster_ca.as_ref().filter(|trust| trust.value)) {
-        (Credentials::ServiceAccount { .. }, None) => {}
-        (Credentials::ServiceAccount { .. }, Some(_)) => {
-            args.push(format!("--extra-ca-file={}/ca.crt", service_account::PATH));
-        }
-        (Credentials::Kubeconfig { flag, .. }, None) => {
-            args.extend(flag.map(|path| format!("--kubeconfig={path}")));
-        }
-        (Credentials::Kubeconfig { .. }, Some(trust)) => {
-            return Err(trust.refuse("does nothing for a controller with a kubeconfig; remove it"));
-        }
+    if let Credentials::Kubeconfig { flag: Some(path), .. } = controller.credentials {
+        args.push(format!("--kubeconfig={path}"));
     }
-    // The kubelet would expand `$(NAME)`.
+    if let Some(trust) = &request.trust_cluster_ca
+        && trust.value
+    {
+        if let Credentials::Kubeconfig { .. } = controller.credentials {
+            return Err(trust.error("does nothing for a controller with a kubeconfig; remove it"));
+        }
+        args.push(format!("--extra-ca-file={}/ca.crt", service_account::PATH));
+    }
+    // Escape `$`, or the kubelet would expand `$(NAME)` in the user's arguments.
     args.extend(request.args.iter().map(|arg| arg.replace('$', "$$")));
     Ok(args)
 }
 
-/// The controller's variables that say how to reach the cluster, and those that they refer to.
 fn env(controller: &Controller, ports: Ports) -> Vec<Value> {
-    let mut wanted = HashSet::from([HOST_VARIABLE, PORT_VARIABLE, KUBECONFIG_VARIABLE]);
-    wanted.extend(["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"]);
     let namespace = json!({"fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.namespace"}});
-    if let Credentials::Kubeconfig { flag: Some(path), .. } = controller.credentials {
-        wanted.extend(references(path));
-    }
-    // On the host's network, any other address would be open to all who can reach the node.
-    let admin =
-        format!("{}:{}", if ports.host_network { "127.0.0.1" } else { "0.0.0.0" }, ports.admin);
-    // Not a flag, so that `writegate status` in this container finds it too.
-    let mut env = vec![json!({"name": "WRITEGATE_ADMIN_LISTEN", "value": admin})];
-    // A variable can refer only to earlier ones.
-    for variable in list(controller.container, "env").iter().rev() {
-        if wanted.contains(json::name(variable)) {
-            wanted.extend(references(text(variable, "value")));
-            env.push(variable.clone());
-        }
-    }
-    env.push(json!({"name": NAMESPACE_VARIABLE, "valueFrom": namespace}));
-    env.reverse();
+    // On the host's network, any address but loopback would be open to all who can reach the node.
+    let admin_host = if ports.host_network { "127.0.0.1" } else { "0.0.0.0" };
+    let admin_address = format!("{admin_host}:{}", ports.admin);
+
+    let mut env = vec![json!({"name": NAMESPACE_VARIABLE, "valueFrom": namespace})];
+    env.extend(copied_variables(controller));
+    // The address is a variable and not a flag, so that `writegate status` in this container sees it.
+    env.push(json!({"name": "WRITEGATE_ADMIN_LISTEN", "value": admin_address}));
     env
 }
 
-/// The variables that the kubelet would expand in `text`.
-fn references(text: &str) -> impl Iterator<Item = &str> {
-    text.split("$(").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0))
+/// The controller's variables that say how to reach the cluster, and those that they refer to.
+fn copied_variables(controller: &Controller) -> Vec<Value> {
+    let mut wanted = HashSet::from([HOST_VARIABLE, PORT_VARIABLE, KUBECONFIG_VARIABLE]);
+    wanted.extend(["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"]);
+    if let Credentials::Kubeconfig { flag: Some(path), .. } = controller.credentials {
+        wanted.extend(referenced_variables(path));
+    }
+    // A variable can refer only to earlier ones, so one pass from last to first finds them all.
+    let mut copied = Vec::new();
+    for variable in list(controller.container, "env").iter().rev() {
+        if wanted.contains(json::name(variable)) {
+            wanted.extend(referenced_variables(text(variable, "value")));
+            copied.push(variable.clone());
+        }
+    }
+    copied.reverse();
+    copied
+}
+
+/// The `NAME` of each `$(NAME)` in `text`.
+fn referenced_variables(text: &str) -> impl Iterator<Item = &str> {
+    text.split("$(").skip(1).filter_map(|rest| rest.split_once(')')).map(|(name, _)| name)
+}
+
+fn declared_ports(name: &str, ports: Ports) -> Value {
+    if ports.host_network {
+        // Both are declared, so that the scheduler keeps pods with the same ports on different nodes.
+        json!([{"containerPort": ports.proxy}, {"containerPort": ports.admin}])
+    } else {
+        json!([{"name": name, "containerPort": ports.admin}])
+    }
+}
+
+/// A probe's `httpGet` for `path` on the admin port.
+fn admin_request(path: &str, ports: Ports) -> Value {
+    let mut request = json!({"path": path, "port": ports.admin, "scheme": "HTTP"});
+    if ports.host_network {
+        request["host"] = "127.0.0.1".into();
+    }
+    request
 }
 
 fn mounts(name: &str, controller: &Controller) -> Vec<Value> {
     let mut mounts = vec![json!({"name": name, "mountPath": STATE_DIR})];
-    let read_only = |theirs: &Value, path: &str| {
-        let mut mount = json!({"name": theirs["name"], "mountPath": path, "readOnly": true});
-        if let Some(sub_path) = theirs.get("subPath") {
-            mount["subPath"] = sub_path.clone();
-        }
-        mount
-    };
     match &controller.credentials {
         Credentials::ServiceAccount { mount, .. } => {
-            mounts.push(read_only(mount, service_account::PATH))
+            mounts.push(read_only_copy(mount, service_account::PATH));
         }
         // A kubeconfig may refer to keys and certificates on any of the controller's volumes.
-        Credentials::Kubeconfig { .. } => mounts.extend(
-            (list(controller.container, "volumeMounts").iter())
-                .filter(|mount| mount["subPathExpr"].is_null())
-                .map(|mount| read_only(mount, text(mount, "mountPath"))),
-        ),
+        Credentials::Kubeconfig { .. } => {
+            for mount in list(controller.container, "volumeMounts") {
+                if mount["subPathExpr"].is_null() {
+                    mounts.push(read_only_copy(mount, text(mount, "mountPath")));
+                }
+            }
+        }
     }
     mounts
 }
 
-/// The sidecar runs as the controller's user, to read the same credentials. If that is root, it
-/// follows only for a kubeconfig that nobody else may read.
+fn read_only_copy(mount: &Value, path: &str) -> Value {
+    let mut copy = json!({"name": mount["name"], "mountPath": path, "readOnly": true});
+    if let Some(sub_path) = mount.get("subPath") {
+        copy["subPath"] = sub_path.clone();
+    }
+    copy
+}
+
 fn security_context(controller: &Controller) -> Value {
-    let theirs = |key| {
-        [controller.container, controller.spec]
-            .into_iter()
-            .find_map(|at| at["securityContext"].get(key))
-    };
-    let needs_root =
-        matches!(controller.credentials, Credentials::Kubeconfig { root_only: true, .. })
-            && theirs("runAsNonRoot").is_none_or(|required| required != true);
-    let user = match theirs("runAsUser").and_then(Value::as_u64) {
-        None | Some(0) if needs_root => Some(0),
-        Some(0) => Some(USER),
-        user => user,
-    };
+    let user = run_as_user(controller);
     let mut context = json!({
-        "runAsNonRoot": user != Some(0),
+        "runAsNonRoot": user != Some(ROOT),
         "readOnlyRootFilesystem": true,
         "allowPrivilegeEscalation": false,
         "capabilities": {"drop": ["ALL"]},
@@ -198,4 +206,22 @@ fn security_context(controller: &Controller) -> Value {
         context["runAsGroup"] = group.clone();
     }
     context
+}
+
+/// The sidecar runs as the controller's user, so that it can read the same credentials. It runs as
+/// root only if the controller may be root and its kubeconfig may be unreadable to anyone else.
+fn run_as_user(controller: &Controller) -> Option<u64> {
+    // The container's securityContext overrides the pod's.
+    let effective = |key| {
+        let own = controller.container["securityContext"].get(key);
+        own.or(controller.pod_spec["securityContext"].get(key))
+    };
+    let root_is_forbidden = effective("runAsNonRoot").and_then(Value::as_bool) == Some(true);
+    let needs_root =
+        matches!(controller.credentials, Credentials::Kubeconfig { root_only: true, .. });
+    match effective("runAsUser").and_then(Value::as_u64) {
+        None | Some(ROOT) if needs_root && !root_is_forbidden => Some(ROOT),
+        Some(ROOT) => Some(IMAGE_USER),
+        user => user,
+    }
 }

@@ -1,4 +1,4 @@
-//! Injection's rules, on pods small enough to read.
+//! The rules of injection, each shown on a small pod.
 
 mod properties;
 
@@ -9,6 +9,7 @@ use super::{
     json::{list, name},
     service_account, uninject,
 };
+use crate::inject::manifest::TemplateEditor;
 
 fn settings() -> Settings {
     Settings {
@@ -37,7 +38,7 @@ fn annotated(annotations: Value) -> Value {
 }
 
 /// A pod whose container has these fields, and a volume from the node at /etc/k8s.
-fn running(mut container: Value) -> Value {
+fn with_container(mut container: Value) -> Value {
     container["name"] = "app".into();
     let mount = json!([{"name": "k8s", "mountPath": "/etc/k8s"}]);
     container.as_object_mut().unwrap().entry("volumeMounts").or_insert(mount);
@@ -141,7 +142,7 @@ fn options_reach_the_proxy_as_text() {
 }
 
 #[test]
-fn among_several_containers_only_the_chosen_one_is_gated() {
+fn among_several_containers_only_the_chosen_one_gets_a_sidecar() {
     let mut pod = pod(json!({"spec": {"containers": [{"name": "mesh"}, {"name": "app"}]}}));
     assert_refused(&pod, "writegate.io/container");
     for key in ["kubectl.kubernetes.io/default-container", "writegate.io/container"] {
@@ -154,7 +155,7 @@ fn among_several_containers_only_the_chosen_one_is_gated() {
 }
 
 #[test]
-fn each_container_with_a_lease_gets_its_own_gate_and_free_ports() {
+fn each_container_with_a_lease_gets_its_own_sidecar_and_free_ports() {
     let pod = injected(&pod(json!({
         "metadata": {"annotations": {
             "writegate.io/controller-lease": null,
@@ -172,12 +173,14 @@ fn each_container_with_a_lease_gets_its_own_gate_and_free_ports() {
             ],
         },
     })));
-    let (sidecars, containers) = (&pod["spec"]["initContainers"], &pod["spec"]["containers"]);
-    assert_eq!(sidecars[0], json!({"name": "setup"}));
+    let init_containers = &pod["spec"]["initContainers"];
+    let containers = &pod["spec"]["containers"];
+    assert_eq!(init_containers[0], json!({"name": "setup"}));
     for (i, lease, port, allow) in
         [(0, "/attach", "16445", "events"), (1, "/resize", "16447", "reviews")]
     {
-        let (sidecar, container) = (&sidecars[i + 1], &containers[i]);
+        let sidecar = &init_containers[i + 1];
+        let container = &containers[i];
         assert!(flag(sidecar, "controller-lease").unwrap().ends_with(lease));
         assert!(flag(sidecar, "listen").unwrap().ends_with(port));
         assert_eq!(flag(sidecar, "allow"), Some(allow));
@@ -189,13 +192,14 @@ fn each_container_with_a_lease_gets_its_own_gate_and_free_ports() {
 
 #[test]
 fn on_the_hosts_network_ports_follow_the_lease_and_stay_on_loopback() {
-    let host_network = |lease| {
+    let sidecar_for = |lease| {
         let annotations = json!({"writegate.io/controller-lease": lease});
         let pod =
             pod(json!({"metadata": {"annotations": annotations}, "spec": {"hostNetwork": true}}));
         sidecar(&injected(&pod)).clone()
     };
-    let (one, other) = (host_network("kube-scheduler"), host_network("kube-controller-manager"));
+    let one = sidecar_for("kube-scheduler");
+    let other = sidecar_for("kube-controller-manager");
     assert_ne!(flag(&one, "listen"), flag(&other, "listen"));
     assert!(variable(&one, "WRITEGATE_ADMIN_LISTEN").unwrap().starts_with("127.0.0.1:"));
     assert_eq!(one["livenessProbe"]["httpGet"]["host"], "127.0.0.1");
@@ -204,7 +208,7 @@ fn on_the_hosts_network_ports_follow_the_lease_and_stay_on_loopback() {
 
 #[test]
 fn an_address_that_is_already_set_becomes_the_upstream() {
-    let pod = injected(&running(json!({
+    let pod = injected(&with_container(json!({
         "env": [
             {"name": "PASSWORD", "value": "secret"},
             {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}},
@@ -214,13 +218,15 @@ fn an_address_that_is_already_set_becomes_the_upstream() {
         "envFrom": [{"configMapRef": {"name": "endpoint"}}],
     })));
     let copied: Vec<_> = list(sidecar(&pod), "env").iter().map(name).collect();
+    // The first and the last variable are the sidecar's own.
     assert_eq!(
         copied[1..copied.len() - 1],
         ["NODE", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"]
     );
     assert_eq!(variable(sidecar(&pod), "KUBERNETES_SERVICE_HOST"), Some("$(NODE)"));
     assert_eq!(sidecar(&pod)["envFrom"], app(&pod)["envFrom"]);
-    assert_eq!(variable(app(&pod), "KUBERNETES_SERVICE_PORT"), Some("16445"), "its own upstream");
+    // On 16443, the apiserver's port, the sidecar could be its own upstream.
+    assert_eq!(variable(app(&pod), "KUBERNETES_SERVICE_PORT"), Some("16445"));
 }
 
 #[test]
@@ -261,7 +267,7 @@ fn a_kubeconfig_moves_to_the_sidecar() {
         json!({"command": ["app", "-kubeconfig"], "args": ["/etc/k8s/conf"]}),
         json!({"env": [{"name": "KUBECONFIG", "value": "/etc/k8s/conf"}]}),
     ] {
-        let original = running(container);
+        let original = with_container(container);
         let pod = injected(&original);
         assert!(!app(&pod).to_string().contains("/etc/k8s/conf"), "{pod}");
         let sidecar = sidecar(&pod);
@@ -272,14 +278,14 @@ fn a_kubeconfig_moves_to_the_sidecar() {
             json!({"name": "k8s", "mountPath": "/etc/k8s", "readOnly": true})
         );
         assert_eq!(sidecar["securityContext"]["runAsUser"], 0);
-        assert!(!pod.to_string().contains("serviceaccount"), "a static pod can have none");
+        assert!(!pod.to_string().contains("serviceaccount"), "a static pod cannot have a token");
         assert_eq!(uninject(&pod).unwrap(), original);
     }
 }
 
 #[test]
 fn the_sidecar_can_find_and_read_a_kubeconfig_in_a_private_secret() {
-    let mut pod = running(json!({
+    let mut pod = with_container(json!({
         "args": ["--kubeconfig=/etc/k8s/$(CLUSTER)"], "env": [{"name": "CLUSTER", "value": "a"}],
     }));
     pod["spec"]["volumes"] = json!([{"name": "k8s", "secret": {"defaultMode": 0o400}}]);
@@ -290,7 +296,7 @@ fn the_sidecar_can_find_and_read_a_kubeconfig_in_a_private_secret() {
 }
 
 #[test]
-fn injecting_again_spares_a_newcomer_that_shares_the_sidecar_and_needs_no_label() {
+fn injecting_again_needs_no_label_and_leaves_a_new_container_that_mounts_the_same_volume() {
     let mut pod = injected(&pod(json!({})));
     let mut neighbour = app(&pod).clone();
     neighbour["name"] = "neighbour".into();
@@ -306,22 +312,22 @@ fn an_annotation_on_the_workload_alone_is_refused() {
     let mut workload = json!({
         "kind": "Job", "metadata": {"annotations": {key: "b"}}, "spec": {"template": pod(json!({}))},
     });
-    let mut editor =
-        crate::inject::manifest::workload::Editor::new(|pod: &Value| Ok(injected(pod))).strict();
+    let mut editor = TemplateEditor::new(|pod: &Value| Ok(injected(pod))).refuse_misplaced_keys();
     assert!(editor.edit(&mut workload).unwrap_err().to_string().contains(key));
 }
 
 #[test]
-fn the_sidecar_does_not_follow_its_controller_to_root() {
-    for (theirs, ours) in [(0, 65532), (1000, 1000)] {
-        let pod = injected(&pod(json!({"spec": {"securityContext": {"runAsUser": theirs}}})));
-        assert_eq!(sidecar(&pod)["securityContext"]["runAsUser"], ours);
+fn the_sidecar_runs_as_the_controllers_user_unless_that_is_root() {
+    for (controller_user, sidecar_user) in [(0, 65532), (1000, 1000)] {
+        let pod =
+            injected(&pod(json!({"spec": {"securityContext": {"runAsUser": controller_user}}})));
+        assert_eq!(sidecar(&pod)["securityContext"]["runAsUser"], sidecar_user);
         assert_eq!(sidecar(&pod)["securityContext"]["runAsNonRoot"], true);
     }
 }
 
 #[test]
-fn what_cannot_be_gated_is_refused() {
+fn a_container_that_cannot_be_redirected_safely_is_refused() {
     let ca = format!("{}/ca.crt", service_account::PATH);
     for (container, reason) in [
         (json!({"args": ["--kubeconfig=/in/the/image"]}), "cannot read"),
@@ -343,7 +349,7 @@ fn what_cannot_be_gated_is_refused() {
         (json!({"command": ["kube-controller-manager", "--root-ca-file", ca]}), "--root-ca-file"),
         (json!({"env": {"A": "b"}}), "spec.containers[0].env"),
     ] {
-        assert_refused(&running(container), reason);
+        assert_refused(&with_container(container), reason);
     }
     assert_refused(&pod(json!({"spec": {"volumes": [{"name": "writegate"}]}})), "already has");
     assert_refused(&pod(json!({"spec": {"os": {"name": "windows"}}})), "Linux only");

@@ -19,27 +19,26 @@ use tokio::{sync::Semaphore, time::timeout};
 use tracing::{info, warn};
 
 use crate::{
-    inject::{
-        pod,
-        pod::{Settings, Stage},
-    },
+    inject::pod::{self, Settings, Stage},
     support::server::{respond, text},
 };
 
 /// The apiserver's own limit on a request, and twice the largest pod that etcd stores by default.
 const MAX_BODY_BYTES: usize = 3 << 20;
-/// How many bodies are in memory at once. A slot is held only while one arrives.
+/// How many reviews are read and answered at once, which bounds the memory that they take.
 const MAX_REVIEWS: usize = 16;
-/// These two add up to less than the webhook's timeout, so that the apiserver hears our reason.
+/// How long a review may wait for its turn. With [`BODY_TIMEOUT`] it adds up to less than the
+/// webhook's `timeoutSeconds`, so that the apiserver reports our error and not its own timeout.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a review's body may take to arrive.
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The kubelet's mark on the copy by which it reports a static pod.
-const MIRROR: &str = "kubernetes.io/config.mirror";
+/// Marks a mirror pod: the kubelet's report of a static pod, which is running already.
+const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
 pub(super) struct Admission {
     settings: Settings,
-    slots: Semaphore,
+    review_permits: Semaphore,
     draining: AtomicBool,
 }
 
@@ -48,7 +47,7 @@ struct AdmissionReview {
     request: AdmissionRequest,
 }
 
-/// kube's own type would parse the pod, and drop the fields that it does not know.
+/// The fields that we use. The kube crate's type would parse the pod, and drop its unknown fields.
 #[derive(Deserialize)]
 struct AdmissionRequest {
     uid: String,
@@ -61,10 +60,15 @@ struct AdmissionRequest {
 
 impl Admission {
     pub(super) fn new(settings: Settings) -> Self {
-        Self { settings, slots: Semaphore::new(MAX_REVIEWS), draining: AtomicBool::new(false) }
+        Self {
+            settings,
+            review_permits: Semaphore::new(MAX_REVIEWS),
+            draining: AtomicBool::new(false),
+        }
     }
 
-    /// From now on, sends each client to another replica for its next request.
+    /// From now on, closes each connection after its next response, so that the apiserver
+    /// reconnects to another replica.
     pub(super) fn drain(&self) {
         self.draining.store(true, Ordering::Relaxed);
     }
@@ -73,14 +77,14 @@ impl Admission {
         self: Arc<Self>,
         request: Request<Incoming>,
     ) -> Response<Full<Bytes>> {
-        // The apiserver speaks HTTP/1.1 to a Service.
-        let can_close = request.version() == Version::HTTP_11;
+        // Only HTTP/1.1 has `Connection: close`, and it is what the apiserver speaks to a Service.
+        let is_http1 = request.version() == Version::HTTP_11;
         let mut response = match (request.method(), request.uri().path()) {
             (&Method::POST, "/inject") => self.review(request.into_body()).await,
             (&Method::GET, "/readyz") => text(StatusCode::OK, "ok"),
             _ => text(StatusCode::NOT_FOUND, "the paths are POST /inject and GET /readyz"),
         };
-        if can_close && self.draining.load(Ordering::Relaxed) {
+        if is_http1 && self.draining.load(Ordering::Relaxed) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         response
@@ -97,7 +101,7 @@ impl Admission {
         if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
             return too_large();
         }
-        let Ok(_slot) = timeout(QUEUE_TIMEOUT, self.slots.acquire()).await else {
+        let Ok(_permit) = timeout(QUEUE_TIMEOUT, self.review_permits.acquire()).await else {
             let line = format!("{MAX_REVIEWS} reviews are being read already; try again");
             return text(StatusCode::TOO_MANY_REQUESTS, line);
         };
@@ -123,13 +127,11 @@ impl Admission {
         }
     }
 
-    fn answer(
-        &self,
-        AdmissionRequest { uid, operation, namespace, object }: &AdmissionRequest,
-    ) -> Value {
+    fn answer(&self, request: &AdmissionRequest) -> Value {
+        let AdmissionRequest { uid, operation, namespace, object } = request;
         let metadata = &object["metadata"];
         let is_new_pod = operation == "CREATE" && object["kind"] == "Pod";
-        if !is_new_pod || metadata["annotations"].get(MIRROR).is_some() {
+        if !is_new_pod || metadata["annotations"].get(MIRROR_ANNOTATION).is_some() {
             return json!({"uid": uid, "allowed": true});
         }
         let pod = metadata["name"].as_str().or(metadata["generateName"].as_str());

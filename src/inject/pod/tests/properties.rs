@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use proptest::{collection::vec, option, prelude::*, sample::select};
 
 use super::*;
-use crate::inject::{manifest, manifest::workload::Editor};
+use crate::inject::manifest;
 
 /// Any JSON, with strings that YAML is apt to mistake for something else.
 fn any_json() -> impl Strategy<Value = Value> {
-    let tricky =
+    let ambiguous =
         ["", "on", "No", "~", "0644", "1e3", "1:20", "a: b", "# c", "---", "x\n---\n", " \n", "<<"];
-    let text = prop_oneof![select(tricky.to_vec()).prop_map(String::from), "(?s).{0,8}"].boxed();
+    let text = prop_oneof![select(ambiguous.to_vec()).prop_map(String::from), "(?s).{0,8}"].boxed();
     let leaf = prop_oneof![
         Just(Value::Null),
         any::<bool>().prop_map(Value::from),
@@ -27,7 +27,7 @@ fn any_json() -> impl Strategy<Value = Value> {
 }
 
 prop_compose! {
-    /// A container that can be gated, with a field from the future.
+    /// A container that can be injected, with a field that this version does not know.
     fn any_container()(
         env in vec(select(vec![
             ("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_HOST", "$(OTHER)"),
@@ -39,51 +39,62 @@ prop_compose! {
         ]), 0..3),
         port in 16440..16452,
         token in option::of(select(vec![service_account::PATH, "/run/secrets/kubernetes.io/serviceaccount/"])),
-        future in any_json(),
+        unknown in any_json(),
     ) -> Value {
         let env: Vec<_> = env.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
         let mounts = token.into_iter().chain(["/etc/k8s"]);
         let mounts: Vec<_> = mounts.map(|path| json!({"name": "v", "mountPath": path})).collect();
         json!({
             "env": env, "args": args.concat(), "ports": [{"containerPort": port}],
-            "volumeMounts": mounts, "future": future,
+            "volumeMounts": mounts, "unknown": unknown,
         })
     }
 }
 
 prop_compose! {
-    /// A pod in which at least the first container asks for a gate.
+    /// A pod in which at least the first container asks for a sidecar.
     fn any_pod()(
         containers in vec((any_container(), any::<bool>()), 1..4),
         host_network in any::<bool>(),
-        future in any_json(),
+        unknown in any_json(),
     ) -> Value {
         let mut pod = annotated(json!({"writegate.io/controller-lease": null}));
         let mut named = Vec::new();
-        for (index, (mut container, gated)) in containers.into_iter().enumerate() {
+        for (index, (mut container, has_lease)) in containers.into_iter().enumerate() {
             container["name"] = format!("c{index}").into();
             named.push(container);
-            if gated || index == 0 {
+            if has_lease || index == 0 {
                 pod["metadata"]["annotations"][format!("c{index}.writegate.io/lease")] = "lock".into();
             }
         }
-        pod["spec"] = json!({"containers": named, "hostNetwork": host_network, "future": future});
+        pod["spec"] = json!({"containers": named, "hostNetwork": host_network, "unknown": unknown});
         pod
     }
 }
 
 /// The JSON pointer of every value in `value`.
 fn pointers(value: &Value, path: String) -> Vec<String> {
-    let children: Vec<_> = match value {
-        Value::Array(items) => items.iter().enumerate().map(|(i, v)| (i.to_string(), v)).collect(),
-        Value::Object(map) => {
-            map.iter().map(|(k, v)| (k.replace('~', "~0").replace('/', "~1"), v)).collect()
+    let mut found = Vec::new();
+    match value {
+        Value::Array(items) => {
+            for (index, item) in items.iter().enumerate() {
+                found.extend(pointers(item, format!("{path}/{index}")));
+            }
         }
-        _ => Vec::new(),
-    };
-    let below =
-        children.into_iter().flat_map(|(key, child)| pointers(child, format!("{path}/{key}")));
-    below.chain([path.clone()]).collect()
+        Value::Object(fields) => {
+            for (key, field) in fields {
+                let escaped = key.replace('~', "~0").replace('/', "~1");
+                found.extend(pointers(field, format!("{path}/{escaped}")));
+            }
+        }
+        _ => {}
+    }
+    found.push(path);
+    found
+}
+
+fn port_of(address: &str) -> &str {
+    address.split_once(':').unwrap().1
 }
 
 proptest! {
@@ -98,18 +109,21 @@ proptest! {
 
     #[test]
     fn each_controller_reaches_only_its_own_sidecar(pod in any_pod()) {
-        let wishes = pod["metadata"]["annotations"].as_object().unwrap();
+        let lease_annotations = pod["metadata"]["annotations"].as_object().unwrap();
         let after = injected(&pod);
         let containers = list(&after["spec"], "containers");
-        let gated = containers.iter().filter(|c| wishes.contains_key(&format!("{}.writegate.io/lease", name(c))));
+        let controllers = containers.iter().filter(|container| {
+            lease_annotations.contains_key(&format!("{}.writegate.io/lease", name(container)))
+        });
         let sidecars = list(&after["spec"], "initContainers");
-        prop_assert_eq!(sidecars.len(), wishes.len());
+        prop_assert_eq!(sidecars.len(), lease_annotations.len());
 
         let mut ports: HashSet<_> = containers.iter().map(|c| c["ports"][0]["containerPort"].to_string()).collect();
-        for (container, sidecar) in gated.zip(sidecars) {
-            let [port, admin] = [flag(sidecar, "listen"), variable(sidecar, "WRITEGATE_ADMIN_LISTEN")]
-                .map(|address| address.unwrap().split_once(':').unwrap().1);
-            prop_assert!(ports.insert(port.into()) && ports.insert(admin.into()), "a port clashes");
+        for (container, sidecar) in controllers.zip(sidecars) {
+            let port = port_of(flag(sidecar, "listen").unwrap());
+            let admin_port = port_of(variable(sidecar, "WRITEGATE_ADMIN_LISTEN").unwrap());
+            prop_assert!(ports.insert(port.into()), "the proxy's port is taken");
+            prop_assert!(ports.insert(admin_port.into()), "the admin port is taken");
             prop_assert_eq!(variable(container, "KUBERNETES_SERVICE_HOST"), Some("127.0.0.1"));
             prop_assert_eq!(variable(container, "KUBERNETES_SERVICE_PORT"), Some(port));
             prop_assert_ne!(variable(sidecar, "KUBERNETES_SERVICE_PORT"), Some(port));
@@ -119,7 +133,7 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_pod_is_refused_or_gated(
+    fn a_damaged_pod_is_refused_or_injected(
         pod in any_pod(),
         injected_before in any::<bool>(),
         place in any::<prop::sample::Index>(),
@@ -128,6 +142,7 @@ proptest! {
         let mut pod = if injected_before { injected(&pod) } else { pod };
         let pointer = place.get(&pointers(&pod, String::new())).clone();
         *pod.pointer_mut(&pointer).unwrap() = damage;
+        // Either result will do, as long as there is no panic.
         let _ = uninject(&pod);
         if let Ok(after) = inject(&pod, &settings(), Stage::Admission)
             && after["metadata"]["labels"]["writegate.io/inject"] == "true"
@@ -138,7 +153,8 @@ proptest! {
 
     #[test]
     fn a_manifest_means_the_same_after_it_is_rewritten(field in any_json(), crlf in any::<bool>()) {
-        let rewritten = manifest::edit(["a: 1\n", "a: 1\r\n"][usize::from(crlf)].as_bytes(), |object| {
+        let original = if crlf { "a: 1\r\n" } else { "a: 1\n" };
+        let rewritten = manifest::edit(original.as_bytes(), |object| {
             if object.is_object() {
                 object["field"] = field.clone();
             }
@@ -146,7 +162,9 @@ proptest! {
         });
         let mut objects = Vec::new();
         let collect = |object: &mut Value| {
-            objects.extend(object.is_object().then(|| object.clone()));
+            if object.is_object() {
+                objects.push(object.clone());
+            }
             Ok::<_, ()>(())
         };
         manifest::edit(rewritten.unwrap().as_bytes(), collect).unwrap();
@@ -157,7 +175,7 @@ proptest! {
     fn text_without_a_pod_is_refused_or_left_alone(
         text in "(---|\\.\\.\\.|\r\n|\n|\n  |- |a: |kind: Pod|&a |\\*a|[\\[\\]{}#|>\"'é%]){0,24}",
     ) {
-        let mut editor = Editor::new(|pod: &Value| inject(pod, &settings(), Stage::Manifest));
+        let mut editor = TemplateEditor::new(|pod: &Value| inject(pod, &settings(), Stage::Manifest));
         if let Ok(output) = manifest::edit(text.as_bytes(), |object| editor.edit(object)) {
             prop_assert_eq!(output, text);
         }
