@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use super::inject::SidecarOptions;
 use crate::{
     BoxError,
-    inject::webhook::{self, CertificateSource, Config},
+    inject::webhook::{CertificateSource, Config, Webhook},
     k8s::duration,
     support::telemetry::LogOptions,
 };
@@ -60,5 +60,6 @@ pub(super) async fn run(options: Options) -> Result<(), BoxError> {
         _ => return Err("pass --tls-dir or --ca-secret".into()),
     };
     let settings = options.sidecar.into_settings();
-    webhook::run(Config { listen: options.listen, certificate, settings }).await
+    let webhook = Webhook::bind(Config { listen: options.listen, certificate, settings })?;
+    webhook.serve().await
 }

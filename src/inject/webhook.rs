@@ -3,6 +3,8 @@
 mod admission;
 mod authority;
 mod certificate;
+mod rotation;
+mod secret;
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -13,17 +15,24 @@ use std::{
 
 use tracing::info;
 
-use self::{admission::Admission, authority::Authority, certificate::Certificate};
+use self::{
+    admission::Admission,
+    authority::Authority,
+    certificate::{CertificateFiles, ServedCertificate},
+};
 use crate::{
     BoxError,
     inject::pod::Settings,
     k8s::kubeconfig::Source,
-    support::{server, tls},
+    support::{
+        server::{self, BindError, Server},
+        tls,
+    },
 };
 
-const PORT: u16 = 8443;
-/// How long to go on after SIGTERM, until every apiserver has heard that this pod is leaving.
-const DRAIN: Duration = Duration::from_secs(5);
+const DEFAULT_PORT: u16 = 8443;
+/// How long to keep serving after SIGTERM, while the apiservers learn that this pod is leaving.
+const DRAIN_TIME: Duration = Duration::from_secs(5);
 
 pub(crate) struct Config {
     /// `None` stands for port 8443 of every address.
@@ -40,42 +49,75 @@ pub(crate) enum CertificateSource {
     OwnCa { secret: String, webhook_configuration: String, lifetime: Duration },
 }
 
-pub(crate) async fn run(config: Config) -> Result<(), BoxError> {
-    let termination = server::termination()?;
-    let bind = |address| server::Server::bind("--listen", address);
-    let server = match config.listen {
-        Some(address) => bind(address)?,
-        // The first takes IPv4 too, but a kernel may have been built without IPv6.
-        None => bind((Ipv6Addr::UNSPECIFIED, PORT).into())
-            .or_else(|_| bind((Ipv4Addr::UNSPECIFIED, PORT).into()))?,
-    };
-    let certificate = Arc::new(Certificate::default());
-    let admission = Arc::new(Admission::new(config.settings));
+/// A webhook whose port is bound and whose configuration has been checked.
+pub(crate) struct Webhook {
+    server: Server,
+    admission: Arc<Admission>,
+    renewal: Renewal,
+}
 
-    let renew = async {
-        match config.certificate {
-            CertificateSource::Folder(folder) => certificate.follow(&folder).await,
+/// What keeps the served certificate up to date.
+enum Renewal {
+    Files(CertificateFiles),
+    OwnCa(Box<Authority>),
+}
+
+impl Webhook {
+    /// Does all that can fail because of `config`. Nothing is served yet.
+    pub(crate) fn bind(config: Config) -> Result<Self, BoxError> {
+        let certificate = Arc::new(ServedCertificate::default());
+        let server = bind_port(config.listen)?.tls(tls::server_config(certificate.clone())?);
+        let renewal = match config.certificate {
+            CertificateSource::Folder(folder) => {
+                Renewal::Files(CertificateFiles::load(folder, certificate)?)
+            }
             CertificateSource::OwnCa { secret, webhook_configuration, lifetime } => {
                 let client = Source::find(None)?.client_config()?.try_into()?;
-                let authority = Authority::new(client, secret, webhook_configuration, lifetime);
-                Ok(authority.maintain(&certificate).await)
+                let authority =
+                    Authority::new(client, secret, webhook_configuration, lifetime, certificate);
+                Renewal::OwnCa(Box::new(authority))
             }
+        };
+        Ok(Self { server, admission: Arc::new(Admission::new(config.settings)), renewal })
+    }
+
+    /// Serves until SIGTERM. The long-lived tasks are polled here and not spawned, so the process
+    /// exits if one of them ends or panics.
+    pub(crate) async fn serve(self) -> Result<(), BoxError> {
+        let Self { server, admission, renewal } = self;
+        let termination = server::termination()?;
+        info!(address = %server.address(), "listening");
+
+        let accept = server.serve(|| {
+            let admission = admission.clone();
+            move |request| admission.clone().handle(request)
+        });
+        let renew = async {
+            match renewal {
+                Renewal::Files(files) => match files.reload_forever().await {},
+                Renewal::OwnCa(authority) => authority.maintain().await,
+            }
+        };
+        let drain = async {
+            termination.await;
+            info!("draining");
+            admission.drain();
+            tokio::time::sleep(DRAIN_TIME).await;
+        };
+        tokio::select! {
+            never = accept => match never {},
+            error = renew => Err(error.into()),
+            () = drain => Ok(()),
         }
-    };
-    info!(address = %server.address(), "listening");
-    let serve = server.tls(tls::server_config(certificate.clone())?).serve(|| {
-        let admission = admission.clone();
-        move |request| admission.clone().handle(request)
-    });
-    let stop = async {
-        termination.await;
-        info!("draining");
-        admission.drain();
-        tokio::time::sleep(DRAIN).await;
-    };
-    tokio::select! {
-        failed = renew => failed.map(|never| match never {}),
-        never = serve => match never {},
-        () = stop => Ok(()),
+    }
+}
+
+fn bind_port(listen: Option<SocketAddr>) -> Result<Server, BindError> {
+    let bind = |address| Server::bind("--listen", address);
+    match listen {
+        Some(address) => bind(address),
+        // The IPv6 wildcard accepts IPv4 too, but a kernel may have been built without IPv6.
+        None => bind((Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into())
+            .or_else(|_| bind((Ipv4Addr::UNSPECIFIED, DEFAULT_PORT).into())),
     }
 }

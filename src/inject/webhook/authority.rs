@@ -1,13 +1,13 @@
-//! The injector's own CA, which all replicas share through a Secret.
+//! Maintains the injector's own CA: the API calls that carry out what [`secret`] and
+//! [`rotation`](super::rotation) decide.
 //!
-//! Any replica may replace the CA in the Secret; a conditional update picks one winner. Each
-//! replica then takes the same three steps, so that the apiserver always trusts all of them:
-//!
-//! 1. add the new CA to the webhook's `caBundle`;
-//! 2. once the apiservers have had time to notice, serve a certificate from it;
-//! 3. once the other replicas have had ample time to do so too, drop the old CA from the bundle.
+//! All replicas share the CA through a Secret. Any of them may replace it there; the update is
+//! conditional on the `resourceVersion`, so only one succeeds.
 
-use std::{collections::BTreeMap, convert::Infallible, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use k8s_openapi::{
     ByteString,
@@ -18,31 +18,32 @@ use k8s_openapi::{
 };
 use kube::api::{Api, Patch, PatchParams, PostParams};
 use serde_json::json;
+use tower::buffer::error::{Closed, ServiceError};
 use tracing::{info, warn};
 
-use super::certificate::Certificate;
+use super::{
+    certificate::ServedCertificate,
+    rotation::Rotation,
+    secret::{self, Ca, Decision, FORMAT},
+};
 use crate::support::{
     clock::Instant,
     telemetry::{ErrorChain, LogThrottle},
     tls::{self, PemPair},
 };
 
-/// The Secret's keys, and the value of the first.
-const FORMAT_KEY: &str = "format";
-const CERT_KEY: &str = "ca.crt";
-const PRIVATE_KEY: &str = "ca.key";
-const FORMAT: &str = "1";
-
-const TIMEOUT: Duration = Duration::from_secs(10);
+const RECONCILE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
-enum Error {
+pub(super) enum Error {
     #[error("cannot use the {kind} {name:?}; `helm upgrade` restores it and the right to edit it")]
     Api { kind: &'static str, name: String, source: Box<kube::Error> },
-    #[error("another replica was quicker")]
+    #[error("another replica made the same change first")]
     Conflict,
-    #[error("the apiserver did not answer within {TIMEOUT:?}")]
+    #[error("the apiserver did not answer within {RECONCILE_TIMEOUT:?}")]
     Timeout,
+    #[error("the Kubernetes client's task has ended, so the CA can no longer be maintained")]
+    ClientStopped,
     #[error(
         "the Secret {0:?} holds data that is not in format {FORMAT}; upgrade the injector, or \
          remove the data to get a new CA"
@@ -55,161 +56,179 @@ enum Error {
 pub(super) struct Authority {
     secrets: Api<Secret>,
     configurations: Api<MutatingWebhookConfiguration>,
-    secret: String,
-    configuration: String,
+    secret_name: String,
+    configuration_name: String,
     lifetime: Duration,
-    /// The newest CA that this replica has found in the bundle, and since when.
-    published: Option<(String, Instant)>,
-    /// The CA and the names of the certificate that is being served.
-    serving: Option<(String, Vec<String>)>,
+    rotation: Rotation,
+    served: Arc<ServedCertificate>,
 }
 
 impl Authority {
     pub(super) fn new(
         client: kube::Client,
-        secret: String,
-        configuration: String,
+        secret_name: String,
+        configuration_name: String,
         lifetime: Duration,
+        served: Arc<ServedCertificate>,
     ) -> Self {
         Self {
             secrets: Api::default_namespaced(client.clone()),
             configurations: Api::all(client),
-            secret,
-            configuration,
+            secret_name,
+            configuration_name,
             lifetime,
-            published: None,
-            serving: None,
+            rotation: Rotation::new(lifetime),
+            served,
         }
     }
 
-    /// Keeps `certificate` valid and trusted. Whatever fails, the last one stays in use.
-    pub(super) async fn maintain(mut self, certificate: &Certificate) -> Infallible {
+    /// Keeps the served certificate valid and trusted. After a failure the last certificate stays
+    /// in use, and this tries again. It returns only an error that no retry can cure.
+    pub(super) async fn maintain(mut self) -> Error {
         let throttle = LogThrottle::default();
         loop {
-            let step = tokio::time::timeout(TIMEOUT, self.step(certificate)).await;
-            match step.unwrap_or(Err(Error::Timeout)) {
-                Err(error)
-                    if !matches!(error, Error::Conflict) && throttle.count_if_due().is_some() =>
-                {
-                    warn!(error = ErrorChain(&error).to_string(), "cannot maintain the CA");
+            let result = tokio::time::timeout(RECONCILE_TIMEOUT, self.reconcile()).await;
+            match result.unwrap_or(Err(Error::Timeout)) {
+                Ok(()) | Err(Error::Conflict) => {}
+                Err(error @ Error::ClientStopped) => return error,
+                Err(error) => {
+                    if throttle.count_if_due().is_some() {
+                        warn!(error = ErrorChain(&error).to_string(), "cannot maintain the CA");
+                    }
                 }
-                _ => {}
             }
-            tokio::time::sleep(self.settle_time()).await;
+            tokio::time::sleep(self.rotation.propagation_time()).await;
         }
     }
 
-    /// How long an apiserver may take to notice a new bundle, and how often we look for changes.
-    fn settle_time(&self) -> Duration {
-        (self.lifetime / 15).min(Duration::from_secs(3))
-    }
+    async fn reconcile(&mut self) -> Result<(), Error> {
+        // Read the configuration before the Secret. If another replica then publishes a newer CA
+        // than the one that we read, our patch conflicts, and cannot drop that CA from the bundle.
+        let configuration = self.configurations.get(&self.configuration_name).await;
+        let configuration = configuration.map_err(|error| self.configuration_error(error))?;
+        let ca = self.read_or_replace_ca().await?;
+        let ca_cert = &ca.pair.cert;
+        let now = Instant::now();
+        self.rotation.on_secret_read(ca_cert);
 
-    /// How long a replica may take to follow the others to a new CA.
-    fn overlap(&self) -> Duration {
-        (self.lifetime / 3).min(Duration::from_secs(600))
-    }
+        self.update_bundles(&configuration, ca_cert, now).await?;
+        // The patch may have been slow, and the apiservers' time to read it starts only now.
+        self.rotation.on_published(ca_cert, Instant::now());
 
-    async fn step(&mut self, certificate: &Certificate) -> Result<(), Error> {
-        let failed = api_error("MutatingWebhookConfiguration", self.configuration.clone());
-        // Read before the Secret: a CA that is added after this read makes our patch conflict,
-        // so we never drop one that is newer than the one that we know.
-        let configuration = self.configurations.get(&self.configuration).await.map_err(&failed)?;
-        let webhooks = configuration.webhooks.unwrap_or_default();
-        let (ca, left) = self.current_ca().await?;
-
-        self.published.take_if(|(published, _)| *published != ca.cert);
-        let age = self.published.as_ref().map_or(Duration::ZERO, |(_, since)| since.elapsed());
-        let changes: Vec<_> = (webhooks.iter())
-            .filter_map(|webhook| {
-                let old = webhook.client_config.ca_bundle.clone().unwrap_or_default();
-                let new = self.bundle(&String::from_utf8_lossy(&old.0), &ca, age);
-                let new = ByteString(new.into_bytes());
-                (new != old)
-                    .then(|| json!({"name": webhook.name, "clientConfig": {"caBundle": new}}))
-            })
-            .collect();
-        if !changes.is_empty() {
-            let version = configuration.metadata.resource_version;
-            let patch = json!({"metadata": {"resourceVersion": version}, "webhooks": changes});
-            let (params, patch) = (PatchParams::default(), Patch::Strategic(patch));
-            self.configurations
-                .patch(&self.configuration, &params, &patch)
-                .await
-                .map_err(failed)?;
-            info!("updated the webhook's caBundle");
-        }
-        self.published.get_or_insert_with(|| (ca.cert.clone(), Instant::now()));
-
-        let wanted = (ca.cert.clone(), webhooks.iter().filter_map(host).collect::<Vec<_>>());
-        if age >= self.settle_time() && self.serving.as_ref() != Some(&wanted) {
-            let names: Vec<_> = wanted.1.iter().map(String::as_str).collect();
-            certificate.set(&ca.issue(&names, left)?)?;
-            self.serving = Some(wanted);
+        let webhooks = configuration.webhooks.iter().flatten();
+        let names: Vec<String> = webhooks.filter_map(server_name).collect();
+        if self.rotation.should_issue(ca_cert, &names, now) {
+            let name_refs: Vec<&str> = names.iter().map(String::as_str).collect();
+            self.served.set(&ca.pair.issue(&name_refs, ca.time_left)?)?;
+            self.rotation.on_served(ca_cert, names);
         }
         Ok(())
     }
 
-    /// What a bundle should hold when `ca` has been published for `age`.
-    fn bundle(&self, old: &str, ca: &PemPair, age: Duration) -> String {
-        let mut bundle = if age < self.overlap() { old.to_owned() } else { String::new() };
-        for needed in self.serving.iter().map(|(serving, _)| serving).chain([&ca.cert]) {
-            if !bundle.contains(needed) {
-                bundle.insert_str(0, needed);
+    async fn read_or_replace_ca(&self) -> Result<Ca, Error> {
+        let stored = self.secrets.get(&self.secret_name).await;
+        let stored = stored.map_err(|error| self.secret_error(error))?;
+        let data = stored.data.clone().unwrap_or_default();
+        match secret::decide(&data, self.lifetime, SystemTime::now()) {
+            Decision::Use(ca) => Ok(ca),
+            Decision::Replace => self.store_new_ca(stored).await,
+            Decision::UnknownFormat => Err(Error::Format(self.secret_name.clone())),
+        }
+    }
+
+    async fn store_new_ca(&self, mut stored: Secret) -> Result<Ca, Error> {
+        // Each CA gets a subject of its own: of several with one subject, some verifiers try only
+        // the first.
+        let subject = format!("writegate injector CA {:08x}", fastrand::u32(..));
+        let pair = PemPair::authority(&subject, self.lifetime, None)?;
+        stored.data = Some(secret::encode(&pair));
+        let result = self.secrets.replace(&self.secret_name, &PostParams::default(), &stored).await;
+        result.map_err(|error| self.secret_error(error))?;
+        info!(secret = self.secret_name, "made a new CA");
+        Ok(Ca { pair, time_left: self.lifetime })
+    }
+
+    /// Patches the `caBundle` of each webhook in `configuration` that needs a change.
+    async fn update_bundles(
+        &self,
+        configuration: &MutatingWebhookConfiguration,
+        ca_cert: &str,
+        now: Instant,
+    ) -> Result<(), Error> {
+        let mut changes = Vec::new();
+        for webhook in configuration.webhooks.iter().flatten() {
+            let current = webhook.client_config.ca_bundle.clone().unwrap_or_default();
+            let wanted = ByteString(self.rotation.wanted_bundle(&current.0, ca_cert, now));
+            if wanted != current {
+                changes.push(json!({"name": webhook.name, "clientConfig": {"caBundle": wanted}}));
             }
         }
-        bundle
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let patch = Patch::Strategic(json!({
+            "metadata": {"resourceVersion": configuration.metadata.resource_version},
+            "webhooks": changes,
+        }));
+        let params = PatchParams::default();
+        let result = self.configurations.patch(&self.configuration_name, &params, &patch).await;
+        result.map_err(|error| self.configuration_error(error))?;
+        info!("updated the webhook's caBundle");
+        Ok(())
     }
 
-    /// The Secret's CA and the time that it has left, after replacing it if that is due.
-    async fn current_ca(&self) -> Result<(PemPair, Duration), Error> {
-        let failed = api_error("Secret", self.secret.clone());
-        let mut secret = self.secrets.get(&self.secret).await.map_err(&failed)?;
-        let data = secret.data.take().unwrap_or_default();
-        let text = |key| data.get(key).map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned());
-        if !data.is_empty() && text(FORMAT_KEY).as_deref() != Some(FORMAT) {
-            return Err(Error::Format(self.secret.clone()));
-        }
-        if let Some((cert, key)) = text(CERT_KEY).zip(text(PRIVATE_KEY))
-            && let ca = (PemPair { cert, key })
-            && let Some(left) = time_left(&ca).filter(|&left| left > self.lifetime / 2)
-        {
-            return Ok((ca, left));
-        }
+    fn secret_error(&self, error: kube::Error) -> Error {
+        api_error("Secret", &self.secret_name, error)
+    }
 
-        // Its own name for each CA: some verifiers try only the first with a matching subject.
-        let name = format!("writegate injector CA {:08x}", fastrand::u32(..));
-        let ca = PemPair::authority(&name, self.lifetime, None)?;
-        let entries = [(FORMAT_KEY, FORMAT), (CERT_KEY, &ca.cert), (PRIVATE_KEY, &ca.key)];
-        let entries = entries.map(|(key, value)| (key.to_owned(), ByteString(value.into())));
-        secret.data = Some(BTreeMap::from(entries));
-        self.secrets
-            .replace(&self.secret, &PostParams::default(), &secret)
-            .await
-            .map_err(failed)?;
-        info!(secret = self.secret, "made a new CA");
-        Ok((ca, self.lifetime))
+    fn configuration_error(&self, error: kube::Error) -> Error {
+        api_error("MutatingWebhookConfiguration", &self.configuration_name, error)
     }
 }
 
-fn api_error(kind: &'static str, name: String) -> impl Fn(kube::Error) -> Error {
-    move |error| match error {
+fn api_error(kind: &'static str, name: &str, error: kube::Error) -> Error {
+    match error {
         kube::Error::Api(status) if status.code == 409 => Error::Conflict,
-        error => Error::Api { kind, name: name.clone(), source: Box::new(error) },
+        // The client sends every request through a task that it spawned, and never restarts it.
+        kube::Error::Service(cause) if cause.is::<Closed>() || cause.is::<ServiceError>() => {
+            Error::ClientStopped
+        }
+        error => Error::Api { kind, name: name.to_owned(), source: Box::new(error) },
     }
 }
 
-/// `None` if the CA is damaged or not valid now.
-fn time_left(ca: &PemPair) -> Option<Duration> {
-    let key = ca.certified_key().ok()?;
-    let (_, cert) = x509_parser::parse_x509_certificate(key.end_entity_cert().ok()?).ok()?;
-    cert.validity().time_to_expiration().filter(|_| cert.is_ca())?.try_into().ok()
-}
-
-/// The name that the apiserver expects in the certificate.
-fn host(webhook: &MutatingWebhook) -> Option<String> {
+/// The name that the apiserver expects in the certificate of `webhook`.
+fn server_name(webhook: &MutatingWebhook) -> Option<String> {
     if let Some(service) = &webhook.client_config.service {
         return Some(format!("{}.{}.svc", service.name, service.namespace));
     }
     let url: http::Uri = webhook.client_config.url.as_ref()?.parse().ok()?;
     Some(url.host()?.trim_matches(['[', ']']).to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{convert::Infallible, future::pending};
+
+    use http::{Request, Response};
+    use kube::client::Body;
+    use tokio::{runtime::Runtime, time::timeout};
+
+    use super::*;
+
+    #[test]
+    fn maintenance_ends_if_the_clients_task_has_ended() {
+        let never_answers =
+            tower::service_fn(|_: Request<Body>| pending::<Result<Response<Body>, Infallible>>());
+        // Dropping the runtime ends the task that the client spawned on it.
+        let runtime = Runtime::new().unwrap();
+        let client = runtime.block_on(async { kube::Client::new(never_answers, "default") });
+        drop(runtime);
+
+        let lifetime = Duration::from_secs(600);
+        let authority = Authority::new(client, "a".into(), "b".into(), lifetime, Arc::default());
+        let maintain = async { timeout(Duration::from_secs(5), authority.maintain()).await };
+        let result = Runtime::new().unwrap().block_on(maintain);
+        assert!(matches!(result, Ok(Error::ClientStopped)), "{result:?}");
+    }
 }

@@ -3,7 +3,7 @@
 use std::{
     convert::Infallible,
     fs,
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -23,46 +23,73 @@ use crate::{
     },
 };
 
-/// Until the first one is set every handshake fails, and with it the pod's readiness probe.
-#[derive(Debug, Default)]
-pub(super) struct Certificate(Mutex<Option<Arc<CertifiedKey>>>);
+const RELOAD_PERIOD: Duration = Duration::from_secs(1);
 
-impl Certificate {
+/// Until a certificate is set, every TLS handshake fails, and so does the pod's readiness probe.
+#[derive(Debug, Default)]
+pub(super) struct ServedCertificate(Mutex<Option<Arc<CertifiedKey>>>);
+
+impl ServedCertificate {
     pub(super) fn set(&self, pair: &PemPair) -> Result<(), tls::Error> {
-        *lock(&self.0) = Some(Arc::new(pair.certified_key()?));
+        let key = Arc::new(pair.certified_key()?);
+        *lock(&self.0) = Some(key);
         info!("serving a new certificate");
         Ok(())
     }
+}
 
-    /// Serves the files in `folder`. Fails only if they are not usable at the start.
-    pub(super) async fn follow(&self, folder: &Path) -> Result<Infallible, BoxError> {
-        let mut current = None;
-        let mut load = || -> Result<(), BoxError> {
-            let read = |name| fs::read_to_string(folder.join(name));
-            let pair = PemPair { cert: read("tls.crt")?, key: read("tls.key")? };
-            if current.as_ref() != Some(&pair) {
-                self.set(&pair)?;
-                current = Some(pair);
-            }
-            Ok(())
-        };
-        load().map_err(|error| {
-            format!("cannot use tls.crt and tls.key in {folder:?}: {error}; check --tls-dir")
-        })?;
+impl ResolvesServerCert for ServedCertificate {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        lock(&self.0).clone()
+    }
+}
+
+/// Keeps a [`ServedCertificate`] the same as `tls.crt` and `tls.key` in a folder.
+pub(super) struct CertificateFiles {
+    folder: PathBuf,
+    served: Arc<ServedCertificate>,
+    /// The content of the files when they were last usable.
+    loaded: Option<PemPair>,
+}
+
+impl CertificateFiles {
+    pub(super) fn load(folder: PathBuf, served: Arc<ServedCertificate>) -> Result<Self, String> {
+        let mut files = Self { folder, served, loaded: None };
+        match files.reload() {
+            Ok(()) => Ok(files),
+            Err(error) => Err(format!(
+                "cannot use tls.crt and tls.key in {:?}: {error}; check --tls-dir",
+                files.folder
+            )),
+        }
+    }
+
+    /// While the files are unusable, the last good certificate stays in use.
+    pub(super) async fn reload_forever(mut self) -> Infallible {
         let throttle = LogThrottle::default();
         loop {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            if let Err(error) = load()
+            tokio::time::sleep(RELOAD_PERIOD).await;
+            if let Err(error) = self.reload()
                 && throttle.count_if_due().is_some()
             {
+                let folder = &self.folder;
                 warn!(?folder, error, "cannot use the new certificate; keeping the old one");
             }
         }
     }
+
+    fn reload(&mut self) -> Result<(), BoxError> {
+        let pair = read_pair(&self.folder)?;
+        if self.loaded.as_ref() != Some(&pair) {
+            self.served.set(&pair)?;
+            self.loaded = Some(pair);
+        }
+        Ok(())
+    }
 }
 
-impl ResolvesServerCert for Certificate {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        lock(&self.0).clone()
-    }
+fn read_pair(folder: &Path) -> std::io::Result<PemPair> {
+    let cert = fs::read_to_string(folder.join("tls.crt"))?;
+    let key = fs::read_to_string(folder.join("tls.key"))?;
+    Ok(PemPair { cert, key })
 }
