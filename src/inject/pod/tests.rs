@@ -354,3 +354,14 @@ fn a_container_that_cannot_be_redirected_safely_is_refused() {
     assert_refused(&pod(json!({"spec": {"volumes": [{"name": "writegate"}]}})), "already has");
     assert_refused(&pod(json!({"spec": {"os": {"name": "windows"}}})), "Linux only");
 }
+
+/// `injected-format-1.json` is what writegate 0.1.0 made of `original.json`. Its
+/// `writegate.io/injected` annotation uses every field of the format.
+#[test]
+fn a_format_1_record_is_read_whole_and_written_the_same() {
+    let original: Value = serde_json::from_str(include_str!("testdata/original.json")).unwrap();
+    let released: Value =
+        serde_json::from_str(include_str!("testdata/injected-format-1.json")).unwrap();
+    assert_eq!(uninject(&released).unwrap(), original);
+    assert_eq!(injected(&original)["metadata"], released["metadata"]);
+}
