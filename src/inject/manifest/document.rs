@@ -42,7 +42,7 @@ impl<'a> Document<'a> {
         let old_body = self.body();
         let newline = if old_body.contains("\r\n") { "\r\n" } else { "\n" };
         let mut text = self.header().to_owned();
-        // In `--- {kind: Pod}` the marker is on the body's first line, and must not go with it.
+        // In `--- {kind: Pod}` the marker is part of the old body, so it must be written again.
         if old_body.starts_with("---") {
             text.push_str("---");
             text.push_str(newline);

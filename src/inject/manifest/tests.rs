@@ -57,8 +57,8 @@ fn brackets_in_a_json_string_are_not_nesting() {
 }
 
 #[test]
-fn a_syntax_error_that_quotes_a_limit_is_still_a_syntax_error() {
-    assert_refused("a: 1\n---\nb: !!int recursion limit\n", "correct the syntax");
+fn a_yaml_syntax_error_names_its_line_in_the_whole_manifest() {
+    assert_refused("a: 1\n---\n\nb: *c\n", "line 4: alias references unknown anchor; correct");
     assert_refused("a: 1\n---\nb: [\n}", "line 3: mismatched bracket");
 }
 

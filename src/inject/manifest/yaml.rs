@@ -66,7 +66,7 @@ fn from_str(text: &str) -> Result<Value, YamlError> {
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
         duplicate_keys: DuplicateKeyPolicy::LastWins,
-        // Errors must not quote the manifest: it may hold Secrets, and they may end up in a log.
+        // Errors end up in logs, so they must not quote a manifest, which may hold Secrets.
         with_snippet: false,
         emit_comments: false,
         budget: serde_saphyr::budget! {

@@ -38,7 +38,7 @@ const RECONCILE_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) enum Error {
     #[error("cannot use the {kind} {name:?}; `helm upgrade` restores it and the right to edit it")]
     Api { kind: &'static str, name: String, source: Box<kube::Error> },
-    #[error("another replica made the same change first")]
+    #[error("the object changed after it was read")]
     Conflict,
     #[error("the apiserver did not answer within {RECONCILE_TIMEOUT:?}")]
     Timeout,
