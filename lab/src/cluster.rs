@@ -33,6 +33,19 @@ pub struct Cluster {
     ports: [Port; 3],
 }
 
+/// An apiserver beside the cluster's first, which can lose etcd on its own.
+pub struct ExtraApiserver {
+    pub process: Process,
+    pub etcd_link: Link,
+    port: Port,
+}
+
+impl ExtraApiserver {
+    pub fn address(&self) -> SocketAddr {
+        self.port.address()
+    }
+}
+
 /// A name, and the `user` entry of a kubeconfig for it.
 #[derive(Clone)]
 pub struct User {
@@ -61,7 +74,6 @@ impl Cluster {
 
     pub async fn start_with(options: ClusterOptions) -> Self {
         let etcd_program = options.etcd.unwrap_or_else(|| binaries::find("etcd"));
-        let apiserver_program = binaries::find("kube-apiserver");
         let sandbox = Sandbox::new();
         let ports = [(); 3].map(|()| Port::reserve());
         let [client_url, peer_url] = [1, 2].map(|i| format!("http://{}", ports[i].address()));
@@ -88,18 +100,9 @@ impl Cluster {
         sandbox.write("sa.key", signer.key);
         sandbox.write("tokens.csv", format!("{admin_token},admin,admin,system:masters\n"));
         sandbox.write("audit-policy.json", policy.to_string());
-        let mut apiserver = sandbox.command(apiserver_program);
+        let mut apiserver = apiserver_command(&sandbox, &ports[0], ports[1].address());
         apiserver
-            .arg(format!("--etcd-servers={client_url}"))
-            .arg(format!("--secure-port={}", ports[0].number()))
-            .args(["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"])
-            .args(["--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.96.0.0/24"])
-            .args(["--tls-cert-file=apiserver.crt", "--tls-private-key-file=apiserver.key"])
-            .args(["--client-ca-file=ca.crt", "--token-auth-file=tokens.csv"])
-            .args(["--service-account-key-file=sa.crt", "--service-account-issuer=lab"])
-            .args(["--service-account-signing-key-file=sa.key", "--authorization-mode=RBAC"])
             .args(["--audit-policy-file=audit-policy.json", "--audit-log-path=audit.log"])
-            .arg("--disable-admission-plugins=ServiceAccount")
             .args(options.apiserver_args);
         let apiserver = sandbox.spawn("kube-apiserver", apiserver);
 
@@ -112,15 +115,44 @@ impl Cluster {
     pub async fn ready(&self) {
         until("the apiserver is ready", async || {
             assert!(self.apiserver.is_running() && self.etcd.is_running(), "the cluster exited");
-            for path in ["/readyz", "/api/v1/namespaces/default"] {
-                let reply = self.api().try_call("GET", path, &Value::Null).await;
-                if !reply.is_ok_and(|reply| reply.status == 200) {
-                    return false;
-                }
-            }
-            true
+            is_ready(&self.api()).await
         })
         .await;
+    }
+
+    /// Starts one more apiserver on the same etcd, and waits until it is ready. It keeps no audit
+    /// log.
+    pub async fn add_apiserver(&self, args: &[&str]) -> ExtraApiserver {
+        let port = Port::reserve();
+        let etcd_link = Link::to(self.ports[1].address());
+        let mut command = apiserver_command(&self.sandbox, &port, etcd_link.address());
+        command.args(args);
+        let process = self.sandbox.spawn("kube-apiserver", command);
+        let api = Api::new(port.address(), &self.ca.pem.cert, Some(&self.admin_token));
+        until("the extra apiserver is ready", async || {
+            assert!(process.is_running(), "the extra apiserver exited");
+            is_ready(&api).await
+        })
+        .await;
+        ExtraApiserver { process, etcd_link, port }
+    }
+
+    /// Copies etcd's data, for [`Self::restore_etcd`].
+    pub fn back_up_etcd(&self) {
+        self.etcd.freeze();
+        binaries::run(self.sandbox.command("cp").args(["-R", "etcd", "etcd-backup"])).unwrap();
+        self.etcd.thaw();
+    }
+
+    /// Restarts etcd on the data of [`Self::back_up_etcd`], and the apiserver with it.
+    pub async fn restore_etcd(&self) {
+        self.apiserver.kill();
+        self.etcd.kill();
+        std::fs::remove_dir_all(self.sandbox.path("etcd")).unwrap();
+        std::fs::rename(self.sandbox.path("etcd-backup"), self.sandbox.path("etcd")).unwrap();
+        self.etcd.restart();
+        self.apiserver.restart();
+        self.ready().await;
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -275,4 +307,30 @@ impl Cluster {
         let whole = |e: &&AuditEvent| e.verb == "list" || e.uri.contains("sendInitialEvents=true");
         self.audit(user).iter().filter(whole).count()
     }
+}
+
+/// The command line that all of a cluster's apiservers share. Its files are in `sandbox`.
+fn apiserver_command(sandbox: &Sandbox, port: &Port, etcd: SocketAddr) -> Command {
+    let mut command = sandbox.command(binaries::find("kube-apiserver"));
+    command
+        .arg(format!("--etcd-servers=http://{etcd}"))
+        .arg(format!("--secure-port={}", port.number()))
+        .args(["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"])
+        .args(["--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.96.0.0/24"])
+        .args(["--tls-cert-file=apiserver.crt", "--tls-private-key-file=apiserver.key"])
+        .args(["--client-ca-file=ca.crt", "--token-auth-file=tokens.csv"])
+        .args(["--service-account-key-file=sa.crt", "--service-account-issuer=lab"])
+        .args(["--service-account-signing-key-file=sa.key", "--authorization-mode=RBAC"])
+        .arg("--disable-admission-plugins=ServiceAccount");
+    command
+}
+
+async fn is_ready(api: &Api) -> bool {
+    for path in ["/readyz", "/api/v1/namespaces/default"] {
+        let reply = api.try_call("GET", path, &Value::Null).await;
+        if !reply.is_ok_and(|reply| reply.status == 200) {
+            return false;
+        }
+    }
+    true
 }

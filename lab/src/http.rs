@@ -214,7 +214,10 @@ impl Api {
     pub async fn connect(&self) -> Result<TlsStream<TcpStream>> {
         let stream = TcpStream::connect(self.address).await?;
         stream.set_nodelay(true)?;
-        Ok(TlsConnector::from(self.tls.clone()).connect(self.address.ip().into(), stream).await?)
+        let handshake =
+            TlsConnector::from(self.tls.clone()).connect(self.address.ip().into(), stream);
+        // Boxed, or every future that calls the API would be as large as a handshake.
+        Ok(Box::pin(handshake).await?)
     }
 }
 

@@ -1,24 +1,32 @@
 //! A real control plane on loopback, with the means to break it. The tests, the demo and the
 //! benchmarks all run on it.
 
+mod balancer;
 pub mod binaries;
 mod cluster;
 pub mod comparison;
 pub mod controllers;
+mod dns;
 mod fixture;
 pub mod http;
+mod kubelets;
 mod link;
 pub mod mock;
 pub mod netns;
+mod packet_filter;
 mod pki;
 mod process;
 mod sidecar;
 mod wait;
 
 pub use self::{
-    cluster::{AuditEvent, Cluster, ClusterOptions, User},
+    balancer::{Balancer, Interruption},
+    cluster::{AuditEvent, Cluster, ClusterOptions, ExtraApiserver, User},
+    dns::Dns,
     fixture::{Fixture, Replica},
+    kubelets::Kubelets,
     link::{Fault, Link},
+    packet_filter::PacketFilter,
     pki::{Ca, Pem},
     process::{Port, Process, Sandbox},
     sidecar::{

@@ -22,11 +22,15 @@ pub const HOUR_LONG_LEASE: &str = "--leader-elect-lease-duration=1h";
 
 pub const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
 
-/// The `writegate` binary that Cargo built beside the running test or benchmark.
+/// The `writegate` binary that Cargo built beside the running test or benchmark, or the one that
+/// `LAB_WRITEGATE` names.
 ///
 /// Cargo builds no binary for an example, so an example gets its own path, and must run the
 /// `writegate` command line when its first argument is `proxy`.
 pub fn writegate() -> PathBuf {
+    if let Some(other) = std::env::var_os("LAB_WRITEGATE") {
+        return std::path::absolute(other).unwrap();
+    }
     let running = std::env::current_exe().unwrap();
     let folder = running.parent().unwrap();
     if folder.ends_with("examples") { running } else { folder.with_file_name("writegate") }
