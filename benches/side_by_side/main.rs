@@ -1,0 +1,61 @@
+//! The long form of the side-by-side suite: every scenario at the default timings, as a table.
+//!
+//! `cargo bench --bench side_by_side [FILTER]`, as root. `docs/side-by-side.md` describes the suite.
+
+#[path = "../../tests/side_by_side/suite/mod.rs"]
+mod suite;
+
+use std::process::{ExitCode, Stdio};
+
+use anyhow::{Result, ensure};
+use futures::{StreamExt, stream};
+use lab::netns;
+
+use self::suite::{Form, SCENARIOS, Scenario, outcome::Outcome};
+
+/// Scenarios mostly wait, so several can run without disturbing each other's times.
+const AT_ONCE: usize = 3;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
+    if netns::is_inside() {
+        netns::bring_up_loopback();
+        println!("{}", Scenario::named(&filter).run(Form::Long).await.row(&filter));
+        return ExitCode::SUCCESS;
+    }
+
+    let all_names = SCENARIOS.iter().map(|scenario| scenario.name);
+    let names: Vec<_> = all_names.clone().filter(|name| name.contains(&filter)).collect();
+    if names.is_empty() {
+        eprintln!("no scenario matches {filter:?}; choose from {:?}", Vec::from_iter(all_names));
+        return ExitCode::FAILURE;
+    }
+    suite::build_informer();
+    let runs = stream::iter(names.iter().enumerate())
+        .map(async |(index, name)| (index, run_in_namespace(name).await));
+    let mut rows: Vec<_> = runs.buffer_unordered(AT_ONCE).collect().await;
+    rows.sort_by_key(|(index, _)| *index);
+
+    println!("Each pair of figures is stock / writegate.\n\n{}", Outcome::HEADER);
+    let mut exit_code = ExitCode::SUCCESS;
+    for (_, row) in rows {
+        match row {
+            Ok(row) => print!("{row}"),
+            Err(error) => {
+                eprintln!("{error:#}");
+                exit_code = ExitCode::FAILURE;
+            }
+        }
+    }
+    exit_code
+}
+
+/// Runs one scenario in a process and namespaces of its own, and returns its row.
+async fn run_in_namespace(name: &str) -> Result<String> {
+    eprintln!("running {name}");
+    let mut command = tokio::process::Command::from(netns::this_program_in_namespace());
+    let output = command.arg(name).stdout(Stdio::piped()).spawn()?.wait_with_output().await?;
+    ensure!(output.status.success(), "{name} could not be run to its end");
+    Ok(String::from_utf8(output.stdout)?)
+}

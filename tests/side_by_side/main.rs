@@ -1,0 +1,4 @@
+//! The short form of the side-by-side suite: short Lease timings where the fault allows, and
+//! assertions on outcomes, never on times. `docs/side-by-side.md` describes the suite.
+
+mod suite;

@@ -1,0 +1,121 @@
+//! The table of scenarios, shared by the test and the benchmark. Each scenario puts one controller
+//! without the sidecar, and one with it, through the same fault.
+
+mod client_log;
+pub(crate) mod outcome;
+mod scenarios;
+mod side;
+mod trial;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
+
+use futures::future::LocalBoxFuture;
+use lab::{Cluster, controllers::go_build};
+
+use self::{
+    outcome::Outcome,
+    scenarios::{apiservers, networks, outages, random, streams},
+    trial::{Timings, Trial},
+};
+
+pub(crate) struct Scenario {
+    pub(crate) name: &'static str,
+    /// The timings of the short form. The long form always has the defaults.
+    short_timings: Timings,
+    script: for<'a> fn(&'a Trial<'a>) -> LocalBoxFuture<'a, ()>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+#[allow(dead_code, reason = "the test runs one form, and the benchmark the other")]
+pub(crate) enum Form {
+    Short,
+    Long,
+}
+
+/// Defines [`SCENARIOS`], and a test for each.
+macro_rules! scenarios {
+    ($($module:ident::$name:ident, $timings:ident;)*) => {
+        pub(crate) const SCENARIOS: &[Scenario] = &[$(Scenario {
+            name: stringify!($name),
+            short_timings: Timings::$timings,
+            script: |trial| Box::pin($module::$name(trial)),
+        }),*];
+
+        $(
+            #[tokio::test]
+            #[ignore = "needs root, nftables and Go"]
+            async fn $name() {
+                check(stringify!($name)).await;
+            }
+        )*
+    };
+}
+
+scenarios! {
+    outages::partition, SHORT;
+    outages::refused_connections, SHORT;
+    outages::kubelets_reconnect_slowly, SHORT;
+    outages::etcd_restored, SHORT;
+    outages::dead_leader_and_flapping_standby, SHORT;
+    apiservers::backend_loses_etcd, SHORT;
+    apiservers::backend_answers_503, SHORT;
+    apiservers::goaway_chance, DEFAULT;
+    apiservers::another_callers_401s, DEFAULT;
+    apiservers::low_stream_limit, DEFAULT;
+    networks::slow_name_lookup, DEFAULT;
+    networks::dns_away, DEFAULT;
+    networks::long_round_trip, DEFAULT;
+    networks::packet_loss_during_a_write, DEFAULT;
+    streams::large_list, DEFAULT;
+    streams::idle_tunnels, DEFAULT;
+    streams::watch_cut_in_mid_event, DEFAULT;
+    streams::watch_stalls_in_mid_event, DEFAULT;
+    random::random_faults, SHORT;
+}
+
+impl Scenario {
+    pub(crate) fn named(name: &str) -> &'static Self {
+        SCENARIOS.iter().find(|scenario| scenario.name == name).expect("no such scenario")
+    }
+
+    /// Runs the scenario on a cluster of its own. The process must be in the lab's namespaces.
+    pub(crate) async fn run(&self, form: Form) -> Outcome {
+        let timings = match form {
+            Form::Short => self.short_timings,
+            Form::Long => Timings::DEFAULT,
+        };
+        let cluster = Cluster::start().await;
+        let trial = Trial::new(&cluster, form, timings).await;
+        tokio::select! {
+            never = trial.restart_whatever_exits() => match never {},
+            () = (self.script)(&trial) => {}
+        }
+        trial.save_logs(
+            &Path::new(env!("CARGO_TARGET_TMPDIR")).join("side_by_side").join(self.name),
+        );
+        trial.outcome().await
+    }
+}
+
+/// The Go informer. Call this once before entering the namespaces, where Go cannot download.
+pub(crate) fn build_informer() -> &'static PathBuf {
+    static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+    PROGRAM.get_or_init(|| go_build("tests/side_by_side/informer"))
+}
+
+#[allow(dead_code, reason = "the benchmark has no tests")]
+async fn check(name: &str) {
+    if !lab::netns::is_inside() {
+        build_informer();
+    }
+    if !lab::netns::in_namespace(&format!("suite::{name}")) {
+        return;
+    }
+    let outcome = Scenario::named(name).run(Form::Short).await;
+    println!("{}\n{}", Outcome::HEADER, outcome.row(name));
+    let shortfalls = outcome.shortfalls();
+    assert!(shortfalls.is_empty(), "{name}: {}", shortfalls.join("; "));
+}

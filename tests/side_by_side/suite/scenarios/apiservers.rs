@@ -1,0 +1,151 @@
+//! One apiserver misbehaves, or is set up as in a large cluster. The lab itself always talks to the
+//! cluster's first apiserver, which is healthy.
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use futures::StreamExt;
+use http::{Request, Response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use lab::{
+    Kubelets,
+    http::Api,
+    mock::{self, Mock},
+};
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::suite::{
+    Form,
+    side::Side,
+    trial::{NODE_LIFECYCLE, Trial},
+};
+
+/// The apiserver in use loses etcd. It still answers pings, and its watches stay open and silent.
+pub(crate) async fn backend_loses_etcd(trial: &Trial<'_>) {
+    let grace_period = match trial.form {
+        Form::Short => Duration::from_secs(15),
+        Form::Long => Duration::from_secs(50),
+    };
+    let sick = trial.cluster.add_apiserver(&[]).await;
+    trial.route_to(sick.address());
+    let _kubelets = Kubelets::start(&trial.cluster.api(), 3).await;
+    let grace_flag = format!("--node-monitor-grace-period={grace_period:?}");
+    trial.start_and_warm_up(&[NODE_LIFECYCLE, &grace_flag]).await;
+
+    sick.etcd_link.partition();
+    // Two of the node lifecycle controller's passes after the grace period.
+    let observation = sleep(grace_period + Duration::from_secs(11));
+    tokio::join!(trial.time_reconcile(), fail_over(trial, trial.cluster.address()), observation);
+    trial.require_only_stock_restarted();
+}
+
+/// The apiserver in use ends its watches, and answers every request with 503 at once.
+pub(crate) async fn backend_answers_503(trial: &Trial<'_>) {
+    let cluster = trial.cluster;
+    let certificate = cluster.ca.issue("apiserver", None, &["kubernetes"]);
+    let broken = CancellationToken::new();
+    let relay = {
+        let apiserver = cluster.api().with_token(None);
+        let broken = broken.clone();
+        move |request| relay_until_broken(request, apiserver.clone(), broken.clone())
+    };
+    let sick = Mock::serve(Some((&certificate, "h2")), relay).await;
+    trial.route_to(sick.address);
+    trial.start_and_warm_up(&[]).await;
+
+    broken.cancel();
+    tokio::join!(trial.time_reconcile(), fail_over(trial, cluster.address()));
+    trial.require_only_stock_restarted();
+}
+
+/// The balancer's health check notices the fault: after 12 s at the default timings, but always
+/// before the stock controller has restarted, which would otherwise stay on the sick backend.
+async fn fail_over(trial: &Trial<'_>, healthy: SocketAddr) {
+    let detection_time = trial.timings.renew_deadline + trial.timings.retry_period;
+    let _ = timeout(detection_time, trial.stock_has_exited()).await;
+    trial.route_to(healthy);
+}
+
+async fn relay_until_broken(
+    request: Request<Incoming>,
+    apiserver: Api,
+    broken: CancellationToken,
+) -> Response<mock::Body> {
+    let unavailable = || mock::reply(503, "no healthy upstream");
+    if broken.is_cancelled() {
+        return unavailable();
+    }
+    let (mut head, body) = request.into_parts();
+    head.uri = head.uri.path_and_query().unwrap().clone().into();
+    let Ok(body) = body.collect().await else { return unavailable() };
+    let Ok(response) = apiserver.send(Request::from_parts(head, body.to_bytes())).await else {
+        return unavailable();
+    };
+    let (head, body) = response.into_parts();
+    let chunks = body.into_data_stream().filter_map(async |chunk| chunk.ok());
+    let body = mock::streamed(chunks.take_until(broken.cancelled_owned())).into_body();
+    Response::from_parts(head, body)
+}
+
+/// The apiserver asks one request in fifty to move to a new connection.
+pub(crate) async fn goaway_chance(trial: &Trial<'_>) {
+    let apiserver = trial.cluster.add_apiserver(&["--goaway-chance=0.02"]).await;
+    trial.route_to(apiserver.address());
+    trial.start_and_warm_up(&[]).await;
+    let before = trial.stock.balancer.connections();
+    trial.on_both_sides(time_many_writes).await;
+    assert!(trial.stock.balancer.connections() > before, "the apiserver sent no GOAWAY");
+}
+
+/// Another client in the pod has a bad token, and the apiserver closes a connection with each 401.
+/// The controller writes with a service account's token of its own, as under kubeadm.
+pub(crate) async fn another_callers_401s(trial: &Trial<'_>) {
+    trial.start_and_warm_up(&["--use-service-account-credentials"]).await;
+    trial
+        .on_both_sides(async |side| {
+            let stranger = side.client().with_token(Some("expired"));
+            let config_map = json!({"metadata": {"name": "unauthorized"}});
+            let path = side.fixture.config_maps();
+            let mut refusals = 0;
+            let keep_failing = async {
+                loop {
+                    let reply = stranger.try_call("POST", &path, &config_map).await;
+                    if reply.is_ok_and(|reply| reply.status == 401) {
+                        refusals += 1;
+                    }
+                    sleep(Duration::from_millis(20)).await;
+                }
+            };
+            tokio::select! {
+                () = time_many_writes(side) => {}
+                () = keep_failing => {}
+            }
+            assert!(refusals > 0, "the bad token drew no 401");
+        })
+        .await;
+}
+
+/// Gives `side` enough work, in bursts, for its writes to overlap.
+async fn time_many_writes(side: &Side<'_>) {
+    let since = Instant::now();
+    let assignments = futures::stream::iter(0..400).map(|_| side.assign());
+    let paths: Vec<_> = assignments.buffered(20).collect().await;
+    side.time_work(&paths, since).await;
+}
+
+/// A connection may carry fewer streams than the controller has watches.
+pub(crate) async fn low_stream_limit(trial: &Trial<'_>) {
+    let apiserver = trial.cluster.add_apiserver(&["--http2-max-streams-per-connection=2"]).await;
+    trial.route_to(apiserver.address());
+    // The garbage collector watches every kind of object, and starts all its watches at once.
+    trial.time_start(&["--controllers=garbage-collector-controller"]).await;
+    // The first piece of work came with a list. This one needs a working watch.
+    sleep(Duration::from_secs(2)).await;
+    trial.time_reconcile().await;
+    assert!(trial.stock.balancer.connections() > 2, "stock needed no further connections");
+}

@@ -1,0 +1,61 @@
+//! The apiserver is healthy, and the network or DNS is poor.
+
+use std::time::{Duration, Instant};
+
+use lab::until;
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::create_dead_leaders_lease;
+use crate::suite::trial::Trial;
+
+pub(crate) async fn slow_name_lookup(trial: &Trial<'_>) {
+    const LOOKUP_TIME: Duration = Duration::from_secs(5);
+    trial.dns.delay_answers(LOOKUP_TIME);
+    trial.time_start(&[]).await;
+    assert!(trial.stock.measured.borrow().time >= LOOKUP_TIME, "stock looked no name up");
+}
+
+/// DNS goes away while the controllers are standbys, and then they get to lead. Stock goes on with
+/// the connection that it polled the Lease on.
+pub(crate) async fn dns_away(trial: &Trial<'_>) {
+    trial
+        .on_both_sides(async |side| {
+            create_dead_leaders_lease(side, Duration::from_secs(3600)).await;
+            side.start(trial.timings, &[]).await;
+            until("the standby connects", async || side.balancer.connections() > 0).await;
+        })
+        .await;
+    // Time for both standbys to finish starting, and to read their Leases.
+    sleep(2 * trial.timings.retry_period).await;
+    trial.dns.stop_answering();
+    let release = json!({"holderIdentity": "", "leaseDurationSeconds": 1});
+    trial.on_both_sides(async |side| side.fixture.edit_lease(release.clone()).await).await;
+    let (lookup, ()) =
+        tokio::join!(tokio::net::lookup_host("kubernetes:443"), trial.time_reconcile());
+    assert!(lookup.is_err(), "DNS still answers");
+}
+
+pub(crate) async fn long_round_trip(trial: &Trial<'_>) {
+    const ROUND_TRIP: Duration = Duration::from_secs(2);
+    trial.sides().iter().for_each(|side| side.balancer.set_round_trip(ROUND_TRIP));
+    trial.time_start(&[]).await;
+    assert!(trial.stock.measured.borrow().time >= 3 * ROUND_TRIP, "stock's link was not slow");
+}
+
+/// Only what the controllers send is lost, so they see the work, and write into the loss.
+pub(crate) async fn packet_loss_during_a_write(trial: &Trial<'_>) {
+    const LOSS_TIME: Duration = Duration::from_millis(3200);
+    trial.start_and_warm_up(&[]).await;
+    trial
+        .on_both_sides(async |side| {
+            side.packets.drop_from_clients();
+            let began = Instant::now();
+            let work = side.assign().await;
+            sleep(LOSS_TIME.saturating_sub(began.elapsed())).await;
+            assert!(!side.fixture.is_done(&work).await, "the write got through the loss");
+            side.packets.clear();
+            side.time_work(&[work], began).await;
+        })
+        .await;
+}

@@ -1,0 +1,170 @@
+//! One of a trial's two controllers, with its own Lease, work and path to the apiservers.
+
+use std::{
+    cell::{OnceCell, RefCell},
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use lab::{
+    Balancer, Cluster, Fixture, PacketFilter, Process, REJECTIONS, Sidecar, controllers::Work,
+    http::Api,
+};
+
+use super::{client_log, outcome::Figures, trial::Timings};
+
+/// How long a controller may take to reconcile, from when the waiting begins.
+const RECONCILE_LIMIT: Duration = Duration::from_secs(75);
+
+pub(super) struct Side<'a> {
+    pub(super) fixture: Fixture<'a>,
+    pub(super) balancer: Balancer,
+    /// Acts on the packets between this side and its balancer.
+    pub(super) packets: PacketFilter,
+    /// Holds what the scenario measures itself; [`Self::figures`] adds the rest.
+    pub(super) measured: RefCell<Figures>,
+    /// ReplicaSets on one side and ReplicationControllers on the other. The same code reconciles
+    /// both, and neither side can do the other's work.
+    work: Work,
+    has_sidecar: bool,
+    controller: OnceCell<Process>,
+    sidecar: OnceCell<Sidecar>,
+}
+
+impl<'a> Side<'a> {
+    pub(super) async fn stock(cluster: &'a Cluster) -> Self {
+        Self::new(cluster, Work::ReplicationController).await
+    }
+
+    pub(super) async fn with_sidecar(cluster: &'a Cluster) -> Self {
+        Self { has_sidecar: true, ..Self::new(cluster, Work::ReplicaSet).await }
+    }
+
+    async fn new(cluster: &'a Cluster, work: Work) -> Self {
+        let mut fixture = Fixture::on(cluster).await;
+        // A token, unlike a client certificate, also passes through a mock in front of the apiserver.
+        fixture.user = cluster.admin();
+        let balancer = Balancer::to(cluster.address());
+        Self {
+            fixture,
+            packets: PacketFilter::on(balancer.address().port()),
+            balancer,
+            measured: RefCell::default(),
+            work,
+            has_sidecar: false,
+            controller: OnceCell::new(),
+            sidecar: OnceCell::new(),
+        }
+    }
+
+    /// Starts the sidecar if this side has one, and returns the kubeconfig for the controller.
+    pub(super) async fn start_sidecar(&self, timings: Timings) -> PathBuf {
+        let cluster = self.fixture.cluster;
+        let mut kubeconfig = cluster.kubeconfig_json(&self.fixture.user, self.balancer.address());
+        let by_name = format!("https://kubernetes:{}", self.balancer.address().port());
+        kubeconfig["clusters"][0]["cluster"]["server"] = by_name.into();
+        let kubeconfig = cluster.sandbox.write(lab::unique("kubeconfig"), kubeconfig.to_string());
+        if !self.has_sidecar {
+            return kubeconfig;
+        }
+        let mut command = cluster.sandbox.command(lab::writegate());
+        command.args(["proxy", "--controller-lease", &self.fixture.lease_name()]);
+        command.arg("--kubeconfig").arg(kubeconfig).args(timings.flags());
+        let sidecar = Sidecar::launch(&cluster.sandbox, command).await;
+        self.sidecar.get_or_init(|| sidecar).kubeconfig()
+    }
+
+    /// Starts kube-controller-manager, behind the sidecar if this side has one.
+    pub(super) async fn start(&self, timings: Timings, args: &[&str]) {
+        let kubeconfig = self.start_sidecar(timings).await;
+        let controller = format!("--controllers={:?}-controller", self.work).to_lowercase();
+        let timings = timings.flags();
+        let mut all_args = vec![controller.as_str(), "--kube-api-qps=200", "--kube-api-burst=200"];
+        all_args.extend(timings.iter().map(String::as_str));
+        all_args.extend(client_log::FLAGS);
+        all_args.extend(args);
+        self.controller.get_or_init(|| self.fixture.controller_manager(&kubeconfig, &all_args));
+    }
+
+    /// Another client in the controller's pod, which takes the controller's path.
+    pub(super) fn client(&self) -> Api {
+        let cluster = self.fixture.cluster;
+        match self.sidecar.get() {
+            Some(sidecar) => sidecar.api(),
+            None => {
+                Api::new(self.balancer.address(), &cluster.ca.pem.cert, Some(&cluster.admin_token))
+            }
+        }
+    }
+
+    /// Creates a piece of work, and returns its path.
+    pub(super) async fn assign(&self) -> String {
+        self.fixture.assign(self.work).await
+    }
+
+    /// Waits until the work at `paths` is done, and records the time from `since`.
+    pub(super) async fn time_work(&self, paths: &[String], since: Instant) {
+        let all_done = async {
+            for path in paths {
+                self.fixture.done(path).await;
+            }
+        };
+        self.time(all_done, since).await;
+    }
+
+    /// Waits for `done`, and records the time from `since`.
+    pub(super) async fn time(&self, done: impl Future<Output = ()>, since: Instant) {
+        let timed_out = tokio::time::timeout(RECONCILE_LIMIT, Box::pin(done)).await.is_err();
+        let mut measured = self.measured.borrow_mut();
+        measured.time += since.elapsed();
+        measured.gave_up |= timed_out;
+    }
+
+    /// Resets this side's connections and refuses new ones, until its packet filter is cleared.
+    pub(super) fn refuse(&self) {
+        self.packets.refuse_connections();
+        self.balancer.reset_connections();
+    }
+
+    pub(super) fn restarts(&self) -> usize {
+        self.measured.borrow().restarts
+    }
+
+    /// Restarts the controller or the sidecar if it has exited, as a kubelet would but at once.
+    pub(super) fn restart_if_exited(&self) {
+        let sidecar = self.sidecar.get().map(|sidecar| &sidecar.process);
+        for process in self.controller.get().into_iter().chain(sidecar) {
+            if !process.is_running() {
+                self.measured.borrow_mut().restarts += 1;
+                process.restart();
+            }
+        }
+    }
+
+    pub(super) async fn figures(&self) -> Figures {
+        let mut figures = *self.measured.borrow();
+        if let Some(controller) = self.controller.get() {
+            let log = controller.log();
+            assert!(figures.gave_up || client_log::is_understood(&log), "the log's format changed");
+            let counts = client_log::count(&log);
+            figures.relists += counts.relists;
+            figures.failed_writes += counts.failed_writes;
+            figures.nodes_marked += counts.nodes_marked;
+        }
+        if let Some(sidecar) = self.sidecar.get() {
+            figures.rejected_writes = sidecar.metric(REJECTIONS).await as usize;
+        }
+        figures
+    }
+
+    /// Copies this side's logs into the folder `to`.
+    pub(super) fn save_logs(&self, to: &Path) {
+        let name = if self.has_sidecar { "controller-with-sidecar.log" } else { "stock.log" };
+        if let Some(controller) = self.controller.get() {
+            std::fs::write(to.join(name), controller.log()).unwrap();
+        }
+        if let Some(sidecar) = self.sidecar.get() {
+            std::fs::write(to.join("sidecar.log"), sidecar.process.log()).unwrap();
+        }
+    }
+}
