@@ -1,6 +1,8 @@
 //! The crypto provider, and small private certificate authorities.
 
 mod any_certificate;
+mod ecdsa;
+pub(crate) mod x509;
 
 use std::{sync::Arc, time::Duration};
 
@@ -29,9 +31,26 @@ pub(crate) enum Error {
     Rustls(#[from] rustls::Error),
 }
 
-#[allow(deprecated, reason = "ring has no post-quantum exchange, but builds small and static")]
+/// ring, with the ECDSA that it lacks added.
 pub(crate) fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(CryptoProvider {
+        signature_verification_algorithms: *ecdsa::ALGORITHMS,
+        key_provider: &ecdsa::Keys,
+        ..ring_provider()
+    })
+}
+
+#[allow(deprecated, reason = "ring has no post-quantum exchange, but builds small and static")]
+fn ring_provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// The blocks of one kind in a PEM file. As in Go, other text and damaged blocks are skipped.
+pub(crate) fn pem_blocks<T: PemObject>(pem: &[u8]) -> Vec<T> {
+    // Each block is parsed alone, or one that lacks its last line would spoil the next.
+    let lines: Vec<_> = pem.split_inclusive(|&byte| byte == b'\n').collect();
+    let blocks = lines.chunk_by(|_, next| !next.starts_with(b"-----BEGIN "));
+    blocks.filter_map(|block| T::from_pem_slice(&block.concat()).ok()).collect()
 }
 
 /// Compares two secrets in constant time.
@@ -44,7 +63,7 @@ pub(crate) fn same_secret(a: &[u8], b: &[u8]) -> bool {
 pub(crate) fn server_config(certs: Arc<dyn ResolvesServerCert>) -> Result<ServerConfig, Error> {
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
-        .with_client_cert_verifier(AnyCertificate::new())
+        .with_client_cert_verifier(Arc::new(AnyCertificate))
         .with_cert_resolver(certs);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(config)

@@ -1,16 +1,20 @@
 //! The TLS settings for connections to the apiserver.
 
+mod rules;
+mod verifier;
+
 use std::sync::Arc;
 
 use rustls::{
-    ClientConfig, ConfigBuilder, InconsistentKeys, RootCertStore,
-    client::WantsClientCert,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    ClientConfig,
+    client::{Resumption, danger::ServerCertVerifier},
+    pki_types::{CertificateDer, PrivateKeyDer},
     sign::{CertifiedKey, SingleCertAndKey},
 };
 
+use self::verifier::Verifier;
 use super::{Error, Identity};
-use crate::support::tls;
+use crate::support::tls::{self, AnyCertificate, x509};
 
 /// What the kubeconfig says about TLS. The CA, the client certificate and its key are PEM.
 #[derive(PartialEq)]
@@ -25,30 +29,28 @@ pub(super) struct Tls {
     pub(super) inputs: TlsInputs,
     /// Presents the sidecar's client certificate, if it has one.
     sidecar: ClientConfig,
-    /// Presents no client certificate. It must not share a session cache with `sidecar`, or it
-    /// could resume a session that the sidecar's certificate authenticated.
+    /// Presents no client certificate.
     caller: ClientConfig,
 }
 
 impl Tls {
     pub(super) fn new(inputs: TlsInputs) -> Result<Self, Error> {
-        let roots = if inputs.insecure { None } else { Some(roots(inputs.ca.as_deref())?) };
-        let builder = builder(roots).map_err(|error| Error::invalid("cluster CA", error))?;
-        let sidecar = match (&inputs.cert, &inputs.key) {
-            (None, None) => builder.clone().with_no_client_auth(),
-            (Some(cert), Some(key)) => {
-                let resolver = SingleCertAndKey::from(client_certificate(cert, key)?);
-                builder.clone().with_client_cert_resolver(Arc::new(resolver))
-            }
-            _ => return Err(Error::invalid("client certificate", "it or its key is missing")),
-        };
-        Ok(Self { inputs, sidecar, caller: builder.with_no_client_auth() })
+        let caller = client_config(verifier(&inputs)?);
+        let caller = caller.map_err(|error| Error::invalid("cluster CA", error))?;
+        let mut sidecar = caller.clone();
+        // As in kubectl, a key without a certificate is ignored.
+        if let Some(cert) = &inputs.cert {
+            let no_key = || Error::invalid("client certificate", "its key is missing");
+            let pair = client_certificate(cert, inputs.key.as_deref().ok_or_else(no_key)?)?;
+            sidecar.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(pair));
+        }
+        Ok(Self { inputs, sidecar, caller })
     }
 
     /// Whether `certificate` is the client certificate that the sidecar presents.
     pub(super) fn presents(&self, certificate: &CertificateDer<'_>) -> bool {
         let Some(pem) = &self.inputs.cert else { return false };
-        CertificateDer::from_pem_slice(pem).is_ok_and(|own| own == *certificate)
+        tls::pem_blocks::<CertificateDer<'_>>(pem).first() == Some(certificate)
     }
 
     pub(super) fn config(&self, identity: Identity, protocols: &[&[u8]]) -> ClientConfig {
@@ -63,51 +65,59 @@ impl Tls {
 
 /// Settings that accept any server, as the kubelet's probes do.
 pub(crate) fn insecure_client() -> Result<ClientConfig, rustls::Error> {
-    Ok(builder(None)?.with_no_client_auth())
+    client_config(Arc::new(AnyCertificate))
 }
 
-fn builder(
-    roots: Option<RootCertStore>,
-) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, rustls::Error> {
-    let builder = ClientConfig::builder_with_provider(tls::provider())
-        .with_safe_default_protocol_versions()?;
-    Ok(match roots {
-        Some(roots) => builder.with_root_certificates(roots),
-        None => builder.dangerous().with_custom_certificate_verifier(tls::AnyCertificate::new()),
-    })
+fn client_config(verifier: Arc<dyn ServerCertVerifier>) -> Result<ClientConfig, rustls::Error> {
+    let mut config = ClientConfig::builder_with_provider(tls::provider())
+        .with_safe_default_protocol_versions()?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier)
+        .with_no_client_auth();
+    // client-go never resumes a session. A resumed one would skip the check of the server's
+    // certificate, and could give a caller's connection the sidecar's identity.
+    config.resumption = Resumption::disabled();
+    Ok(config)
 }
 
-fn roots(ca: Option<&[u8]>) -> Result<RootCertStore, Error> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match ca {
-        Some(pem) => certificates("cluster CA", pem)?,
-        None => rustls_native_certs::load_native_certs().certs,
-    });
-    if roots.is_empty() {
-        return Err(Error::invalid("cluster CA", "there is no valid certificate to trust"));
+fn verifier(inputs: &TlsInputs) -> Result<Arc<dyn ServerCertVerifier>, Error> {
+    let invalid = |problem| Error::invalid("cluster CA", problem);
+    let trusted = match (&inputs.ca, inputs.insecure) {
+        (Some(_), true) => return Err(invalid("insecure-skip-tls-verify would ignore it")),
+        (None, true) => return Ok(Arc::new(AnyCertificate)),
+        (Some(pem), false) => certificates("cluster CA", pem)?,
+        (None, false) => rustls_native_certs::load_native_certs().certs,
+    };
+    match Verifier::new(trusted) {
+        Some(verifier) => Ok(Arc::new(verifier)),
+        None => Err(invalid("there is no valid certificate to trust")),
     }
-    Ok(roots)
 }
 
-/// Parses a PEM bundle. The parser's errors are dropped, because they may quote a private key.
 fn certificates(what: &'static str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
-    match CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>() {
-        Ok(certificates) if !certificates.is_empty() => Ok(certificates),
-        _ => Err(Error::invalid(what, "it is not a PEM certificate")),
+    let certificates = tls::pem_blocks(pem);
+    if certificates.is_empty() {
+        return Err(Error::invalid(what, "it is not a PEM certificate"));
     }
+    Ok(certificates)
 }
 
 fn client_certificate(cert: &[u8], key: &[u8]) -> Result<CertifiedKey, Error> {
-    let key = PrivateKeyDer::from_pem_slice(key)
-        .map_err(|_| Error::invalid("client key", "it is not a PEM private key"))?;
-    let key = (tls::provider().key_provider.load_private_key(key))
-        .map_err(|_| Error::invalid("client key", "it must be RSA, P-256, P-384 or Ed25519"))?;
-    let pair = CertifiedKey::new(certificates("client certificate", cert)?, key);
-    // Other errors only mean that rustls cannot parse a certificate that Go takes, such as a v1.
-    match pair.keys_match() {
-        Err(rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => {
-            Err(Error::invalid("client key", "it does not belong to the client certificate"))
-        }
-        _ => Ok(pair),
+    let invalid_key = |problem| Error::invalid("client key", problem);
+    let labelled = tls::pem_blocks::<PrivateKeyDer<'_>>(key).into_iter().next();
+    let labelled =
+        labelled.ok_or_else(|| invalid_key("it is not an unencrypted PEM private key"))?;
+    // Like Go, take the key's format from its contents and not from its PEM label.
+    let key = PrivateKeyDer::try_from(labelled.secret_der().to_vec()).unwrap_or(labelled);
+    let key = tls::provider().key_provider.load_private_key(key).map_err(|_| {
+        invalid_key("it must be RSA of 2048 to 4096 bits, P-256, P-384, P-521 or Ed25519")
+    })?;
+
+    let chain = certificates("client certificate", cert)?;
+    let leaf = x509::parse(&chain[0])
+        .map_err(|_| Error::invalid("client certificate", "it is malformed"))?;
+    if key.public_key().as_deref() != Some(leaf.public_key().raw) {
+        return Err(invalid_key("it does not belong to the client certificate"));
     }
+    Ok(CertifiedKey::new(chain, key))
 }

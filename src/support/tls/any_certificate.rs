@@ -1,52 +1,18 @@
 //! A verifier for `insecure-skip-tls-verify`, health probes, and client certificates that the
 //! request handler checks.
 
-use std::sync::Arc;
-
 use rustls::{
-    DigitallySignedStruct, DistinguishedName, Error, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{self, WebPkiSupportedAlgorithms},
+    DistinguishedName, Error,
+    client::danger::{ServerCertVerified, ServerCertVerifier},
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::danger::{ClientCertVerified, ClientCertVerifier},
 };
 
+use super::x509::handshake_signature_methods;
+
 /// Accepts any certificate, provided that the peer proves that it has the key.
 #[derive(Debug)]
-pub(crate) struct AnyCertificate(WebPkiSupportedAlgorithms);
-
-impl AnyCertificate {
-    pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self(super::provider().signature_verification_algorithms))
-    }
-}
-
-/// The methods that `ServerCertVerifier` and `ClientCertVerifier` have in common.
-macro_rules! verify_signatures {
-    () => {
-        fn verify_tls12_signature(
-            &self,
-            message: &[u8],
-            cert: &CertificateDer<'_>,
-            signed: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, Error> {
-            crypto::verify_tls12_signature(message, cert, signed, &self.0)
-        }
-
-        fn verify_tls13_signature(
-            &self,
-            message: &[u8],
-            cert: &CertificateDer<'_>,
-            signed: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, Error> {
-            crypto::verify_tls13_signature(message, cert, signed, &self.0)
-        }
-
-        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            self.0.supported_schemes()
-        }
-    };
-}
+pub(crate) struct AnyCertificate;
 
 impl ServerCertVerifier for AnyCertificate {
     fn verify_server_cert(
@@ -60,7 +26,7 @@ impl ServerCertVerifier for AnyCertificate {
         Ok(ServerCertVerified::assertion())
     }
 
-    verify_signatures!();
+    handshake_signature_methods!();
 }
 
 impl ClientCertVerifier for AnyCertificate {
@@ -81,5 +47,5 @@ impl ClientCertVerifier for AnyCertificate {
         Ok(ClientCertVerified::assertion())
     }
 
-    verify_signatures!();
+    handshake_signature_methods!();
 }
