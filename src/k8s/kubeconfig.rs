@@ -1,12 +1,20 @@
 //! Finds the cluster as kubectl does, but with an error where kubectl would use a default.
 
+mod proxy;
+
 use std::{
-    env, io,
+    env, fs, io,
     net::Ipv6Addr,
     path::{Path, PathBuf},
 };
 
+use base64::prelude::*;
+use encoding_rs::UTF_8;
 use kube::config::{AuthInfo, Cluster, Kubeconfig, KubeconfigError};
+use rustls::pki_types::CertificateDer;
+
+pub(crate) use self::proxy::{Login, Proxy};
+use crate::{BoxError, support::tls};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
@@ -20,14 +28,25 @@ pub(crate) enum Error {
     #[error("cannot read the kubeconfig {path:?}; check --kubeconfig and KUBECONFIG")]
     Read { path: PathBuf, source: io::Error },
     /// Omits the parser's error, because that quotes the file and the file holds secrets.
-    #[error("{path:?} is not a valid kubeconfig{place}; fix it, or change --kubeconfig")]
-    Parse { path: PathBuf, place: String },
+    #[error("{path:?} is not a valid kubeconfig{detail}; fix it, or change --kubeconfig")]
+    Parse { path: PathBuf, detail: String },
     #[error("the kubeconfig has no current-context; set one with `kubectl config use-context`")]
     NoContext,
     #[error("the kubeconfig refers to the {kind} {name:?} but does not define it; add it")]
     Undefined { kind: &'static str, name: String },
     #[error("the kubeconfig is not usable; fix it, or change --kubeconfig")]
-    Unusable(#[source] Box<KubeconfigError>),
+    Unusable(#[source] BoxError),
+    /// Does not quote the URL, which may hold a password.
+    #[error(
+        "{0} is not usable; write it as SCHEME://[USER:PASSWORD@]HOST[:PORT], with the scheme http, https or socks5"
+    )]
+    Proxy(&'static str),
+}
+
+impl Error {
+    fn unusable(cause: impl Into<BoxError>) -> Self {
+        Self::Unusable(cause.into())
+    }
 }
 
 /// Where the cluster's address and the credentials for it come from.
@@ -76,25 +95,51 @@ impl Source {
                     token_file: Some(format!("{SERVICE_ACCOUNT}/token")),
                     ..AuthInfo::default()
                 },
-                namespace: std::fs::read_to_string(format!("{SERVICE_ACCOUNT}/namespace")).ok(),
+                namespace: fs::read_to_string(format!("{SERVICE_ACCOUNT}/namespace")).ok(),
             }),
         }
     }
 
-    /// Settings for a kube-rs client.
+    /// Settings for a kube-rs client. kube-rs could make them from a kubeconfig, but it would read
+    /// `NO_PROXY` by rules of its own, and fail on values that client-go accepts.
     pub(crate) fn client_config(&self) -> Result<kube::Config, Error> {
-        let profile = self.profile()?;
-        // Given the CA's path, kube-rs follows changes to the file.
-        let ca_file = match profile.cluster.certificate_authority_data {
-            Some(_) => None,
-            None => profile.cluster.certificate_authority.as_ref().map(PathBuf::from),
-        };
-        let single = profile.into_kubeconfig();
-        let mut config =
-            kube::Config::try_from(single).map_err(|e| Error::Unusable(Box::new(e)))?;
-        config.root_cert_file = ca_file;
+        let Profile { cluster, mut user, namespace } = self.profile()?;
+        if let Some(exec) = &mut user.exec
+            && exec.provide_cluster_info
+        {
+            exec.cluster = Some((&cluster).try_into().map_err(Error::unusable)?);
+        }
+        let server = cluster.server.ok_or_else(|| Error::unusable("its server is not set"))?;
+        let mut config = kube::Config::new(server.parse().map_err(Error::unusable)?);
+        config.auth_info = user;
+        if let Some(namespace) = namespace {
+            config.default_namespace = namespace;
+        }
+        config.accept_invalid_certs = cluster.insecure_skip_tls_verify == Some(true);
+        config.disable_compression = cluster.disable_compression == Some(true);
+        config.tls_server_name = cluster.tls_server_name;
+
+        if let Some(data) = cluster.certificate_authority_data {
+            let one_line: String = data.split_ascii_whitespace().collect();
+            let pem = BASE64_STANDARD.decode(one_line).map_err(Error::unusable)?;
+            config.root_cert = Some(der_certificates(&pem));
+        } else if let Some(path) = cluster.certificate_authority {
+            let unreadable =
+                |error| Error::unusable(format!("cannot read its CA {path:?}: {error}"));
+            config.root_cert = Some(der_certificates(&fs::read(&path).map_err(unreadable)?));
+            // Given the path as well, kube-rs follows changes to the file.
+            config.root_cert_file = Some(path.into());
+        }
+
+        if let Some(proxy) = Proxy::for_server(&config.cluster_url, cluster.proxy_url.as_deref())? {
+            config.proxy_url = Some(proxy.url_with_login().ok_or(Error::Proxy("the proxy's URL"))?);
+        }
         Ok(config)
     }
+}
+
+fn der_certificates(pem: &[u8]) -> Vec<Vec<u8>> {
+    tls::pem_blocks::<CertificateDer<'_>>(pem).iter().map(|der| der.to_vec()).collect()
 }
 
 impl Profile {
@@ -137,23 +182,52 @@ impl Profile {
 fn merge(paths: &[PathBuf]) -> Result<Kubeconfig, Error> {
     let mut merged = Kubeconfig::default();
     for path in paths {
-        merged = merged.merge(read(path)?).map_err(|error| Error::Unusable(Box::new(error)))?;
+        merged = merged.merge(read(path)?).map_err(Error::unusable)?;
     }
     Ok(merged)
 }
 
 fn read(path: &Path) -> Result<Kubeconfig, Error> {
-    let mut config = Kubeconfig::read_from(path).map_err(|error| match error {
-        KubeconfigError::ReadConfig(source, path) => Error::Read { path, source },
+    let bytes = fs::read(path).map_err(|source| Error::Read { path: path.to_owned(), source })?;
+    let (text, _encoding, malformed) = UTF_8.decode(&bytes);
+    if malformed {
+        return Err(Error::Parse { path: path.to_owned(), detail: " (not UTF-8 text)".to_owned() });
+    }
+    let mut config = Kubeconfig::from_yaml(&text).map_err(|error| match error {
         KubeconfigError::Parse(error) => {
-            let place = error.location().map(|at| format!(" (line {})", at.line()));
-            Error::Parse { path: path.to_owned(), place: place.unwrap_or_default() }
+            let line = error.location().map(|at| format!(" (line {})", at.line()));
+            Error::Parse { path: path.to_owned(), detail: line.unwrap_or_default() }
         }
-        other => Error::Unusable(Box::new(other)),
+        other => Error::unusable(other),
     })?;
     // kubectl writes `current-context: ""` into a file that has none.
     config.current_context.take_if(|name| name.is_empty());
+    resolve_paths(&mut config, path.parent().unwrap_or(Path::new("")));
     Ok(config)
+}
+
+/// Makes the paths in a kubeconfig relative to its `folder`. An empty path counts as absent.
+fn resolve_paths(config: &mut Kubeconfig, folder: &Path) {
+    let resolve = |field: &mut Option<String>| {
+        field.take_if(|path| path.is_empty());
+        if let Some(path) = field {
+            *path = folder.join(&path).display().to_string();
+        }
+    };
+    for cluster in config.clusters.iter_mut().filter_map(|entry| entry.cluster.as_mut()) {
+        resolve(&mut cluster.certificate_authority);
+    }
+    for user in config.auth_infos.iter_mut().filter_map(|entry| entry.auth_info.as_mut()) {
+        resolve(&mut user.client_certificate);
+        resolve(&mut user.client_key);
+        resolve(&mut user.token_file);
+        // A command without a slash is looked up in PATH.
+        if let Some(exec) = &mut user.exec
+            && exec.command.as_ref().is_some_and(|command| command.contains('/'))
+        {
+            resolve(&mut exec.command);
+        }
+    }
 }
 
 fn current_context(config: Kubeconfig) -> Result<Profile, Error> {
@@ -165,21 +239,14 @@ fn current_context(config: Kubeconfig) -> Result<Profile, Error> {
 
     let cluster = config.clusters.into_iter().find(|entry| entry.name == context.cluster);
     let cluster = cluster.and_then(|entry| entry.cluster);
-    let mut cluster = cluster.ok_or_else(|| undefined("cluster", &context.cluster))?;
+    let cluster = cluster.ok_or_else(|| undefined("cluster", &context.cluster))?;
 
-    let mut user = match context.user {
+    let user = match context.user {
         Some(name) if !name.is_empty() => {
             let entry = config.auth_infos.into_iter().find(|entry| entry.name == name);
             entry.ok_or_else(|| undefined("user", &name))?.auth_info.unwrap_or_default()
         }
         _ => AuthInfo::default(),
     };
-
-    // kubectl treats an empty path as absent. kube-rs has resolved it against the kubeconfig's
-    // folder, which leaves that folder with a trailing slash.
-    let AuthInfo { client_certificate, client_key, token_file, .. } = &mut user;
-    for path in [&mut cluster.certificate_authority, client_certificate, client_key, token_file] {
-        path.take_if(|path| path.is_empty() || path.ends_with('/'));
-    }
     Ok(Profile { cluster, user, namespace: context.namespace })
 }

@@ -6,25 +6,26 @@ use std::{
     sync::Arc,
 };
 
+use base64::prelude::*;
 use http::{
-    Uri,
+    HeaderValue, Uri,
     uri::{Authority, PathAndQuery, Scheme},
 };
 use hyper_util::{
-    client::{
-        legacy::connect::proxy::{SocksV5, Tunnel},
-        proxy::matcher::{Intercept, Matcher},
-    },
+    client::legacy::connect::proxy::{SocksV5, Tunnel},
     rt::TokioIo,
 };
 use kube::config::Cluster;
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{InvalidDnsNameError, ServerName};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tower::Service;
 
 use super::{Error, Identity, credentials::non_empty, trust::Tls};
-use crate::BoxError;
+use crate::{
+    BoxError,
+    k8s::kubeconfig::{Login, Proxy},
+};
 
 pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
@@ -34,28 +35,19 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub(crate) struct Endpoint {
     url: Uri,
     authority: Authority,
-    server_name: ServerName<'static>,
-    proxy: Option<Intercept>,
+    /// The kubeconfig's `tls-server-name`.
+    tls_server_name: Option<String>,
+    proxy: Option<Proxy>,
 }
 
 impl Endpoint {
     pub(super) fn new(cluster: &Cluster) -> Result<Self, Error> {
         let (url, authority) = server_url(cluster)?;
-        let name = non_empty(&cluster.tls_server_name).unwrap_or(host(&url)).to_owned();
-        let server_name = name.try_into().map_err(|e| Error::invalid("TLS server name", e))?;
-        let proxy = match non_empty(&cluster.proxy_url) {
-            Some(proxy) => {
-                let intercept = Matcher::builder().all(proxy).build().intercept(&url);
-                Some(intercept.ok_or_else(|| Error::invalid("proxy-url", "it is not a URL"))?)
-            }
-            None if is_loopback(&url) => None,
-            None => Matcher::from_env().intercept(&url),
-        };
-        let scheme = proxy.as_ref().and_then(|proxy| proxy.uri().scheme_str());
-        if !matches!(scheme, None | Some("http" | "https" | "socks5" | "socks5h")) {
-            return Err(Error::invalid("proxy-url", "its scheme must be http, https or socks5"));
-        }
-        Ok(Self { url, authority, server_name, proxy })
+        let proxy = Proxy::for_server(&url, cluster.proxy_url.as_deref())?;
+        let tls_server_name = non_empty(&cluster.tls_server_name).map(str::to_owned);
+        let endpoint = Self { url, authority, tls_server_name, proxy };
+        endpoint.server_name(&endpoint.url).map_err(|e| Error::invalid("TLS server name", e))?;
+        Ok(endpoint)
     }
 
     pub(crate) fn url(&self) -> &Uri {
@@ -87,7 +79,7 @@ impl Endpoint {
 
     /// The server to open a TCP connection to: the proxy if there is one, or else the apiserver.
     pub(super) fn first_hop(&self) -> &Uri {
-        self.proxy.as_ref().map_or(&self.url, Intercept::uri)
+        self.proxy.as_ref().map_or(&self.url, |proxy| &proxy.url)
     }
 
     /// Turns a connection to [`Self::first_hop`] into a TLS connection to the apiserver.
@@ -102,19 +94,27 @@ impl Endpoint {
             io = self.tunnel(io, proxy, tls).await?;
         }
         let connector = TlsConnector::from(Arc::new(tls.config(identity, protocols)));
-        Ok(connector.connect(self.server_name.clone(), io).await?)
+        Ok(connector.connect(self.server_name(&self.url)?, io).await?)
+    }
+
+    /// The name that the certificate of `peer` must have. client-go has one set of TLS settings, so
+    /// `tls-server-name` applies to an HTTPS proxy too.
+    fn server_name(&self, peer: &Uri) -> Result<ServerName<'static>, InvalidDnsNameError> {
+        self.tls_server_name.as_deref().unwrap_or(host(peer)).to_owned().try_into()
     }
 
     async fn tunnel(
         &self,
         mut io: Box<dyn Io>,
-        proxy: &Intercept,
+        proxy: &Proxy,
         tls: &Tls,
     ) -> Result<Box<dyn Io>, BoxError> {
-        let proxy_url = proxy.uri().clone();
+        let proxy_url = proxy.url.clone();
         if proxy_url.scheme() == Some(&Scheme::HTTPS) {
-            let connector = TlsConnector::from(Arc::new(tls.config(Identity::Caller, &[])));
-            io = Box::new(connector.connect(host(&proxy_url).to_owned().try_into()?, io).await?);
+            // Like client-go, offer the proxy the client certificate. The apiserver never sees it
+            // there, because it has a TLS connection of its own inside the tunnel.
+            let connector = TlsConnector::from(Arc::new(tls.config(Identity::Sidecar, &[])));
+            io = Box::new(connector.connect(self.server_name(&proxy_url)?, io).await?);
         }
         // hyper-util's proxy clients dial through a connector. This one yields our connection.
         let mut io = Some(TokioIo::new(io));
@@ -124,14 +124,15 @@ impl Endpoint {
         let target = self.url.clone();
         let io = if matches!(proxy_url.scheme_str(), Some("http" | "https")) {
             let mut tunnel = Tunnel::new(proxy_url, connected);
-            if let Some(auth) = proxy.basic_auth() {
-                tunnel = tunnel.with_auth(auth.clone());
+            if let Some(Login { user, password }) = proxy.login() {
+                let pair = BASE64_STANDARD.encode([user, password].join(&b':'));
+                tunnel = tunnel.with_auth(HeaderValue::try_from(format!("Basic {pair}"))?);
             }
             tunnel.call(target).await?
         } else {
             let mut socks = SocksV5::new(proxy_url, connected);
-            if let Some((user, password)) = proxy.raw_auth() {
-                socks = socks.with_auth(user.to_owned(), password.to_owned());
+            if let Some(Login { user, password }) = proxy.login() {
+                socks = socks.with_auth(String::from_utf8(user)?, String::from_utf8(password)?);
             }
             socks.call(target).await.map_err(|error| error.to_string())?
         };
@@ -166,9 +167,4 @@ pub(super) fn port(url: &Uri) -> u16 {
         Some("http") => 80,
         _ => 1080,
     })
-}
-
-fn is_loopback(url: &Uri) -> bool {
-    let ip = host(url).parse::<IpAddr>();
-    host(url) == "localhost" || ip.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
 }
