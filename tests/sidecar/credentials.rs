@@ -289,3 +289,29 @@ async fn kubeconfigs_load_as_people_have_them() {
     assert_eq!(whoami(&sidecar.api()).await, "admin");
     assert!(fs::read_to_string(sidecar.kubeconfig()).unwrap().contains("\"namespace\": \"ns\""));
 }
+
+#[tokio::test]
+async fn text_that_cannot_be_decoded_is_refused_by_name() {
+    let fixture = Fixture::shared().await;
+    let (cluster, sandbox) = (fixture.cluster, &fixture.cluster.sandbox);
+    let token_file = sandbox.write(unique("token"), b"caf\xe9");
+    let user = User { name: String::new(), auth: json!({"tokenFile": token_file}) };
+    let truncated_utf_16 = sandbox.write(unique("config"), b"\xff\xfe{\0}");
+    for (kubeconfig, culprit) in [
+        (&cluster.kubeconfig(&user, cluster.address()), &token_file),
+        (&truncated_utf_16, &truncated_utf_16),
+    ] {
+        let mut command = sandbox.command(lab::writegate());
+        command.args([
+            "proxy",
+            "--lease=a/b",
+            "--listen=127.0.0.1:0",
+            "--admin-listen=127.0.0.1:0",
+        ]);
+        command.arg("--state-dir").arg(unique("state")).arg("--kubeconfig").arg(kubeconfig);
+        let sidecar = sandbox.spawn("writegate", command);
+        assert_eq!(sidecar.exited().await.code(), Some(1));
+        let said = sidecar.log();
+        assert!(said.contains("not UTF-8") && said.contains(culprit.to_str().unwrap()), "{said}");
+    }
+}
