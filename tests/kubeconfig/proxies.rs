@@ -139,9 +139,7 @@ async fn the_proxy_is_asked_the_same() {
             .cluster("proxy-url", "socks5://{proxy}"),
         field("ftp://{proxy}", bad_scheme),
         field("{proxy}", bad_scheme).but_the_sidecar(Proxied(NAME)),
-        to(ADDRESS, "an unreadable HTTPS_PROXY", Accepted)
-            .env("HTTPS_PROXY", "http://%zz")
-            .but_the_sidecar(Refused { kubectl: "", sidecar: "HTTPS_PROXY is not usable" }),
+        to(ADDRESS, "an unreadable HTTPS_PROXY", Accepted).env("HTTPS_PROXY", "http://%zz"),
         https("HTTPS", Proxied(ADDRESS), server_for(&["kubernetes"]).signed_by(&ROOT)),
         https(
             "HTTPS, without tls-server-name",

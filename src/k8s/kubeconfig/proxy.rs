@@ -6,6 +6,7 @@ use http::Uri;
 use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 use secrecy::{ExposeSecret, SecretString};
+use tracing::warn;
 
 use super::Error;
 
@@ -33,7 +34,12 @@ impl Proxy {
         if is_exempt(server, &variable(["NO_PROXY", "no_proxy"]).unwrap_or_default()) {
             return Ok(None);
         }
-        Self::parse(&url).map(Some).ok_or(Error::Proxy("HTTPS_PROXY"))
+        let proxy = Self::parse(&url);
+        if proxy.is_none() {
+            // Go ignores such a value too, so the controller may have run with it for years.
+            warn!("ignoring HTTPS_PROXY, which is not an http, https or socks5 URL");
+        }
+        Ok(proxy)
     }
 
     fn parse(text: &str) -> Option<Self> {
