@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::{StreamExt, stream};
 use lab::{
     Balancer, Cluster, Fixture, PacketFilter, Process, REJECTIONS, Sidecar, controllers::Work,
     http::Api,
@@ -104,16 +105,16 @@ impl<'a> Side<'a> {
 
     /// Waits until the work at `paths` is done, and records the time from `since`.
     pub(super) async fn time_work(&self, paths: &[String], since: Instant) {
-        let all_done = async {
-            for path in paths {
-                self.fixture.done(path).await;
-            }
-        };
+        let all_done = stream::iter(paths).for_each_concurrent(20, |path| self.fixture.done(path));
         self.time(all_done, since).await;
     }
 
-    /// Waits for `done`, and records the time from `since`.
+    /// Waits for `done`, and records the time from `since`. A side that has already failed to
+    /// reconcile is not waited for again.
     pub(super) async fn time(&self, done: impl Future<Output = ()>, since: Instant) {
+        if self.measured.borrow().gave_up {
+            return;
+        }
         let timed_out = tokio::time::timeout(RECONCILE_LIMIT, Box::pin(done)).await.is_err();
         let mut measured = self.measured.borrow_mut();
         measured.time += since.elapsed();

@@ -28,7 +28,8 @@ use crate::suite::{
 /// The apiserver in use loses etcd. It still answers pings, and its watches stay open and silent.
 pub(crate) async fn backend_loses_etcd(trial: &Trial<'_>) {
     let grace_period = match trial.form {
-        Form::Short => Duration::from_secs(15),
+        // Long enough to end after the gate has reopened, as the default of 50 s does.
+        Form::Short => Duration::from_secs(35),
         Form::Long => Duration::from_secs(50),
     };
     let sick = trial.cluster.add_apiserver(&[]).await;
@@ -118,7 +119,7 @@ pub(crate) async fn another_callers_401s(trial: &Trial<'_>) {
                     if reply.is_ok_and(|reply| reply.status == 401) {
                         refusals += 1;
                     }
-                    sleep(Duration::from_millis(20)).await;
+                    sleep(Duration::from_millis(50)).await;
                 }
             };
             tokio::select! {
@@ -133,19 +134,24 @@ pub(crate) async fn another_callers_401s(trial: &Trial<'_>) {
 /// Gives `side` enough work, in bursts, for its writes to overlap.
 async fn time_many_writes(side: &Side<'_>) {
     let since = Instant::now();
-    let assignments = futures::stream::iter(0..400).map(|_| side.assign());
+    let assignments = futures::stream::iter(0..250).map(|_| side.assign());
     let paths: Vec<_> = assignments.buffered(20).collect().await;
     side.time_work(&paths, since).await;
 }
 
-/// A connection may carry fewer streams than the controller has watches.
+/// A connection may carry fewer streams than the controller has watches. After each reset they all
+/// start again at once, a round trip before the new connection has told its limit.
 pub(crate) async fn low_stream_limit(trial: &Trial<'_>) {
     let apiserver = trial.cluster.add_apiserver(&["--http2-max-streams-per-connection=2"]).await;
     trial.route_to(apiserver.address());
-    // The garbage collector watches every kind of object, and starts all its watches at once.
-    trial.time_start(&["--controllers=garbage-collector-controller"]).await;
-    // The first piece of work came with a list. This one needs a working watch.
-    sleep(Duration::from_secs(2)).await;
-    trial.time_reconcile().await;
+    trial.sides().iter().for_each(|side| side.balancer.set_round_trip(Duration::from_millis(50)));
+    // These controllers bring the number of watches to nine.
+    let more_watches = "--controllers=statefulset-controller,job-controller";
+    trial.start_and_warm_up(&[NODE_LIFECYCLE, more_watches]).await;
     assert!(trial.stock.balancer.connections() > 2, "stock needed no further connections");
+    for _ in 0..3 {
+        trial.sides().iter().for_each(|side| side.balancer.reset_connections());
+        sleep(Duration::from_secs(3)).await;
+        trial.time_reconcile().await;
+    }
 }

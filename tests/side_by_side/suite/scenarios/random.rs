@@ -13,7 +13,6 @@ use crate::suite::{
 const SEED_VARIABLE: &str = "SIDE_BY_SIDE_SEED";
 /// The short form must give the same answer each time, so only the long form draws a new seed.
 const SHORT_FORM_SEED: u64 = 1;
-const ROUNDS: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -40,7 +39,7 @@ const FAULTS: [Fault; 9] = [
     Fault::BackendLosesEtcd,
 ];
 
-/// Each round holds up to three faults at once, heals them, and times a reconcile. A round lasts
+/// Each round holds two or three faults at once, heals them, and times a reconcile. A round lasts
 /// either well under the renew deadline or well over it, so that chance does not decide a restart.
 pub(crate) async fn random_faults(trial: &Trial<'_>) {
     let seed = match (std::env::var(SEED_VARIABLE), trial.form) {
@@ -56,11 +55,11 @@ pub(crate) async fn random_faults(trial: &Trial<'_>) {
     trial.route_to(backend.address());
     let _kubelets = Kubelets::start(&trial.cluster.api(), 3).await;
     trial.start_and_warm_up(&[NODE_LIFECYCLE]).await;
-    for _ in 0..ROUNDS {
-        let count = random.usize(1..=3);
+    let brief = trial.timings.renew_deadline / 5;
+    let long = trial.timings.long_outage();
+    for length in [brief, long, brief, long] {
+        let count = random.usize(2..=3);
         let faults = random.choose_multiple(FAULTS, count);
-        let lengths = [trial.timings.renew_deadline / 5, trial.timings.long_outage()];
-        let length = random.choice(lengths).unwrap();
         eprintln!("{faults:?} for {length:?}");
         faults.iter().for_each(|fault| fault.begin(trial, &backend));
         sleep(length).await;
