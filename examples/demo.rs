@@ -55,7 +55,8 @@ async fn outage(cluster: &Cluster, managers: &[ComparedManager<'_>]) -> Result<(
     println!("\nFreezing etcd for {OUTAGE:?}.");
     let began = Instant::now();
     cluster.etcd.freeze();
-    try_join_all(managers.iter().map(|compared| see_the_gate_close(compared, began))).await?;
+    try_join_all(managers.iter().map(|compared| check_that_the_gate_closes(compared, began)))
+        .await?;
     tokio::time::sleep(OUTAGE.saturating_sub(began.elapsed())).await;
 
     println!("\nThawing etcd, and giving each of them new work.");
@@ -80,7 +81,7 @@ async fn outage(cluster: &Cluster, managers: &[ComparedManager<'_>]) -> Result<(
     Ok(())
 }
 
-async fn see_the_gate_close(compared: &ComparedManager<'_>, began: Instant) -> Result<()> {
+async fn check_that_the_gate_closes(compared: &ComparedManager<'_>, began: Instant) -> Result<()> {
     let Some(sidecar) = &compared.sidecar else { return Ok(()) };
     sidecar.reaches("recovering").await;
     let (after, before) = (began.elapsed(), sidecar.metric(REJECTIONS).await);

@@ -23,8 +23,8 @@ use serde_json::json;
 use tokio::time::sleep;
 
 const FAILOVERS: usize = 9;
-const BACKLOG: usize = 10;
-const CLOSED: Duration = Duration::from_secs(240);
+const BACKLOG_SIZE: usize = 10;
+const GATE_CLOSED_TIME: Duration = Duration::from_secs(240);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Outage {
@@ -99,7 +99,7 @@ async fn outages(pods: usize) -> (String, Vec<f64>) {
     let plan = [30, 180].into_iter().flat_map(|seconds| kinds.map(|outage| (outage, seconds)));
     // As long as the default recovery deadline.
     for (outage, seconds) in plan.chain((pods == 100).then_some((Outage::KilledApiserver, 300))) {
-        let outcomes = suffer(&cluster, &managers, outage, seconds).await;
+        let outcomes = run_outage(&cluster, &managers, outage, seconds).await;
         let ratio = outcomes[2].first_reconcile / outcomes[0].first_reconcile;
         let mut row = format!("| {pods} | {outage:?}, {seconds} s |");
         for Outcome { first_reconcile, restarts, relists } in &outcomes {
@@ -109,14 +109,14 @@ async fn outages(pods: usize) -> (String, Vec<f64>) {
         writeln!(rows, "{row} {ratio:.3} |").unwrap();
         ratios.push(ratio);
         if (pods, outage, seconds) == (10_000, Outage::Partition, 30) {
-            let lanes = [("stock", &outcomes[0]), ("writegate", &outcomes[2])];
-            std::fs::write(source("docs/outage.svg"), plot::timeline(30.0, &lanes)).unwrap();
+            let timelines = [("stock", &outcomes[0]), ("writegate", &outcomes[2])];
+            std::fs::write(source("docs/outage.svg"), plot::timeline(30.0, &timelines)).unwrap();
         }
     }
     (rows, ratios)
 }
 
-async fn suffer(
+async fn run_outage(
     cluster: &Cluster,
     managers: &[ComparedManager<'_>],
     outage: Outage,
@@ -126,7 +126,7 @@ async fn suffer(
     let supervisor = ComparedManager::supervise(managers, |c| {
         restarts.borrow_mut().push((c.setup, Instant::now()))
     });
-    let story = async {
+    let outage_and_recovery = async {
         join_all(managers.iter().map(|c| first_reconcile(c, Instant::now()))).await;
         // At any point of the renewal cycle, and with the last outage's relists out of the way.
         sleep(Duration::from_millis(fastrand::u64(8_000..10_000))).await;
@@ -159,7 +159,7 @@ async fn suffer(
     };
     tokio::select! {
         never = supervisor => match never {},
-        outcomes = story => outcomes,
+        outcomes = outage_and_recovery => outcomes,
     }
 }
 
@@ -182,16 +182,16 @@ async fn failover(whole_pod: bool) -> String {
         eprintln!("failovers, {}, whole pod {whole_pod}: {times:.1?}", setup.title());
         median(times)
     };
-    let (stock, ours) = tokio::join!(
+    let (stock, with_sidecar) = tokio::join!(
         series(Setup::Stock, Work::ReplicationController),
         series(Setup::ControllerLease, Work::ReplicaSet),
     );
     let (what, target) =
         if whole_pod { ("the pod vanishes", 1.0) } else { ("the process is killed", 0.5) };
     format!(
-        "Failover when {what}, median of {FAILOVERS}: stock {stock:.1} s, writegate {ours:.1} s, \
+        "Failover when {what}, median of {FAILOVERS}: stock {stock:.1} s, writegate {with_sidecar:.1} s, \
          ratio {:.2} (target {target:.1})",
-        ours / stock,
+        with_sidecar / stock,
     )
 }
 
@@ -209,15 +209,16 @@ async fn backlog(pause: bool) -> String {
 
     fixture.api.delete(&binding).await.ok();
     sidecar.reaches("recovering").await;
-    let waiting = join_all((0..BACKLOG).map(|_| fixture.assign(Work::Deployment))).await;
-    sleep(CLOSED).await;
+    let waiting = join_all((0..BACKLOG_SIZE).map(|_| fixture.assign(Work::Deployment))).await;
+    sleep(GATE_CLOSED_TIME).await;
     cluster.grant(&fixture.user.name, renewing).await;
     lab::http::get(sidecar.admin(), "/leader?wait=open").await.unwrap().ok();
     let reopened = Instant::now();
     let times = join_all(waiting.iter().map(|path| until_done(&fixture, path, reopened))).await;
     let last = times.into_iter().fold(0.0, f64::max);
-    let line =
-        format!("{BACKLOG} Deployments after {CLOSED:?} closed, {flag}: all done in {last:.1} s");
+    let line = format!(
+        "{BACKLOG_SIZE} Deployments after {GATE_CLOSED_TIME:?} closed, {flag}: all done in {last:.1} s"
+    );
     eprintln!("{line}");
     line
 }

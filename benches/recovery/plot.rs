@@ -5,28 +5,29 @@ use std::fmt::Write;
 use crate::Outcome;
 
 /// Seconds shown before the outage.
-const LEAD_IN: f64 = 5.0;
+const MARGIN_SECONDS: f64 = 5.0;
 const WORKING: &str = "#2f9e6e";
 const OUTAGE: &str = "#c9ced6";
 const IDLE: &str = "#d9483b";
 
 /// An SVG with a lane for each compared, through an outage of `length` seconds.
-pub(crate) fn timeline(length: f64, lanes: &[(&str, &Outcome)]) -> String {
-    let slowest = lanes.iter().map(|(_, outcome)| outcome.first_reconcile).fold(0.0, f64::max);
-    let end = length + slowest + 2.0 * LEAD_IN;
-    let x = |seconds: f64| 90.0 + (seconds + LEAD_IN) * 610.0 / (end + LEAD_IN);
+pub(crate) fn timeline(length: f64, timelines: &[(&str, &Outcome)]) -> String {
+    let slowest = timelines.iter().map(|(_, outcome)| outcome.first_reconcile).fold(0.0, f64::max);
+    let end = length + slowest + 2.0 * MARGIN_SECONDS;
+    let x = |seconds: f64| 90.0 + (seconds + MARGIN_SECONDS) * 610.0 / (end + MARGIN_SECONDS);
     let text = |x: f64, y: usize, anchor, text: &str| {
         format!("<text x='{x:.1}' y='{y}' text-anchor='{anchor}'>{text}</text>\n")
     };
-    let height = 60 * lanes.len() + 60;
+    let height = 60 * timelines.len() + 60;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='720' height='{height}' \
          font-family='sans-serif' font-size='13' fill='#222'>\n\
          <rect width='720' height='{height}' fill='white'/>\n"
     );
-    for (i, (name, outcome)) in lanes.iter().enumerate() {
-        let (y, back) = (30 + 60 * i, length + outcome.first_reconcile);
-        let spans = [(-LEAD_IN, end, WORKING), (0.0, length, OUTAGE), (length, back, IDLE)];
+    for (i, (name, outcome)) in timelines.iter().enumerate() {
+        let (y, reconciled) = (30 + 60 * i, length + outcome.first_reconcile);
+        let spans =
+            [(-MARGIN_SECONDS, end, WORKING), (0.0, length, OUTAGE), (length, reconciled, IDLE)];
         for (from, to, fill) in spans {
             let (x, width) = (x(from), x(to) - x(from));
             writeln!(

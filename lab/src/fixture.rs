@@ -1,4 +1,4 @@
-//! The usual stage: a namespace with a Lease in it, and replicas that each have their own link.
+//! The usual setup: a namespace with a Lease in it, and replicas that each have their own link.
 
 use std::{ops::Deref, path::Path};
 

@@ -37,7 +37,7 @@ struct State {
     fault: Fault,
     accepted: u64,
     /// Connections numbered from the first up to the second are dead, and nobody is told.
-    severed: (u64, u64),
+    blackholed: (u64, u64),
 }
 
 /// Runs on a thread of its own, so that a busy test does not slow the network down.
@@ -87,7 +87,7 @@ impl Link {
 
     /// Likewise, but spares the `first` few.
     pub fn blackhole_existing_from(&self, first: u64) {
-        self.state.send_modify(|state| state.severed = (first, state.accepted));
+        self.state.send_modify(|state| state.blackholed = (first, state.accepted));
     }
 
     /// How many connections have been made so far.
@@ -116,17 +116,18 @@ async fn relay(
     let mut server = TcpStream::connect(target).await?;
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let alive = move |&State { severed: (first, end), fault, .. }: &State| {
+    let requests_pass = move |&State { blackholed: (first, end), fault, .. }: &State| {
         !(first..end).contains(&number) && fault != Fault::Partition
     };
-    let replies_pass = move |state: &State| alive(state) && state.fault != Fault::LoseReplies;
-    let stranded = AtomicBool::new(false);
-    let requests = pump(from_client, to_server, state.clone(), alive, &stranded);
-    let replies = pump(from_server, to_client, state.clone(), replies_pass, &stranded);
+    let replies_pass =
+        move |state: &State| requests_pass(state) && state.fault != Fault::LoseReplies;
+    let was_held = AtomicBool::new(false);
+    let requests = forward(from_client, to_server, state.clone(), requests_pass, &was_held);
+    let replies = forward(from_server, to_client, state.clone(), replies_pass, &was_held);
     let relayed = async {
         // Requests first: a reply to a client that has gone draws a reset, which would drop them.
         let ended = tokio::try_join!(biased; requests, replies);
-        lag(&stranded).await;
+        delay_close_if(&was_held).await;
         ended.map(drop)
     };
     tokio::select! {
@@ -136,25 +137,25 @@ async fn relay(
     }
 }
 
-/// Data that was stranded may arrive well ahead of the news that its sender has gone. Told of both
+/// Data that was was_held may arrive well ahead of the news that its sender has gone. Told of both
 /// at once, the apiserver would mostly abandon the write, and so hide that it ever got it.
-async fn lag(stranded: &AtomicBool) {
-    if stranded.load(Relaxed) {
+async fn delay_close_if(was_held: &AtomicBool) {
+    if was_held.load(Relaxed) {
         tokio::time::sleep(Duration::from_millis(300)).await;
     }
 }
 
-async fn pump(
+async fn forward(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     mut state: watch::Receiver<State>,
     passes: impl Fn(&State) -> bool,
-    stranded: &AtomicBool,
+    was_held: &AtomicBool,
 ) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     loop {
         let read = from.read(&mut buffer).await;
-        stranded.fetch_or(!passes(&state.borrow()), Relaxed);
+        was_held.fetch_or(!passes(&state.borrow()), Relaxed);
         let fault = state.wait_for(&passes).await.map_err(io::Error::other)?.fault;
         if let Fault::Delay(delay) = fault {
             tokio::time::sleep(delay).await;
@@ -164,7 +165,7 @@ async fn pump(
         }
         match read? {
             0 => {
-                lag(stranded).await;
+                delay_close_if(was_held).await;
                 return to.shutdown().await;
             }
             length => to.write_all(&buffer[..length]).await?,

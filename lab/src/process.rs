@@ -16,13 +16,13 @@ use super::until_some;
 
 /// A scratch folder and a process group.
 ///
-/// A janitor process waits on a pipe from us. When the pipe closes, be it by `Drop`, Ctrl-C or
+/// A cleanup process waits on a pipe from us. When the pipe closes, be it by `Drop`, Ctrl-C or
 /// SIGKILL, it kills the group and removes the folder.
 pub struct Sandbox {
     dir: PathBuf,
-    /// Leads the group, so that the group's id stays ours until the janitor uses it.
-    anchor: Child,
-    janitor: Child,
+    /// Leads the group, so that the group's id stays ours until the cleanup process uses it.
+    group_leader: Child,
+    cleanup: Child,
 }
 
 impl Sandbox {
@@ -31,15 +31,16 @@ impl Sandbox {
         let detached = |command: &mut Command| {
             command.process_group(0).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
         };
-        let anchor = detached(Command::new("sleep").arg("86400").stdin(Stdio::null()));
-        let sweep = r#"read -r _; kill -s KILL -- "-$0"; rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#;
-        let janitor = detached(
+        let group_leader = detached(Command::new("sleep").arg("86400").stdin(Stdio::null()));
+        let script =
+            r#"read -r _; kill -s KILL -- "-$0"; rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#;
+        let cleanup = detached(
             Command::new("sh")
-                .args(["-c", sweep, &anchor.id().to_string()])
+                .args(["-c", script, &group_leader.id().to_string()])
                 .arg(&dir)
                 .stdin(Stdio::piped()),
         );
-        Arc::new(Self { dir, anchor, janitor })
+        Arc::new(Self { dir, group_leader, cleanup })
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -48,10 +49,10 @@ impl Sandbox {
 
     /// Writes a file atomically, and returns its path.
     pub fn write(&self, name: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
-        let (path, draft) = (self.path(name), self.path(super::unique(".draft")));
+        let (path, temporary) = (self.path(name), self.path(super::unique(".temporary")));
         fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(&draft, contents).unwrap();
-        fs::rename(draft, &path).unwrap();
+        fs::write(&temporary, contents).unwrap();
+        fs::rename(temporary, &path).unwrap();
         path
     }
 
@@ -64,7 +65,7 @@ impl Sandbox {
             .env("HOME", &self.dir)
             .current_dir(&self.dir)
             .stdin(Stdio::null())
-            .process_group(self.anchor.id() as i32);
+            .process_group(self.group_leader.id() as i32);
         command
     }
 
@@ -81,9 +82,9 @@ impl Sandbox {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        // `wait` closes the janitor's pipe first.
-        let _ = self.janitor.wait();
-        let _ = self.anchor.wait();
+        // `wait` closes the cleanup process's pipe first.
+        let _ = self.cleanup.wait();
+        let _ = self.group_leader.wait();
     }
 }
 
