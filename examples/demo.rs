@@ -70,11 +70,13 @@ async fn outage(cluster: &Cluster, managers: &[ComparedManager<'_>]) -> Result<(
 
     println!("  {:<20}{:>8}{:>10}{:>9}{:>17}", "", "pid", "restarts", "relists", "first reconcile");
     for ((compared, before), time) in managers.iter().zip(lists_before).zip(times) {
-        let (title, pid) = (compared.setup.title(), compared.manager.pid());
-        let (restarts, relists) = (compared.restarts.get(), compared.lists() - before);
+        let title = compared.setup.title();
+        let pid = compared.manager.pid();
+        let restarts = compared.restarts.get();
+        let relists = compared.lists() - before;
         println!("  {title:<20}{pid:>8}{restarts:>10}{relists:>9}{:>15.1} s", time.as_secs_f64());
         match compared.sidecar {
-            Some(_) => ensure!((restarts, relists) == (0, 0), "{title} did not ride it out"),
+            Some(_) => ensure!(restarts == 0 && relists == 0, "{title} did not ride it out"),
             None => ensure!(restarts > 0, "the outage was too mild to show anything"),
         }
     }
@@ -84,13 +86,15 @@ async fn outage(cluster: &Cluster, managers: &[ComparedManager<'_>]) -> Result<(
 async fn check_that_the_gate_closes(compared: &ComparedManager<'_>, began: Instant) -> Result<()> {
     let Some(sidecar) = &compared.sidecar else { return Ok(()) };
     sidecar.reaches("recovering").await;
-    let (after, before) = (began.elapsed(), sidecar.metric(REJECTIONS).await);
+    let closed_after = began.elapsed();
+    let before = sidecar.metric(REJECTIONS).await;
     let reply = compared.fixture.create(&sidecar.api(), "probe").await;
     let now = sidecar.metric(REJECTIONS).await;
     ensure!(reply.is_rejection() && now > before, "a write was not rejected: {reply:?}");
-    let (title, status) = (compared.setup.title(), reply.status);
+    let title = compared.setup.title();
+    let status = reply.status;
     println!(
-        "  {title:<20}gate closed after {after:.1?}; a write gets {status}; rejections {before} -> {now}"
+        "  {title:<20}gate closed after {closed_after:.1?}; a write gets {status}; rejections {before} -> {now}"
     );
     Ok(())
 }

@@ -33,7 +33,7 @@ enum Outage {
     KilledApiserver,
 }
 
-/// What one outage did to one compared. Times are in seconds.
+/// What one outage did to one controller manager. Times are in seconds.
 struct Outcome {
     /// From the outage's end.
     first_reconcile: f64,
@@ -66,7 +66,7 @@ async fn first_reconcile(compared: &ComparedManager<'_>, since: Instant) -> f64 
     until_done(&compared.fixture, &compared.fixture.assign(compared.work).await, since).await
 }
 
-/// More patient than a test, since long timings take minutes.
+/// Waits for the work at `path` for longer than a test would, since long timings take minutes.
 async fn until_done(fixture: &Fixture<'_>, path: &str, since: Instant) -> f64 {
     while !fixture.is_done(path).await {
         assert!(since.elapsed() < Duration::from_secs(600), "{path} was never reconciled");
@@ -78,7 +78,8 @@ async fn until_done(fixture: &Fixture<'_>, path: &str, since: Instant) -> f64 {
 /// Returns the table's rows, and the ratios in them.
 async fn outages(pods: usize) -> (String, Vec<f64>) {
     let cluster = Cluster::start().await;
-    let (api, namespace) = (cluster.api(), cluster.namespace().await);
+    let api = cluster.api();
+    let namespace = cluster.namespace().await;
     let path = format!("/api/v1/namespaces/{namespace}/pods");
     let pod = json!({"metadata": {"generateName": "cached-pod-"}, "spec": {"containers": [{"name": "c", "image": "i"}]}});
     eprintln!("creating {pods} pods, which all three controllers cache");
@@ -94,13 +95,21 @@ async fn outages(pods: usize) -> (String, Vec<f64>) {
     ] {
         managers.push(ComparedManager::start(Fixture::on(&cluster).await, setup, work, &[]).await);
     }
-    let (mut rows, mut ratios) = (String::new(), Vec::new());
+    let mut rows = String::new();
+    let mut ratios = Vec::new();
     let kinds = [Outage::Partition, Outage::FrozenEtcd, Outage::KilledApiserver];
-    let plan = [30, 180].into_iter().flat_map(|seconds| kinds.map(|outage| (outage, seconds)));
-    // As long as the default recovery deadline.
-    for (outage, seconds) in plan.chain((pods == 100).then_some((Outage::KilledApiserver, 300))) {
+    let mut plan = Vec::new();
+    for seconds in [30, 180] {
+        plan.extend(kinds.map(|outage| (outage, seconds)));
+    }
+    if pods == 100 {
+        // One outage as long as the default recovery deadline.
+        plan.push((Outage::KilledApiserver, 300));
+    }
+    for (outage, seconds) in plan {
         let outcomes = run_outage(&cluster, &managers, outage, seconds).await;
-        let ratio = outcomes[2].first_reconcile / outcomes[0].first_reconcile;
+        let [stock, _long_timings, with_sidecar] = &outcomes[..] else { unreachable!() };
+        let ratio = with_sidecar.first_reconcile / stock.first_reconcile;
         let mut row = format!("| {pods} | {outage:?}, {seconds} s |");
         for Outcome { first_reconcile, restarts, relists } in &outcomes {
             write!(row, " {first_reconcile:.2} ({}, {relists}) |", restarts.len()).unwrap();
@@ -108,8 +117,8 @@ async fn outages(pods: usize) -> (String, Vec<f64>) {
         eprintln!("{row} {ratio:.3} |");
         writeln!(rows, "{row} {ratio:.3} |").unwrap();
         ratios.push(ratio);
-        if (pods, outage, seconds) == (10_000, Outage::Partition, 30) {
-            let timelines = [("stock", &outcomes[0]), ("writegate", &outcomes[2])];
+        if pods == 10_000 && outage == Outage::Partition && seconds == 30 {
+            let timelines = [("stock", stock), ("writegate", with_sidecar)];
             std::fs::write(source("docs/outage.svg"), plot::timeline(30.0, &timelines)).unwrap();
         }
     }
@@ -128,10 +137,10 @@ async fn run_outage(
     });
     let outage_and_recovery = async {
         join_all(managers.iter().map(|c| first_reconcile(c, Instant::now()))).await;
-        // At any point of the renewal cycle, and with the last outage's relists out of the way.
+        // Let the last outage's relists finish, and begin at a random point of the renewal cycle.
         sleep(Duration::from_millis(fastrand::u64(8_000..10_000))).await;
-        let (lists, began): (Vec<_>, _) =
-            (managers.iter().map(ComparedManager::lists).collect(), Instant::now());
+        let lists: Vec<_> = managers.iter().map(ComparedManager::lists).collect();
+        let began = Instant::now();
         match outage {
             Outage::Partition => managers.iter().for_each(|c| c.link.partition()),
             Outage::FrozenEtcd => cluster.etcd.freeze(),
@@ -147,15 +156,16 @@ async fn run_outage(
         cluster.ready().await;
         let ended = Instant::now();
         let times = join_all(managers.iter().map(|c| first_reconcile(c, ended))).await;
-        let outcome =
-            |((compared, lists), first_reconcile): ((&ComparedManager<'_>, usize), f64)| {
-                let restarts = restarts.borrow();
-                let own =
-                    restarts.iter().filter(|(setup, at)| *setup == compared.setup && *at > began);
-                let restarts = own.map(|(_, at)| (*at - began).as_secs_f64()).collect();
-                Outcome { first_reconcile, restarts, relists: compared.lists() - lists }
-            };
-        managers.iter().zip(lists).zip(times).map(outcome).collect()
+        let mut outcomes = Vec::new();
+        for ((compared, lists_before), first_reconcile) in managers.iter().zip(lists).zip(times) {
+            let restarts = (restarts.borrow().iter())
+                .filter(|(setup, at)| *setup == compared.setup && *at > began)
+                .map(|(_, at)| (*at - began).as_secs_f64())
+                .collect();
+            let relists = compared.lists() - lists_before;
+            outcomes.push(Outcome { first_reconcile, restarts, relists });
+        }
+        outcomes
     };
     tokio::select! {
         never = supervisor => match never {},
@@ -174,7 +184,9 @@ async fn failover(whole_pod: bool) -> String {
         for _ in 0..FAILOVERS {
             let standby = ComparedManager::start(fixture.clone(), setup, work, &[]).await;
             sleep(Duration::from_millis(fastrand::u64(6_000..10_000))).await;
-            leader.sidecar.iter().filter(|_| whole_pod).for_each(|sidecar| sidecar.process.kill());
+            if whole_pod && let Some(sidecar) = &leader.sidecar {
+                sidecar.process.kill();
+            }
             leader.manager.kill();
             times.push(first_reconcile(&standby, Instant::now()).await);
             leader = standby;

@@ -10,7 +10,7 @@ const WORKING: &str = "#2f9e6e";
 const OUTAGE: &str = "#c9ced6";
 const IDLE: &str = "#d9483b";
 
-/// An SVG with a lane for each compared, through an outage of `length` seconds.
+/// An SVG with a timeline for each named outcome, through an outage of `length` seconds.
 pub(crate) fn timeline(length: f64, timelines: &[(&str, &Outcome)]) -> String {
     let slowest = timelines.iter().map(|(_, outcome)| outcome.first_reconcile).fold(0.0, f64::max);
     let end = length + slowest + 2.0 * MARGIN_SECONDS;
@@ -25,14 +25,16 @@ pub(crate) fn timeline(length: f64, timelines: &[(&str, &Outcome)]) -> String {
          <rect width='720' height='{height}' fill='white'/>\n"
     );
     for (i, (name, outcome)) in timelines.iter().enumerate() {
-        let (y, reconciled) = (30 + 60 * i, length + outcome.first_reconcile);
+        let y = 30 + 60 * i;
+        let reconciled = length + outcome.first_reconcile;
         let spans =
             [(-MARGIN_SECONDS, end, WORKING), (0.0, length, OUTAGE), (length, reconciled, IDLE)];
         for (from, to, fill) in spans {
-            let (x, width) = (x(from), x(to) - x(from));
+            let left = x(from);
+            let width = x(to) - left;
             writeln!(
                 svg,
-                "<rect x='{x:.1}' y='{y}' width='{width:.1}' height='26' fill='{fill}'/>"
+                "<rect x='{left:.1}' y='{y}' width='{width:.1}' height='26' fill='{fill}'/>"
             )
             .unwrap();
         }

@@ -81,7 +81,10 @@ pub fn from_release(mirror: Option<&str>, cache: &Path, name: &str) -> Result<Pa
     let expected = sums.lines().find_map(|line| {
         let mut words = line.split_whitespace();
         let digest = words.next()?;
-        words.next().is_none_or(|of| file.ends_with(of)).then_some(digest)
+        match words.next() {
+            Some(name) if !file.ends_with(name) => None,
+            _ => Some(digest),
+        }
     });
     let actual = sha256(&fs::read(&program)?);
     ensure!(expected == Some(&actual), "{file} does not match its published checksum");

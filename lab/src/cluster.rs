@@ -30,7 +30,9 @@ pub struct Cluster {
     pub ca: Ca,
     /// The token of `admin`, who is in `system:masters`.
     pub admin_token: String,
-    ports: [Port; 3],
+    apiserver_port: Port,
+    etcd_port: Port,
+    _etcd_peer_port: Port,
 }
 
 /// An apiserver beside the cluster's first, which can lose etcd on its own.
@@ -75,8 +77,11 @@ impl Cluster {
     pub async fn start_with(options: ClusterOptions) -> Self {
         let etcd_program = options.etcd.unwrap_or_else(|| binaries::find("etcd"));
         let sandbox = Sandbox::new();
-        let ports = [(); 3].map(|()| Port::reserve());
-        let [client_url, peer_url] = [1, 2].map(|i| format!("http://{}", ports[i].address()));
+        let apiserver_port = Port::reserve();
+        let etcd_port = Port::reserve();
+        let etcd_peer_port = Port::reserve();
+        let client_url = format!("http://{}", etcd_port.address());
+        let peer_url = format!("http://{}", etcd_peer_port.address());
 
         let mut etcd = sandbox.command(etcd_program);
         etcd.args(["--data-dir=etcd", "--unsafe-no-fsync"])
@@ -85,7 +90,8 @@ impl Cluster {
             .arg(format!("--initial-cluster=default={peer_url}"));
         let etcd = sandbox.spawn("etcd", etcd);
 
-        let (ca, admin_token) = (Ca::generate(), unique("admin-token"));
+        let ca = Ca::generate();
+        let admin_token = unique("admin-token");
         let serving = ca.issue("apiserver", None, &["127.0.0.1", "::1", "kubernetes"]);
         let policy = json!({
             "apiVersion": "audit.k8s.io/v1", "kind": "Policy",
@@ -100,13 +106,22 @@ impl Cluster {
         sandbox.write("sa.key", signer.key);
         sandbox.write("tokens.csv", format!("{admin_token},admin,admin,system:masters\n"));
         sandbox.write("audit-policy.json", policy.to_string());
-        let mut apiserver = apiserver_command(&sandbox, &ports[0], ports[1].address());
+        let mut apiserver = apiserver_command(&sandbox, &apiserver_port, etcd_port.address());
         apiserver
             .args(["--audit-policy-file=audit-policy.json", "--audit-log-path=audit.log"])
             .args(options.apiserver_args);
         let apiserver = sandbox.spawn("kube-apiserver", apiserver);
 
-        let cluster = Self { apiserver, etcd, sandbox, ca, admin_token, ports };
+        let cluster = Self {
+            apiserver,
+            etcd,
+            sandbox,
+            ca,
+            admin_token,
+            apiserver_port,
+            etcd_port,
+            _etcd_peer_port: etcd_peer_port,
+        };
         cluster.ready().await;
         cluster
     }
@@ -124,7 +139,7 @@ impl Cluster {
     /// log.
     pub async fn add_apiserver(&self, args: &[&str]) -> ExtraApiserver {
         let port = Port::reserve();
-        let etcd_link = Link::to(self.ports[1].address());
+        let etcd_link = Link::to(self.etcd_port.address());
         let mut command = apiserver_command(&self.sandbox, &port, etcd_link.address());
         command.args(args);
         let process = self.sandbox.spawn("kube-apiserver", command);
@@ -156,7 +171,7 @@ impl Cluster {
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.ports[0].address()
+        self.apiserver_port.address()
     }
 
     /// A direct connection as `admin`.
@@ -180,7 +195,7 @@ impl Cluster {
         User { name: "admin".to_owned(), auth: json!({"token": self.admin_token}) }
     }
 
-    /// An audited user with a client certificate, and no rights but those that its name has.
+    /// An audited user with a client certificate, and only the rights that RBAC gives to `name`.
     pub fn user(&self, name: &str) -> User {
         let pem = self.ca.issue(name, Some(AUDITED), &[]);
         let auth = json!({
@@ -208,18 +223,21 @@ impl Cluster {
 
     /// Creates a service account in `namespace`, and returns it with a token.
     pub async fn service_account(&self, namespace: &str, name: &str) -> User {
-        let (api, path) = (self.api(), format!("/api/v1/namespaces/{namespace}/serviceaccounts"));
+        let api = self.api();
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts");
         api.post(&path, &json!({"metadata": {"name": name}})).await.ok();
         let issued = api.post(&format!("{path}/{name}/token"), &json!({"spec": {}})).await.ok();
         let auth = json!({"token": issued["status"]["token"]});
         User { name: format!("system:serviceaccount:{namespace}:{name}"), auth }
     }
 
-    /// Gives `user` RBAC `rules` in the whole cluster, and waits until they count. Returns the
+    /// Gives `user` RBAC `rules` in the whole cluster, and waits until they apply. Returns the
     /// binding's path.
     pub async fn grant(&self, user: &str, mut rules: Value) -> String {
         const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
-        let (api, name) = (self.api(), unique("grant"));
+        let api = self.api();
+        let name = unique("grant");
+        // The role also allows a path that no other role does, so that a review shows when it applies.
         let marker = format!("/{name}");
         rules.as_array_mut().unwrap().push(json!({"nonResourceURLs": [marker], "verbs": ["get"]}));
         let role = json!({"metadata": {"name": name}, "rules": rules});
@@ -231,7 +249,7 @@ impl Cluster {
         });
         api.post(&format!("{RBAC}/clusterrolebindings"), &binding).await.ok();
         let review = json!({"spec": {"user": user, "nonResourceAttributes": {"path": marker, "verb": "get"}}});
-        until("the grant counts", async || {
+        until("the grant applies", async || {
             let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
             api.post(path, &review).await.ok()["status"]["allowed"] == true
         })

@@ -19,7 +19,7 @@ pub enum Setup {
 pub struct ComparedManager<'a> {
     pub setup: Setup,
     pub fixture: Fixture<'a>,
-    /// It runs only the controller for this, so that others can share its cluster.
+    /// The manager runs only the controller for this kind, so that several can share a cluster.
     pub work: Work,
     pub link: Link,
     pub manager: Process,
@@ -45,15 +45,17 @@ impl<'a> ComparedManager<'a> {
         work: Work,
         sidecar_args: &[&str],
     ) -> Self {
-        let (cluster, link) = (fixture.cluster, fixture.cluster.link());
+        let cluster = fixture.cluster;
+        let link = cluster.link();
         let mut kubeconfig = cluster.kubeconfig(&fixture.user, link.address());
         let mut sidecar = None;
         if let Setup::ControllerLease | Setup::SidecarLease = setup {
             let mut command = cluster.sandbox.command(super::writegate());
             command.args(["proxy", setup.title(), &fixture.lease_name()]).args(sidecar_args);
             command.arg("--kubeconfig").arg(&kubeconfig);
-            kubeconfig =
-                sidecar.insert(Sidecar::launch(&cluster.sandbox, command).await).kubeconfig();
+            let started = Sidecar::launch(&cluster.sandbox, command).await;
+            kubeconfig = started.kubeconfig();
+            sidecar = Some(started);
         }
         let controllers = format!("--controllers={work:?}-controller").to_lowercase();
         let election: &[&str] = match setup {

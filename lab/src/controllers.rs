@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{Fixture, Process, binaries, unique, until};
 
-/// A controller's own election: short, and so is the outage that would end it.
+/// Short timings for a controller's own election, so that a short outage would make it exit.
 pub const TIMINGS: [&str; 3] = [
     "--leader-elect-lease-duration=8s",
     "--leader-elect-renew-deadline=6s",
@@ -32,7 +32,7 @@ pub fn go_build(module: &str) -> PathBuf {
     program
 }
 
-/// Something to create, and the sign that a controller has dealt with it.
+/// A kind of object that a test creates for a controller to reconcile.
 #[derive(Clone, Copy, Debug)]
 pub enum Work {
     Deployment,
@@ -75,7 +75,8 @@ impl Fixture<'_> {
 
     /// Creates a piece of work, and returns its path.
     pub async fn assign(&self, work: Work) -> String {
-        let (name, namespace) = (unique("work"), &self.namespace);
+        let name = unique("work");
+        let namespace = &self.namespace;
         let labels = json!({"work": name, "example.writegate.io/echo": "true"});
         let pod = json!({"containers": [{"name": "c", "image": "i"}], "tolerations": [{"operator": "Exists"}]});
         let template = json!({"metadata": {"labels": labels}, "spec": pod});

@@ -43,7 +43,8 @@ impl Fixture<'static> {
 
 impl<'a> Fixture<'a> {
     pub async fn on(cluster: &'a Cluster) -> Self {
-        let (namespace, user) = (cluster.namespace().await, cluster.superuser().await);
+        let namespace = cluster.namespace().await;
+        let user = cluster.superuser().await;
         Self { cluster, api: cluster.api(), namespace, user, name: "example-operator" }
     }
 
@@ -58,10 +59,9 @@ impl<'a> Fixture<'a> {
             {"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["get", "create"]},
         ]);
         cluster.grant(&fixture.user.name, rules).await;
-        (
-            fixture,
-            json!([{"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["update"]}]),
-        )
+        let renewal_rules =
+            json!([{"apiGroups": ["coordination.k8s.io"], "resources": all, "verbs": ["update"]}]);
+        (fixture, renewal_rules)
     }
 
     /// `NAMESPACE/NAME`.
@@ -114,7 +114,8 @@ impl<'a> Fixture<'a> {
     }
 
     async fn launch(&self, flag: &str, args: &[&str]) -> Replica {
-        let (link, lease) = (self.cluster.link(), self.lease_name());
+        let link = self.cluster.link();
+        let lease = self.lease_name();
         let kubeconfig = self.cluster.kubeconfig(&self.user, link.address());
         let args = [&[flag, &lease], args].concat();
         Replica { sidecar: Sidecar::start(&self.cluster.sandbox, &kubeconfig, &args).await, link }
@@ -130,7 +131,7 @@ impl<'a> Fixture<'a> {
         lease["spec"]["holderIdentity"].as_str().unwrap_or_default().to_owned()
     }
 
-    /// What stays the same throughout one term, and changes with the next.
+    /// The fields of the Lease that identify a term: they change only when a new one begins.
     pub async fn term(&self) -> Value {
         let lease = self.lease().await;
         let spec = &lease["spec"];

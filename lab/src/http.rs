@@ -164,7 +164,8 @@ impl Api {
             .header(header::SEC_WEBSOCKET_KEY, "AAAAAAAAAAAAAAAAAAAAAA==")
             .header("x-stream-protocol-version", "v5.channel.k8s.io")
             .header("x-stream-protocol-version", "v4.channel.k8s.io");
-        let (client, request) = (self.http1(), request.body(Bytes::new()).unwrap());
+        let client = self.http1();
+        let request = request.body(Bytes::new()).unwrap();
         super::within("the upgrade is answered", client.send(request)).await.unwrap()
     }
 
@@ -233,7 +234,7 @@ impl Lines {
             if let Some(end) = self.pending.iter().position(|&byte| byte == b'\n') {
                 return Ok(Some(String::from_utf8(self.pending.drain(..=end).collect())?));
             }
-            match super::within("the stream moves", self.body.frame()).await {
+            match super::within("more of the stream arrives", self.body.frame()).await {
                 Some(frame) => self.pending.extend(frame?.into_data().unwrap_or_default()),
                 None => return Ok(None),
             }

@@ -3,6 +3,7 @@
 use std::{
     io,
     net::SocketAddr,
+    ops::Range,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::Duration,
@@ -28,16 +29,17 @@ pub enum Fault {
     LoseReplies,
     /// Connections are reset, as when nothing listens.
     Refuse,
-    /// Every piece of data is this late.
+    /// Each chunk of data waits this long before the next is read, which also limits throughput.
+    /// For latency alone, use a [`Balancer`](super::Balancer).
     Delay(Duration),
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct State {
     fault: Fault,
     accepted: u64,
-    /// Connections numbered from the first up to the second are dead, and nobody is told.
-    blackholed: (u64, u64),
+    /// The numbers of the connections that pass nothing, while neither end is told.
+    blackholed: Range<u64>,
 }
 
 /// Runs on a thread of its own, so that a busy test does not slow the network down.
@@ -85,9 +87,9 @@ impl Link {
         self.blackhole_existing_from(0);
     }
 
-    /// Likewise, but spares the `first` few.
+    /// Silences the connections that exist, except for the `first` few that were made.
     pub fn blackhole_existing_from(&self, first: u64) {
-        self.state.send_modify(|state| state.blackholed = (first, state.accepted));
+        self.state.send_modify(|state| state.blackholed = first..state.accepted);
     }
 
     /// How many connections have been made so far.
@@ -115,17 +117,18 @@ async fn relay(
     client.set_nodelay(true)?;
     let mut server = TcpStream::connect(target).await?;
     server.set_nodelay(true)?;
-    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let requests_pass = move |&State { blackholed: (first, end), fault, .. }: &State| {
-        !(first..end).contains(&number) && fault != Fault::Partition
-    };
+    let (from_client, to_client) = client.split();
+    let (from_server, to_server) = server.split();
+    let requests_pass =
+        move |state: &State| !state.blackholed.contains(&number) && state.fault != Fault::Partition;
     let replies_pass =
         move |state: &State| requests_pass(state) && state.fault != Fault::LoseReplies;
     let was_held = AtomicBool::new(false);
     let requests = forward(from_client, to_server, state.clone(), requests_pass, &was_held);
     let replies = forward(from_server, to_client, state.clone(), replies_pass, &was_held);
     let relayed = async {
-        // Requests first: a reply to a client that has gone draws a reset, which would drop them.
+        // Forward requests before replies. A reply to a client that has closed its socket draws a
+        // reset, which would discard the requests that are still unread.
         let ended = tokio::try_join!(biased; requests, replies);
         delay_close_if(&was_held).await;
         ended.map(drop)
@@ -137,8 +140,9 @@ async fn relay(
     }
 }
 
-/// Data that was was_held may arrive well ahead of the news that its sender has gone. Told of both
-/// at once, the apiserver would mostly abandon the write, and so hide that it ever got it.
+/// Lets data that a fault held up arrive well before the close that follows it, as it can on a real
+/// network. An apiserver that got both at once would usually abandon the write, which would hide
+/// from a test that the write was delivered.
 async fn delay_close_if(was_held: &AtomicBool) {
     if was_held.load(Relaxed) {
         tokio::time::sleep(Duration::from_millis(300)).await;
@@ -155,7 +159,9 @@ async fn forward(
     let mut buffer = vec![0; 64 << 10];
     loop {
         let read = from.read(&mut buffer).await;
-        was_held.fetch_or(!passes(&state.borrow()), Relaxed);
+        if !passes(&state.borrow()) {
+            was_held.store(true, Relaxed);
+        }
         let fault = state.wait_for(&passes).await.map_err(io::Error::other)?.fault;
         if let Fault::Delay(delay) = fault {
             tokio::time::sleep(delay).await;

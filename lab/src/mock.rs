@@ -53,10 +53,12 @@ impl Mock {
             tokio_rustls::TlsAcceptor::from(Arc::new(config))
         });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, handler) = (listener.local_addr().unwrap(), Arc::new(handler));
+        let address = listener.local_addr().unwrap();
+        let handler = Arc::new(handler);
         let task = tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
-                let (tls, handler) = (tls.clone(), handler.clone());
+                let tls = tls.clone();
+                let handler = handler.clone();
                 tokio::spawn(async move {
                     socket.set_nodelay(true)?;
                     let io = match tls {

@@ -49,7 +49,8 @@ impl Sandbox {
 
     /// Writes a file atomically, and returns its path.
     pub fn write(&self, name: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
-        let (path, temporary) = (self.path(name), self.path(super::unique(".temporary")));
+        let path = self.path(name);
+        let temporary = self.path(super::unique(".temporary"));
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(&temporary, contents).unwrap();
         fs::rename(temporary, &path).unwrap();
@@ -75,8 +76,13 @@ impl Sandbox {
         let file = File::options().create(true).append(true).open(&log).unwrap();
         command.stdout(file.try_clone().unwrap()).stderr(file);
         let child = command.spawn().unwrap_or_else(|error| panic!("cannot start {name}: {error}"));
-        let inner = Mutex::new((command, child));
-        Process { name: name.to_owned(), log, inner, _sandbox: self.clone() }
+        Process {
+            name: name.to_owned(),
+            log,
+            command: Mutex::new(command),
+            child: Mutex::new(child),
+            _sandbox: self.clone(),
+        }
     }
 }
 
@@ -92,13 +98,14 @@ impl Drop for Sandbox {
 pub struct Process {
     name: String,
     log: PathBuf,
-    inner: Mutex<(Command, Child)>,
+    command: Mutex<Command>,
+    child: Mutex<Child>,
     _sandbox: Arc<Sandbox>,
 }
 
 impl Process {
     pub fn pid(&self) -> u32 {
-        self.inner.lock().unwrap().1.id()
+        self.child.lock().unwrap().id()
     }
 
     /// Everything that it has printed, in this run and earlier ones.
@@ -107,7 +114,7 @@ impl Process {
     }
 
     pub fn exit_status(&self) -> Option<ExitStatus> {
-        self.inner.lock().unwrap().1.try_wait().unwrap()
+        self.child.lock().unwrap().try_wait().unwrap()
     }
 
     pub fn is_running(&self) -> bool {
@@ -149,7 +156,7 @@ impl Process {
     }
 
     pub fn kill(&self) {
-        let child = &mut self.inner.lock().unwrap().1;
+        let mut child = self.child.lock().unwrap();
         child.kill().unwrap();
         child.wait().unwrap();
     }
@@ -157,8 +164,8 @@ impl Process {
     /// Kills it if it still runs, and starts the same command again.
     pub fn restart(&self) {
         self.kill();
-        let (command, child) = &mut *self.inner.lock().unwrap();
-        *child = command.spawn().unwrap();
+        let child = self.command.lock().unwrap().spawn().unwrap();
+        *self.child.lock().unwrap() = child;
     }
 
     fn signal(&self, signal: Signal) {
@@ -169,7 +176,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.inner.clear_poison();
+        self.child.clear_poison();
         self.kill();
         if std::thread::panicking() {
             let log = self.log();
@@ -184,8 +191,8 @@ impl Drop for Process {
 
 /// A loopback TCP port that stays free for a program to bind, even across its restarts.
 ///
-/// It lies below the range of outgoing connections, and a UDP socket of the same number warns
-/// other tests off it.
+/// It lies below the kernel's range for outgoing connections. The reservation is a UDP socket with
+/// the same number: other tests cannot bind that, and so choose another port.
 pub struct Port(UdpSocket);
 
 impl Port {
@@ -195,7 +202,8 @@ impl Port {
             let marker = UdpSocket::bind(address).ok()?;
             let probe = tokio::net::TcpSocket::new_v4().unwrap();
             probe.set_reuseaddr(true).unwrap();
-            probe.bind(address.into()).is_ok().then_some(Self(marker))
+            probe.bind(address.into()).ok()?;
+            Some(Self(marker))
         };
         (0..1000).find_map(attempt).expect("no free port")
     }

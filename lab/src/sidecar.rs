@@ -12,12 +12,12 @@ use serde_json::Value;
 
 use super::{Port, Process, Sandbox, http, unique, until};
 
-/// Short, yet with room for a busy machine.
+/// The lab's Lease timings are short, but leave room for a busy machine.
 pub const LEASE_DURATION: Duration = Duration::from_secs(5);
 pub const RENEW_DEADLINE: Duration = Duration::from_secs(3);
 pub const RETRY_PERIOD: Duration = Duration::from_millis(500);
 
-/// So long that a takeover within a test's patience can only follow a release.
+/// With this flag the Lease cannot expire during a test, so a takeover proves a release.
 pub const HOUR_LONG_LEASE: &str = "--leader-elect-lease-duration=1h";
 
 pub const REJECTIONS: &str = "leader_election_write_gate_rejections_total";
@@ -39,7 +39,8 @@ pub fn writegate() -> PathBuf {
 pub struct Sidecar {
     pub process: Process,
     pub state_dir: PathBuf,
-    ports: [Port; 2],
+    api_port: Port,
+    admin_port: Port,
 }
 
 impl Sidecar {
@@ -60,12 +61,14 @@ impl Sidecar {
 
     /// Gives `command` its ports and a state folder, starts it, and waits until it serves.
     pub async fn launch(sandbox: &Arc<Sandbox>, mut command: Command) -> Self {
-        let ports = [Port::reserve(), Port::reserve()];
+        let api_port = Port::reserve();
+        let admin_port = Port::reserve();
         let state_dir = sandbox.path(unique("state"));
-        command.arg(format!("--listen={}", ports[0].address()));
-        command.arg(format!("--admin-listen={}", ports[1].address()));
+        command.arg(format!("--listen={}", api_port.address()));
+        command.arg(format!("--admin-listen={}", admin_port.address()));
         command.arg("--state-dir").arg(&state_dir);
-        let sidecar = Self { process: sandbox.spawn("writegate", command), state_dir, ports };
+        let sidecar =
+            Self { process: sandbox.spawn("writegate", command), state_dir, api_port, admin_port };
         sidecar.ready().await;
         sidecar
     }
@@ -79,11 +82,11 @@ impl Sidecar {
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.ports[0].address()
+        self.api_port.address()
     }
 
     pub fn admin(&self) -> SocketAddr {
-        self.ports[1].address()
+        self.admin_port.address()
     }
 
     /// The kubeconfig that it generated.
