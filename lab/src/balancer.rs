@@ -1,23 +1,23 @@
 //! An L4 load balancer, which can also be far away.
 
-use std::{io, net::SocketAddr, thread, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{
-        TcpListener, TcpStream,
+        TcpStream,
         tcp::{ReadHalf, WriteHalf},
     },
-    sync::{mpsc, oneshot, watch},
+    sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until},
 };
 
-/// A connection stays with the backend that it was first sent to. The balancer runs on a thread of
-/// its own, so that a busy test does not slow the network down.
+use super::listener::Listener;
+
+/// A connection stays with the backend that it was first sent to.
 pub struct Balancer {
-    address: SocketAddr,
+    listener: Listener,
     state: watch::Sender<State>,
-    _stop: oneshot::Sender<()>,
 }
 
 #[derive(Clone, Copy)]
@@ -59,9 +59,6 @@ struct Chunk {
 
 impl Balancer {
     pub fn to(backend: SocketAddr) -> Self {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let address = listener.local_addr().unwrap();
         let state = watch::Sender::new(State {
             backend,
             round_trip: Duration::ZERO,
@@ -69,19 +66,17 @@ impl Balancer {
             reset_below: 0,
             planned: None,
         });
-        let (stop, stopped) = oneshot::channel();
-        let accept = accept(listener, state.clone());
-        thread::spawn(move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            let runtime = runtime.unwrap();
-            runtime.spawn(accept);
-            let _ = runtime.block_on(stopped);
+        let shared = state.clone();
+        let listener = Listener::start(move |client| {
+            let number = shared.borrow().accepted;
+            shared.send_modify(|state| state.accepted += 1);
+            tokio::spawn(relay(client, number, shared.clone()));
         });
-        Self { address, state, _stop: stop }
+        Self { listener, state }
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.address
+        self.listener.address
     }
 
     /// Sends new connections to `backend`.
@@ -113,15 +108,6 @@ impl Balancer {
     /// How many connections have been made so far.
     pub fn connections(&self) -> u64 {
         self.state.borrow().accepted
-    }
-}
-
-async fn accept(listener: std::net::TcpListener, state: watch::Sender<State>) {
-    let listener = TcpListener::from_std(listener).unwrap();
-    while let Ok((client, _)) = listener.accept().await {
-        let number = state.borrow().accepted;
-        state.send_modify(|state| state.accepted += 1);
-        tokio::spawn(relay(client, number, state.clone()));
     }
 }
 

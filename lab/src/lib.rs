@@ -11,6 +11,7 @@ mod fixture;
 pub mod http;
 mod kubelets;
 mod link;
+mod listener;
 pub mod mock;
 pub mod netns;
 mod packet_filter;

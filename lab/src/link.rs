@@ -5,18 +5,19 @@ use std::{
     net::SocketAddr,
     ops::Range,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    thread,
     time::Duration,
 };
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{
-        TcpListener, TcpStream,
+        TcpStream,
         tcp::{ReadHalf, WriteHalf},
     },
     sync::watch,
 };
+
+use super::listener::Listener;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Fault {
@@ -42,32 +43,25 @@ struct State {
     blackholed: Range<u64>,
 }
 
-/// Runs on a thread of its own, so that a busy test does not slow the network down.
 pub struct Link {
-    address: SocketAddr,
+    listener: Listener,
     state: watch::Sender<State>,
-    _stop: tokio::sync::oneshot::Sender<()>,
 }
 
 impl Link {
     pub fn to(target: SocketAddr) -> Self {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let address = listener.local_addr().unwrap();
         let state = watch::Sender::new(State::default());
-        let (stop, stopped) = tokio::sync::oneshot::channel();
-        let accept = accept(listener, target, state.clone());
-        thread::spawn(move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            let runtime = runtime.unwrap();
-            runtime.spawn(accept);
-            let _ = runtime.block_on(stopped);
+        let shared = state.clone();
+        let listener = Listener::start(move |client| {
+            let number = shared.borrow().accepted;
+            shared.send_modify(|state| state.accepted += 1);
+            tokio::spawn(relay(client, target, number, shared.subscribe()));
         });
-        Self { address, state, _stop: stop }
+        Self { listener, state }
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.address
+        self.listener.address
     }
 
     pub fn set(&self, fault: Fault) {
@@ -95,15 +89,6 @@ impl Link {
     /// How many connections have been made so far.
     pub fn connections(&self) -> u64 {
         self.state.borrow().accepted
-    }
-}
-
-async fn accept(listener: std::net::TcpListener, target: SocketAddr, state: watch::Sender<State>) {
-    let listener = TcpListener::from_std(listener).unwrap();
-    while let Ok((client, _)) = listener.accept().await {
-        let number = state.borrow().accepted;
-        state.send_modify(|state| state.accepted += 1);
-        tokio::spawn(relay(client, target, number, state.subscribe()));
     }
 }
 
