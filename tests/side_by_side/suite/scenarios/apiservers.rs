@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::StreamExt;
+use futures::{StreamExt, future::join_all};
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -154,4 +154,13 @@ pub(crate) async fn low_stream_limit(trial: &Trial<'_>) {
         sleep(Duration::from_secs(3)).await;
         trial.time_reconcile().await;
     }
+
+    // A hung watch shows above only if it is the one for the work, so also check a whole crowd,
+    // as a large controller opens at its start. This client is not Go's, so it has no stock side.
+    trial.sidecar.balancer.set_round_trip(Duration::ZERO);
+    let client = trial.sidecar.client();
+    let path = format!("{}?watch=true", trial.sidecar.fixture.config_maps());
+    let crowd = join_all((0..60).map(|_| client.stream(&path)));
+    let all_began = timeout(Duration::from_secs(30), crowd).await.is_ok();
+    trial.require(all_began, "watches hang");
 }
