@@ -150,6 +150,8 @@ pub(crate) async fn low_stream_limit(trial: &Trial<'_>) {
     trial.start_and_warm_up(&[NODE_LIFECYCLE, more_watches]).await;
     assert!(trial.stock.balancer.connections() > 2, "stock needed no further connections");
     for _ in 0..3 {
+        // Let the last write be answered: one that a reset cuts off fails on either side, by chance.
+        sleep(Duration::from_secs(1)).await;
         trial.sides().iter().for_each(|side| side.balancer.reset_connections());
         sleep(Duration::from_secs(3)).await;
         trial.time_reconcile().await;
