@@ -1,8 +1,8 @@
 //! The write gate: a deadline that the elector moves and everybody else reads.
 //!
-//! It starts closed, and closes by itself when the deadline passes or its [`Control`] is dropped.
+//! It starts closed, and closes by itself when the deadline passes or its [`GateControl`] is dropped.
 
-mod opening;
+mod open_period;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +16,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
-pub(crate) use self::opening::Opening;
+pub(crate) use self::open_period::OpenPeriod;
 use crate::support::{
     clock::{
         Instant, {self},
@@ -74,7 +74,7 @@ pub(crate) struct Report {
 
 /// Where the gate stands.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Position {
+pub(crate) struct GateStatus {
     pub(crate) state: State,
     /// Counts this process's terms.
     pub(crate) term: u64,
@@ -82,64 +82,64 @@ pub(crate) struct Position {
     pub(crate) recovered_at: Option<Instant>,
     pub(crate) report: Arc<Report>,
     /// Present exactly while leading.
-    opening: Option<Opening>,
+    period: Option<OpenPeriod>,
 }
 
 /// The writes in flight, and those whose outcome nobody knows.
 #[derive(Debug, Default)]
-struct Ledger {
+struct InFlightWrites {
     /// How many there are, and until when an abandoned one may still commit.
     entries: Mutex<(usize, Instant)>,
     emptied: Notify,
 }
 
-pub(crate) fn new() -> (Control, Gate) {
-    let (sender, receiver) = watch::channel(Position::default());
-    let ledger = Arc::<Ledger>::default();
-    let control = Control { position: sender, ledger: ledger.clone(), opening: None };
-    (control, Gate { position: receiver, ledger })
+pub(crate) fn new() -> (GateControl, Gate) {
+    let (sender, receiver) = watch::channel(GateStatus::default());
+    let writes = Arc::<InFlightWrites>::default();
+    let control = GateControl { status: sender, writes: writes.clone(), period: None };
+    (control, Gate { status: receiver, writes })
 }
 
 /// The elector's handle.
-pub(crate) struct Control {
-    position: watch::Sender<Position>,
-    ledger: Arc<Ledger>,
-    /// Outlives the position's own copy while writes settle.
-    opening: Option<Opening>,
+pub(crate) struct GateControl {
+    status: watch::Sender<GateStatus>,
+    writes: Arc<InFlightWrites>,
+    /// Outlives the status's own copy while writes settle.
+    period: Option<OpenPeriod>,
 }
 
-impl Control {
+impl GateControl {
     /// Opens the gate, or keeps it open, until `deadline`.
     pub(crate) fn open_until(&mut self, deadline: Instant, report: Report) {
-        let extended = self.opening.as_ref().is_some_and(|opening| opening.extend(deadline));
+        let extended = self.period.as_ref().is_some_and(|period| period.extend(deadline));
         if !extended {
             self.cut();
-            self.opening = Some(Opening::until(deadline));
+            self.period = Some(OpenPeriod::until(deadline));
         }
-        self.position.send_modify(|position| {
-            if !extended && position.is_in_term() {
-                position.recovered_at = Some(Instant::now());
+        self.status.send_modify(|status| {
+            if !extended && status.is_in_term() {
+                status.recovered_at = Some(Instant::now());
             }
-            position.enter(State::Leading, self.opening.clone(), report);
+            status.enter(State::Leading, self.period.clone(), report);
         });
     }
 
     /// Closes the gate and resets the sockets of all writes in flight.
     pub(crate) fn close(&mut self, state: State, report: Report) {
-        self.position.send_modify(|position| position.enter(state, None, report));
+        self.status.send_modify(|status| status.enter(state, None, report));
         self.cut();
     }
 
     /// Ends the term, but lets writes in flight run until [`Self::close`] or the deadline.
     pub(crate) fn drain(&mut self, report: Report) {
-        self.position.send_modify(|position| position.enter(State::Ended, None, report));
+        self.status.send_modify(|status| status.enter(State::Ended, None, report));
     }
 
     /// Waits until no write is in flight. Cancel safe.
     pub(crate) async fn drained(&self) {
         loop {
-            let emptied = self.ledger.emptied.notified();
-            if lock(&self.ledger.entries).0 == 0 {
+            let emptied = self.writes.emptied.notified();
+            if lock(&self.writes.entries).0 == 0 {
                 return;
             }
             emptied.await;
@@ -148,31 +148,31 @@ impl Control {
 
     /// Whether every write that was let through is known to have finished.
     pub(crate) fn is_settled(&self) -> bool {
-        let (in_flight, doubt_until) = *lock(&self.ledger.entries);
+        let (in_flight, doubt_until) = *lock(&self.writes.entries);
         in_flight == 0 && doubt_until <= Instant::now()
     }
 
     /// An earlier process let writes through, and we cannot know what became of them.
     pub(crate) fn inherit_doubt(&self) {
-        lock(&self.ledger.entries).1 = Instant::now() + DOUBT;
+        lock(&self.writes.entries).1 = Instant::now() + DOUBT;
     }
 
     fn cut(&mut self) {
-        if let Some(opening) = self.opening.take() {
-            opening.close();
+        if let Some(period) = self.period.take() {
+            period.close();
         }
     }
 }
 
-impl Drop for Control {
+impl Drop for GateControl {
     fn drop(&mut self) {
-        let mut report = Report::clone(&self.position.borrow().report);
+        let mut report = Report::clone(&self.status.borrow().report);
         report.reason = Some("the election has stopped".to_owned());
         self.close(State::Ended, report);
     }
 }
 
-impl Position {
+impl GateStatus {
     pub(crate) fn is_open(&self) -> bool {
         self.state == State::Leading
     }
@@ -181,9 +181,9 @@ impl Position {
         matches!(self.state, State::Leading | State::Recovering)
     }
 
-    fn enter(&mut self, state: State, opening: Option<Opening>, report: Report) {
+    fn enter(&mut self, state: State, period: Option<OpenPeriod>, report: Report) {
         let was_in_term = self.is_in_term();
-        (self.state, self.opening, self.report) = (state, opening, Arc::new(report));
+        (self.state, self.period, self.report) = (state, period, Arc::new(report));
         if self.is_in_term() && !was_in_term {
             self.term += 1;
             self.recovered_at = None;
@@ -192,9 +192,9 @@ impl Position {
 
     /// The elector may be late with the news that the deadline has passed.
     fn as_of_now(&self) -> Self {
-        match &self.opening {
-            Some(opening) if !opening.is_open() => {
-                Self { state: State::Recovering, opening: None, ..self.clone() }
+        match &self.period {
+            Some(period) if !period.is_open() => {
+                Self { state: State::Recovering, period: None, ..self.clone() }
             }
             _ => self.clone(),
         }
@@ -204,36 +204,36 @@ impl Position {
 /// The read handle.
 #[derive(Clone, Debug)]
 pub(crate) struct Gate {
-    position: watch::Receiver<Position>,
-    ledger: Arc<Ledger>,
+    status: watch::Receiver<GateStatus>,
+    writes: Arc<InFlightWrites>,
 }
 
 impl Gate {
-    pub(crate) fn position(&self) -> Position {
-        self.position.borrow().as_of_now()
+    pub(crate) fn status(&self) -> GateStatus {
+        self.status.borrow().as_of_now()
     }
 
-    /// Reads the position, and lets one write through if the gate is open.
-    pub(crate) fn admit(&self) -> (Position, Option<Permit>) {
-        // The borrow keeps the elector out until the write is in the ledger.
-        let current = self.position.borrow();
-        let position = current.as_of_now();
-        let permit = position.opening.clone().map(|opening| {
-            lock(&self.ledger.entries).0 += 1;
-            Permit { opening, ledger: self.ledger.clone(), in_doubt: false }
+    /// Reads the status, and lets one write through if the gate is open.
+    pub(crate) fn admit(&self) -> (GateStatus, Option<WritePermit>) {
+        // The borrow keeps the elector out until the write is in the writes.
+        let current = self.status.borrow();
+        let status = current.as_of_now();
+        let permit = status.period.clone().map(|period| {
+            lock(&self.writes.entries).0 += 1;
+            WritePermit { period, writes: self.writes.clone(), in_doubt: false }
         });
-        (position, permit)
+        (status, permit)
     }
 
-    /// Waits for a position that satisfies `wanted`. Cancel safe.
-    pub(crate) async fn wait_for(&self, wanted: impl Fn(&Position) -> bool) -> Position {
-        let mut changes = self.position.clone();
+    /// Waits for a status that satisfies `wanted`. Cancel safe.
+    pub(crate) async fn wait_for(&self, wanted: impl Fn(&GateStatus) -> bool) -> GateStatus {
+        let mut changes = self.status.clone();
         loop {
-            let position = changes.borrow_and_update().as_of_now();
-            if wanted(&position) {
-                return position;
+            let status = changes.borrow_and_update().as_of_now();
+            if wanted(&status) {
+                return status;
             }
-            let deadline = position.opening.map(|opening| opening.deadline());
+            let deadline = status.period.map(|period| period.deadline());
             tokio::select! {
                 Ok(()) = changes.changed() => {}
                 () = clock::sleep_until_some(deadline) => {}
@@ -244,8 +244,8 @@ impl Gate {
     /// Resets the sockets at each deadline, even if the elector is stuck.
     pub(crate) async fn enforce(self) -> Infallible {
         loop {
-            if let Some(opening) = self.wait_for(Position::is_open).await.opening {
-                opening.expire().await;
+            if let Some(period) = self.wait_for(GateStatus::is_open).await.period {
+                period.expire().await;
             }
         }
     }
@@ -253,16 +253,16 @@ impl Gate {
 
 /// Leave for one write, which counts as in flight until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Permit {
-    opening: Opening,
-    ledger: Arc<Ledger>,
+pub(crate) struct WritePermit {
+    period: OpenPeriod,
+    writes: Arc<InFlightWrites>,
     in_doubt: bool,
 }
 
-impl Permit {
-    /// The write may only use sockets of this opening.
-    pub(crate) fn opening(&self) -> &Opening {
-        &self.opening
+impl WritePermit {
+    /// The write may only use sockets of this period.
+    pub(crate) fn period(&self) -> &OpenPeriod {
+        &self.period
     }
 
     /// Set from the moment that the write may have left until a definite answer is back.
@@ -271,15 +271,15 @@ impl Permit {
     }
 }
 
-impl Drop for Permit {
+impl Drop for WritePermit {
     fn drop(&mut self) {
-        let (in_flight, doubt_until) = &mut *lock(&self.ledger.entries);
+        let (in_flight, doubt_until) = &mut *lock(&self.writes.entries);
         if self.in_doubt {
             *doubt_until = Instant::now() + DOUBT;
         }
         *in_flight -= 1;
         if *in_flight == 0 {
-            self.ledger.emptied.notify_waiters();
+            self.writes.emptied.notify_waiters();
         }
     }
 }

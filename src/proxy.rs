@@ -29,8 +29,8 @@ pub(crate) use self::{
     write::{Gating, Policy},
 };
 use self::{
-    body::{Body, Tethers},
-    relay::Lane,
+    body::{Body, RequestGuards},
+    relay::TrafficClass,
 };
 use crate::{
     k8s::{
@@ -70,11 +70,11 @@ pub(crate) struct Proxy {
     local_lease: Option<LocalLease>,
     observer: Arc<Observer>,
     metrics: Metrics,
-    reads: Lane,
+    reads: TrafficClass,
     /// Writes that the gate let through, on sockets that it can reset.
-    gated: Lane,
+    gated: TrafficClass,
     /// Writes that do not answer to the gate.
-    exempt: Lane,
+    exempt: TrafficClass,
     room: [Arc<Semaphore>; 3],
 }
 
@@ -85,7 +85,7 @@ struct Client {
     /// It has shown credentials that are good for the local Lease.
     trusted: AtomicBool,
     /// Its certificate was found to be the sidecar's own, if it has one.
-    is_twin: OnceCell<bool>,
+    has_sidecar_certificate: OnceCell<bool>,
 }
 
 /// One request on its way through.
@@ -93,13 +93,13 @@ struct Exchange {
     request: Request<Payload>,
     identity: Identity,
     upgrade: bool,
-    tethers: Tethers,
+    guards: RequestGuards,
 }
 
 impl Proxy {
     pub(crate) fn new(settings: Settings) -> Self {
         let Settings { upstream, local_token, gating, local_lease, observer, metrics } = settings;
-        let [reads, gated, exempt] = [(); 3].map(|()| Lane::new(&upstream));
+        let [reads, gated, exempt] = [(); 3].map(|()| TrafficClass::new(&upstream));
         let room = [MAX_READS, MAX_WATCHES, MAX_WRITES].map(|n| Arc::new(Semaphore::new(n)));
         Self {
             upstream,
@@ -124,7 +124,7 @@ impl Proxy {
                 proxy,
                 id,
                 trusted: AtomicBool::new(false),
-                is_twin: OnceCell::new(),
+                has_sidecar_certificate: OnceCell::new(),
             });
             move |request| {
                 let client = client.clone();
@@ -162,7 +162,11 @@ impl Client {
         else {
             return Ok(Identity::Caller);
         };
-        if *self.is_twin.get_or_init(|| self.proxy.upstream.presents(certificate)).await {
+        if *self
+            .has_sidecar_certificate
+            .get_or_init(|| self.proxy.upstream.presents(certificate))
+            .await
+        {
             return Ok(Identity::Sidecar);
         }
         Err(Failure::unauthorized(
@@ -196,7 +200,7 @@ impl Client {
         relay::strip_hop_headers(request.headers_mut(), info.upgrade);
         let is_connect = request.method() == Method::CONNECT;
         let exchange =
-            Exchange { request, identity, upgrade: info.upgrade, tethers: Tethers::new(room) };
+            Exchange { request, identity, upgrade: info.upgrade, guards: RequestGuards::new(room) };
         match info.class {
             Class::Read => proxy.read(exchange).await,
             Class::Watch => proxy.watch(exchange).await,

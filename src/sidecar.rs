@@ -20,7 +20,7 @@ pub(crate) use self::{
 };
 use crate::{
     BoxError,
-    election::driver::{Candidate, Elector, Host},
+    election::driver::{Candidate, Elector, VirtualLease},
     gate,
     proxy::{
         Gating, LocalLease, Observer, Proxy, {self},
@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// Time for the answers to held and cut writes to reach the controller before we exit.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+const RESPONSE_FLUSH_TIME: Duration = Duration::from_millis(200);
 
 pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
     let (mode, timings) = options.check()?;
@@ -42,7 +42,8 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
     let (candidate, local_lease) = match &mode {
         Mode::Lease(_) => (options.candidate(&host_name), None),
         Mode::ControllerLease(_) => {
-            let host = Host::new(lease.clone(), timings, host_name, frontend.state_dir.clone())?;
+            let host =
+                VirtualLease::new(lease.clone(), timings, host_name, frontend.state_dir.clone())?;
             let (local_lease, calls) = LocalLease::new(lease.clone());
             (Candidate::Controller { host: Box::new(host), calls }, Some(local_lease))
         }
@@ -83,7 +84,7 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
     tokio::spawn(serving);
     tokio::spawn(termination.map(move |()| shutdown.cancel()));
     let outcome = elected.await.unwrap_or_else(|_| Err("the election has crashed".into()));
-    tokio::time::sleep(LAST_WORDS).await;
+    tokio::time::sleep(RESPONSE_FLUSH_TIME).await;
     outcome
 }
 

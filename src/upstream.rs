@@ -25,7 +25,7 @@ use tracing::{info, warn};
 
 use self::credentials::{Credentials, Loader};
 pub(crate) use self::{
-    dial::{DialError, Link, tcp},
+    dial::{DialError, SocketPolicy, tcp},
     endpoint::Endpoint,
     payload::Payload,
     pool::{Pool, SendError, Stream},

@@ -1,9 +1,9 @@
 //! Drives the election machine against the apiserver, and moves the gate to match.
 
-mod client;
-mod health;
-mod host;
+mod app_health;
+mod lease_client;
 mod publisher;
+mod virtual_lease;
 
 use std::{pin::pin, sync::Arc};
 
@@ -15,11 +15,11 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
-use self::{client::LeaseClient, publisher::Publisher};
-pub(crate) use self::{health::HealthUrl, host::Host};
+pub(crate) use self::{app_health::HealthUrl, virtual_lease::VirtualLease};
+use self::{lease_client::LeaseClient, publisher::Publisher};
 use crate::{
-    election::machine::{Election, End, Parting, State, Timings},
-    gate::Control,
+    election::machine::{Election, EndReason, Release, State, Timings},
+    gate::GateControl,
     k8s::lease::{Event, LeaseName},
     support::clock::{
         Instant, {self},
@@ -32,12 +32,12 @@ pub(crate) enum Candidate {
     /// `--lease`.
     Sidecar { identity: String, health: Option<HealthUrl>, exit_on_loss: bool },
     /// `--controller-lease`.
-    Controller { host: Box<Host>, calls: mpsc::Receiver<Event> },
+    Controller { host: Box<VirtualLease>, calls: mpsc::Receiver<Event> },
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("the term has ended: {0}")]
-pub(crate) struct TermEnded(End);
+pub(crate) struct TermEnded(EndReason);
 
 pub(crate) struct Elector {
     timings: Timings,
@@ -55,10 +55,10 @@ impl Elector {
         timings: Timings,
         candidate: Candidate,
         upstream: Arc<Upstream>,
-        gate: Control,
+        gate: GateControl,
         registry: &prometheus::Registry,
     ) -> prometheus::Result<Self> {
-        if candidate.host().is_some_and(Host::recalls_a_term) {
+        if candidate.host().is_some_and(VirtualLease::recalls_a_term) {
             gate.inherit_doubt();
         }
         let publisher = Publisher::new(gate, &lease, registry)?;
@@ -82,7 +82,7 @@ impl Elector {
                 && let Some(verdict) = self.verdict.take()
             {
                 // A term that outlives us has writes in flight still.
-                self.publisher.drain(self.timings.parting_timeout()).await;
+                self.publisher.drain(self.timings.release_timeout()).await;
                 return verdict;
             }
             if let Some(request) =
@@ -122,11 +122,14 @@ impl Elector {
                 let wanted = healthy && self.verdict.is_none();
                 election.campaign(wanted.then(|| identity.clone()));
                 if !wanted {
-                    election.resign(if shutdown { End::Shutdown } else { End::Unhealthy }, now);
+                    election.resign(
+                        if shutdown { EndReason::Shutdown } else { EndReason::Unhealthy },
+                        now,
+                    );
                 }
                 if let State::Ended { why, .. } = election.state()
                     && *exit_on_loss
-                    && *why != End::Withdrawn
+                    && *why != EndReason::Withdrawn
                 {
                     self.verdict.get_or_insert(Err(TermEnded(*why)));
                 }
@@ -136,7 +139,7 @@ impl Elector {
                 // A controller that outlives us still acts as the leader, and will carry on when
                 // we are back. Handing its Lease to a rival now would make two.
                 if shutdown && !host.is_present() {
-                    election.resign(End::Shutdown, now);
+                    election.resign(EndReason::Shutdown, now);
                     host.sync(election, now);
                 }
             }
@@ -149,10 +152,11 @@ impl Elector {
 
     /// After a resignation, returns how long writes in flight may still take.
     fn settle(&mut self, now: Instant) -> Option<Instant> {
-        let State::Ended { at, parting: Parting::Settling(_), .. } = self.election.state() else {
+        let State::Ended { at, parting: Release::AwaitingWrites(_), .. } = self.election.state()
+        else {
             return None;
         };
-        let limit = *at + self.timings.parting_timeout();
+        let limit = *at + self.timings.release_timeout();
         if now < limit && self.publisher.gate().drained().now_or_never().is_none() {
             return Some(limit);
         }
@@ -165,21 +169,21 @@ impl Elector {
     fn has_parted(&self) -> bool {
         match self.election.state() {
             State::Standby { .. } => !self.election.is_writing(),
-            State::Ended { parting, .. } => *parting == Parting::Done,
+            State::Ended { parting, .. } => *parting == Release::Done,
             State::Leading { .. } | State::Recovering { .. } => true,
         }
     }
 }
 
 impl Candidate {
-    fn host(&self) -> Option<&Host> {
+    fn host(&self) -> Option<&VirtualLease> {
         match self {
             Self::Sidecar { .. } => None,
             Self::Controller { host, .. } => Some(host),
         }
     }
 
-    fn host_mut(&mut self) -> Option<&mut Host> {
+    fn host_mut(&mut self) -> Option<&mut VirtualLease> {
         match self {
             Self::Sidecar { .. } => None,
             Self::Controller { host, .. } => Some(host),

@@ -10,8 +10,8 @@
 //! which is later, and counts a lease duration, which is longer. Its claim is conditional on the
 //! record's version, so it fails if the holder has renewed since.
 
-pub(crate) mod guest;
-mod sighting;
+pub(crate) mod controller_session;
+mod observed_lease;
 #[cfg(test)]
 mod tests;
 mod timings;
@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::sighting::Sighting;
+use self::observed_lease::ObservedLease;
 pub(crate) use self::timings::{Recovery, Timings};
 use crate::support::clock::Instant;
 
@@ -28,31 +28,32 @@ use crate::support::clock::Instant;
 const REDIAL: Duration = Duration::from_millis(200);
 
 /// A wall-clock time in microseconds. Compared with others for equality, never with a clock.
-pub(crate) type Stamp = i64;
+pub(crate) type WallMicros = i64;
 
 /// One unbroken hold on the Lease. Renewals keep all of it, and every takeover changes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Term {
+pub(crate) struct Acquisition {
     /// Empty in a released Lease.
     pub(crate) holder: String,
     pub(crate) transitions: i32,
-    pub(crate) acquired: Stamp,
+    pub(crate) acquired: WallMicros,
 }
 
 /// A term on one incarnation of the Lease.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Tenure {
+pub(crate) struct Term {
     pub(crate) uid: String,
-    pub(crate) term: Term,
+    #[serde(rename = "term")]
+    pub(crate) acquisition: Acquisition,
 }
 
 /// What matters of a Lease.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Record {
+pub(crate) struct LeaseRecord {
     pub(crate) uid: String,
     pub(crate) version: String,
-    pub(crate) term: Term,
-    pub(crate) renewed: Stamp,
+    pub(crate) acquisition: Acquisition,
+    pub(crate) renewed: WallMicros,
     pub(crate) duration: Duration,
     /// It has a `strategy` or a `preferredHolder`.
     pub(crate) coordinated: bool,
@@ -61,15 +62,15 @@ pub(crate) struct Record {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Request {
     Read,
-    Create(Record),
+    Create(LeaseRecord),
     /// Conditional on the record's `uid` and `version`.
-    Update(Record),
+    Update(LeaseRecord),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Reply {
     /// The Lease as read, or as written.
-    Found(Record),
+    Found(LeaseRecord),
     /// A read found no Lease.
     Missing,
     /// A write's condition did not hold.
@@ -85,24 +86,24 @@ pub(crate) enum State {
     /// Left when a claim succeeds.
     Standby {
         /// Our last claim, which may have committed without our hearing of it.
-        claim: Option<Term>,
+        claim: Option<Acquisition>,
     },
     /// The gate is open. Left at `until`, unless a renewal moves that.
-    Leading { tenure: Tenure, until: Instant },
+    Leading { term: Term, until: Instant },
     /// The gate is closed. Left by a renewal, a sign that the term is over, the recovery
     /// deadline, or [`Election::resign`].
-    Recovering { tenure: Tenure, since: Instant },
+    Recovering { term: Term, since: Instant },
     /// Left for standby once the parting is done and [`Timings::cooldown`] has passed.
-    Ended { why: End, at: Instant, parting: Parting },
+    Ended { why: EndReason, at: Instant, parting: Release },
 }
 
 /// What is left to do for the Lease after a term.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Parting {
+pub(crate) enum Release {
     /// We resigned, and wait for [`Election::settled`].
-    Settling(Tenure),
-    Releasing {
-        tenure: Tenure,
+    AwaitingWrites(Term),
+    Sending {
+        term: Term,
         give_up: Instant,
     },
     Done,
@@ -110,7 +111,7 @@ pub(crate) enum Parting {
 
 /// Why a term ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
-pub(crate) enum End {
+pub(crate) enum EndReason {
     #[error("the Lease changed hands")]
     Taken,
     #[error("the Lease was deleted")]
@@ -130,9 +131,9 @@ pub(crate) enum End {
     #[error("the controller released its Lease")]
     Released,
     #[error("the controller stopped renewing its Lease")]
-    Silent,
+    ControllerSilent,
     #[error("the controller hung up and did not come back")]
-    HungUp,
+    ControllerDisconnected,
     #[error("the claim was withdrawn before it succeeded")]
     Withdrawn,
 }
@@ -141,7 +142,7 @@ pub(crate) enum End {
 struct Attempt {
     sent: Instant,
     /// The term that it writes, unless it is a read.
-    writes: Option<Term>,
+    writes: Option<Acquisition>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -150,8 +151,8 @@ pub(crate) struct Election {
     state: State,
     /// The identity to campaign under, if any.
     candidate: Option<String>,
-    sighting: Option<Sighting>,
-    /// The sighting may be out of date, so the next request is a read.
+    observed: Option<ObservedLease>,
+    /// The observed may be out of date, so the next request is a read.
     stale: bool,
     /// The last write met a conflict. Only the first in a row is retried at once.
     conflicted: bool,
@@ -165,7 +166,7 @@ impl Election {
             timings,
             state: State::Standby { claim: None },
             candidate: None,
-            sighting: None,
+            observed: None,
             stale: true,
             conflicted: false,
             attempt: None,
@@ -178,26 +179,26 @@ impl Election {
     }
 
     /// Our term, while leading or recovering.
-    pub(crate) fn tenure(&self) -> Option<&Tenure> {
+    pub(crate) fn term(&self) -> Option<&Term> {
         match &self.state {
-            State::Leading { tenure, .. } | State::Recovering { tenure, .. } => Some(tenure),
+            State::Leading { term, .. } | State::Recovering { term, .. } => Some(term),
             State::Standby { .. } | State::Ended { .. } => None,
         }
     }
 
     /// The Lease as last seen.
-    pub(crate) fn record(&self) -> Option<&Record> {
-        self.sighting.as_ref()?.record()
+    pub(crate) fn record(&self) -> Option<&LeaseRecord> {
+        self.observed.as_ref()?.record()
     }
 
     pub(crate) fn last_contact(&self) -> Option<Instant> {
-        self.sighting.as_ref().map(Sighting::at)
+        self.observed.as_ref().map(ObservedLease::at)
     }
 
     /// Whether a claim could be sent now.
-    pub(crate) fn is_vacant(&self, now: Instant) -> bool {
-        let in_touch = self.sighting.as_ref().is_some_and(|s| s.is_recent(now, &self.timings));
-        in_touch && self.vacant_at().is_some_and(|at| at <= now)
+    pub(crate) fn is_claimable(&self, now: Instant) -> bool {
+        let recently_read = self.observed.as_ref().is_some_and(|s| s.is_recent(now, &self.timings));
+        recently_read && self.claimable_at().is_some_and(|at| at <= now)
     }
 
     /// Whether a write of ours is out.
@@ -211,17 +212,17 @@ impl Election {
     }
 
     /// Takes up a term that an earlier process held. The gate stays closed until it is renewed.
-    pub(crate) fn resume(&mut self, tenure: Tenure, now: Instant) {
-        self.state = State::Recovering { tenure, since: now };
+    pub(crate) fn resume(&mut self, term: Term, now: Instant) {
+        self.state = State::Recovering { term, since: now };
         self.stale = true;
         self.next_attempt = now;
     }
 
     /// Ends the term, if there is one. [`Self::settled`] must follow.
-    pub(crate) fn resign(&mut self, why: End, now: Instant) {
+    pub(crate) fn resign(&mut self, why: EndReason, now: Instant) {
         self.tick(now);
-        if let Some(tenure) = self.tenure().cloned() {
-            self.state = State::Ended { why, at: now, parting: Parting::Settling(tenure) };
+        if let Some(term) = self.term().cloned() {
+            self.state = State::Ended { why, at: now, parting: Release::AwaitingWrites(term) };
         }
     }
 
@@ -229,11 +230,11 @@ impl Election {
     /// back; without, it is left to expire.
     pub(crate) fn settled(&mut self, release: bool, now: Instant) {
         if let State::Ended { parting, .. } = &mut self.state
-            && let Parting::Settling(tenure) = parting
+            && let Release::AwaitingWrites(term) = parting
         {
-            let give_up = now + self.timings.parting_timeout();
-            let releasing = Parting::Releasing { tenure: tenure.clone(), give_up };
-            *parting = if release { releasing } else { Parting::Done };
+            let give_up = now + self.timings.release_timeout();
+            let releasing = Release::Sending { term: term.clone(), give_up };
+            *parting = if release { releasing } else { Release::Done };
             self.next_attempt = now;
         }
     }
@@ -243,16 +244,16 @@ impl Election {
         while let Some(deadline) = self.deadline().filter(|&deadline| deadline <= now) {
             match &mut self.state {
                 State::Leading { .. } if self.timings.recovery() == Recovery::Off => {
-                    self.end(End::RenewDeadline, now);
+                    self.end(EndReason::RenewDeadline, now);
                 }
-                State::Leading { tenure, .. } => {
-                    self.state = State::Recovering { tenure: tenure.clone(), since: deadline };
+                State::Leading { term, .. } => {
+                    self.state = State::Recovering { term: term.clone(), since: deadline };
                 }
-                State::Recovering { .. } => self.end(End::RecoveryDeadline, now),
-                State::Ended { parting: Parting::Done, .. } | State::Standby { .. } => {
+                State::Recovering { .. } => self.end(EndReason::RecoveryDeadline, now),
+                State::Ended { parting: Release::Done, .. } | State::Standby { .. } => {
                     self.state = State::Standby { claim: None };
                 }
-                State::Ended { parting, .. } => *parting = Parting::Done,
+                State::Ended { parting, .. } => *parting = Release::Done,
             }
         }
     }
@@ -260,30 +261,30 @@ impl Election {
     /// When [`Self::tick`] or [`Self::poll_request`] next has something to do.
     pub(crate) fn wake_at(&self) -> Option<Instant> {
         let request = self.attempt.is_none().then_some(self.next_attempt);
-        let claim = request.and(self.candidate.as_ref()).and_then(|_| self.vacant_at());
+        let claim = request.and(self.candidate.as_ref()).and_then(|_| self.claimable_at());
         [self.deadline(), request, claim].into_iter().flatten().min()
     }
 
     /// The request to send now, if any. `stamp` is the wall clock, for the Lease's timestamps.
-    pub(crate) fn poll_request(&mut self, now: Instant, stamp: Stamp) -> Option<Request> {
+    pub(crate) fn poll_request(&mut self, now: Instant, stamp: WallMicros) -> Option<Request> {
         self.tick(now);
-        let may_claim = self.candidate.is_some() && self.vacant_at().is_some_and(|at| at <= now);
+        let may_claim = self.candidate.is_some() && self.claimable_at().is_some_and(|at| at <= now);
         if self.attempt.is_some() || (now < self.next_attempt && !may_claim) {
             return None;
         }
         let writes = if self.stale { None } else { self.term_to_write(now, stamp) };
         self.attempt = Some(Attempt { sent: now, writes: writes.clone() });
-        let Some(term) = writes else { return Some(Request::Read) };
+        let Some(acquisition) = writes else { return Some(Request::Read) };
         if let State::Standby { claim } = &mut self.state {
-            *claim = Some(term.clone());
+            *claim = Some(acquisition.clone());
         }
-        let released = term.holder.is_empty();
+        let released = acquisition.holder.is_empty();
         let duration =
             if released { Duration::from_secs(1) } else { self.timings.lease_duration() };
-        let written = |base| Record { term, renewed: stamp, duration, ..base };
+        let written = |base| LeaseRecord { acquisition, renewed: stamp, duration, ..base };
         Some(match self.record() {
             Some(record) => Request::Update(written(record.clone())),
-            None => Request::Create(written(Record::default())),
+            None => Request::Create(written(LeaseRecord::default())),
         })
     }
 
@@ -293,11 +294,11 @@ impl Election {
         let Some(Attempt { sent, writes }) = self.attempt.take() else { return };
         self.next_attempt = sent + self.timings.retry_period();
         match (reply, writes) {
-            (Reply::Found(record), Some(term)) if record.term == term => {
+            (Reply::Found(record), Some(acquisition)) if record.acquisition == acquisition => {
                 self.conflicted = false;
-                let tenure = Tenure { uid: record.uid.clone(), term };
+                let term = Term { uid: record.uid.clone(), acquisition };
                 self.observe(Some(record), now);
-                self.wrote(tenure, sent, now);
+                self.wrote(term, sent, now);
             }
             (Reply::Found(record), None) => self.read(Some(record), now),
             (Reply::Missing, None) => self.read(None, now),
@@ -313,8 +314,8 @@ impl Election {
                     self.next_attempt = self.next_attempt.min(sent + REDIAL);
                 }
                 // If we cannot write, then perhaps neither can the holder.
-                if let Some(sighting) = self.sighting.as_mut().filter(|_| writes.is_some()) {
-                    sighting.defer_to_holder(now, &self.timings);
+                if let Some(observed) = self.observed.as_mut().filter(|_| writes.is_some()) {
+                    observed.defer_to_holder(now, &self.timings);
                 }
             }
         }
@@ -323,7 +324,9 @@ impl Election {
     /// When the present state runs out.
     fn deadline(&self) -> Option<Instant> {
         match &self.state {
-            State::Standby { .. } | State::Ended { parting: Parting::Settling(_), .. } => None,
+            State::Standby { .. } | State::Ended { parting: Release::AwaitingWrites(_), .. } => {
+                None
+            }
             State::Leading { until, .. } => Some(*until),
             State::Recovering { since, .. } => match self.timings.recovery() {
                 Recovery::Within(limit) => Some(*since + limit),
@@ -331,54 +334,59 @@ impl Election {
                 // Only a resumed term recovers with recovery off.
                 Recovery::Off => Some(*since + self.timings.renew_deadline()),
             },
-            State::Ended { parting: Parting::Releasing { give_up, .. }, .. } => Some(*give_up),
-            State::Ended { at, parting: Parting::Done, .. } => Some(*at + self.timings.cooldown()),
+            State::Ended { parting: Release::Sending { give_up, .. }, .. } => Some(*give_up),
+            State::Ended { at, parting: Release::Done, .. } => Some(*at + self.timings.cooldown()),
         }
     }
 
     /// When a standby may claim the Lease, if it stays as last seen.
-    fn vacant_at(&self) -> Option<Instant> {
+    fn claimable_at(&self) -> Option<Instant> {
         let State::Standby { claim } = &self.state else { return None };
-        self.sighting.as_ref().filter(|_| !self.stale)?.vacant_at(claim.as_ref(), &self.timings)
+        self.observed.as_ref().filter(|_| !self.stale)?.claimable_at(claim.as_ref(), &self.timings)
     }
 
-    fn term_to_write(&self, now: Instant, stamp: Stamp) -> Option<Term> {
-        let seen = self.record().map(|record| &record.term);
+    fn term_to_write(&self, now: Instant, stamp: WallMicros) -> Option<Acquisition> {
+        let seen = self.record().map(|record| &record.acquisition);
         match &self.state {
-            State::Leading { tenure, .. } | State::Recovering { tenure, .. } => {
-                Some(tenure.term.clone())
+            State::Leading { term, .. } | State::Recovering { term, .. } => {
+                Some(term.acquisition.clone())
             }
-            State::Ended { parting: Parting::Releasing { tenure, .. }, .. } => {
-                Some(Term { holder: String::new(), acquired: stamp, ..tenure.term })
+            State::Ended { parting: Release::Sending { term, .. }, .. } => {
+                Some(Acquisition { holder: String::new(), acquired: stamp, ..term.acquisition })
             }
-            State::Standby { claim } if self.is_vacant(now) => {
+            State::Standby { claim } if self.is_claimable(now) => {
                 let holder = self.candidate.clone()?;
                 let landed = seen.filter(|&t| Some(t) == claim.as_ref() && t.holder == holder);
-                let transitions = seen.map_or(0, |term| term.transitions.saturating_add(1));
-                Some(landed.cloned().unwrap_or(Term { holder, transitions, acquired: stamp }))
+                let transitions =
+                    seen.map_or(0, |acquisition| acquisition.transitions.saturating_add(1));
+                Some(landed.cloned().unwrap_or(Acquisition {
+                    holder,
+                    transitions,
+                    acquired: stamp,
+                }))
             }
             State::Standby { .. } | State::Ended { .. } => None,
         }
     }
 
     /// A write of ours succeeded.
-    fn wrote(&mut self, tenure: Tenure, sent: Instant, now: Instant) {
+    fn wrote(&mut self, term: Term, sent: Instant, now: Instant) {
         let claimed = matches!(self.state, State::Standby { claim: Some(_) });
-        if claimed || self.tenure() == Some(&tenure) {
-            let wanted = self.candidate.as_ref() == Some(&tenure.term.holder);
+        if claimed || self.term() == Some(&term) {
+            let wanted = self.candidate.as_ref() == Some(&term.acquisition.holder);
             let until = sent + self.timings.renew_deadline();
             // A success that comes too late says nothing about who holds the Lease now.
             if until > now {
-                self.state = State::Leading { tenure, until };
+                self.state = State::Leading { term, until };
                 if claimed && !wanted {
-                    self.resign(End::Withdrawn, now);
+                    self.resign(EndReason::Withdrawn, now);
                 }
             }
-        } else if let State::Ended { parting: parting @ Parting::Releasing { .. }, .. } =
+        } else if let State::Ended { parting: parting @ Release::Sending { .. }, .. } =
             &mut self.state
         {
-            if tenure.term.holder.is_empty() {
-                *parting = Parting::Done;
+            if term.acquisition.holder.is_empty() {
+                *parting = Release::Done;
             } else {
                 // A last renewal was still on its way when we resigned.
                 self.next_attempt = now;
@@ -387,42 +395,42 @@ impl Election {
     }
 
     /// A read succeeded. That never opens the gate: only a write proves that we hold the Lease.
-    fn read(&mut self, record: Option<Record>, now: Instant) {
+    fn read(&mut self, record: Option<LeaseRecord>, now: Instant) {
         self.observe(record, now);
         let ours = match &self.state {
-            State::Leading { tenure, .. }
-            | State::Recovering { tenure, .. }
-            | State::Ended { parting: Parting::Settling(tenure), .. }
-            | State::Ended { parting: Parting::Releasing { tenure, .. }, .. } => tenure,
-            State::Standby { .. } | State::Ended { parting: Parting::Done, .. } => return,
+            State::Leading { term, .. }
+            | State::Recovering { term, .. }
+            | State::Ended { parting: Release::AwaitingWrites(term), .. }
+            | State::Ended { parting: Release::Sending { term, .. }, .. } => term,
+            State::Standby { .. } | State::Ended { parting: Release::Done, .. } => return,
         };
         let why = match self.record() {
-            None => End::Deleted,
-            Some(record) if record.uid != ours.uid => End::Recreated,
-            Some(record) if record.term != ours.term => End::Taken,
-            Some(record) if record.coordinated => End::Coordinated,
+            None => EndReason::Deleted,
+            Some(record) if record.uid != ours.uid => EndReason::Recreated,
+            Some(record) if record.acquisition != ours.acquisition => EndReason::Taken,
+            Some(record) if record.coordinated => EndReason::Coordinated,
             Some(_) => {
-                if !matches!(self.state, State::Ended { parting: Parting::Settling(_), .. }) {
+                if !matches!(self.state, State::Ended { parting: Release::AwaitingWrites(_), .. }) {
                     self.next_attempt = now;
                 }
                 return;
             }
         };
         match &mut self.state {
-            State::Ended { parting, .. } => *parting = Parting::Done,
+            State::Ended { parting, .. } => *parting = Release::Done,
             _ => self.end(why, now),
         }
     }
 
-    fn observe(&mut self, record: Option<Record>, now: Instant) {
+    fn observe(&mut self, record: Option<LeaseRecord>, now: Instant) {
         self.stale = false;
-        match &mut self.sighting {
-            Some(sighting) => sighting.update(record, now, &self.timings),
-            None => self.sighting = Some(Sighting::first(record, now)),
+        match &mut self.observed {
+            Some(observed) => observed.update(record, now, &self.timings),
+            None => self.observed = Some(ObservedLease::first(record, now)),
         }
     }
 
-    fn end(&mut self, why: End, now: Instant) {
-        self.state = State::Ended { why, at: now, parting: Parting::Done };
+    fn end(&mut self, why: EndReason, now: Instant) {
+        self.state = State::Ended { why, at: now, parting: Release::Done };
     }
 }

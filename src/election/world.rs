@@ -2,7 +2,7 @@
 //! [`Action`] at a time and notices every [`Breach`]. The model checker tries all actions, and the
 //! simulator random ones.
 //!
-//! [`Election`] and [`Guest`](super::machine::guest::Guest) are the shipped machines. Everything around
+//! [`Election`] and [`ControllerSession`](super::machine::controller_session::ControllerSession) are the shipped machines. Everything around
 //! them is a model: the apiserver, the driver, the gate, and client-go.
 
 mod candidate;
@@ -13,7 +13,7 @@ mod simulator;
 use std::time::Duration;
 
 use self::candidate::{Candidate, Kind};
-use super::machine::{Record, Reply, Request, Timings};
+use super::machine::{LeaseRecord, Reply, Request, Timings};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct World {
@@ -159,7 +159,9 @@ impl World {
         }
         stragglers.retain(|request| server.could_ever_accept(request));
         news.extend(candidates.iter_mut().flat_map(|candidate| candidate.news.drain(..)));
-        if server.reigns > reigns && server.lease.as_ref().is_some_and(|l| l.term.transitions > 0) {
+        if server.reigns > reigns
+            && server.lease.as_ref().is_some_and(|l| l.acquisition.transitions > 0)
+        {
             news.push(News::Takeover);
         }
         self.inspect_gates();
@@ -195,7 +197,7 @@ impl World {
 /// reign is an unbroken term as the server knows it, whatever the candidates believe.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Server {
-    lease: Option<Record>,
+    lease: Option<LeaseRecord>,
     reigns: u32,
     writes: u32,
     deletions: Vec<Duration>,
@@ -210,12 +212,12 @@ impl Server {
             (Request::Update(record), Some(_)) if possible => record,
             _ => return Reply::Conflict,
         };
-        let renews = self.lease.as_ref().is_some_and(|old| old.term == record.term);
+        let renews = self.lease.as_ref().is_some_and(|old| old.acquisition == record.acquisition);
         self.reigns += u32::from(!renews);
         self.writes = if renews { self.writes + 1 } else { 0 };
         let uid = self.deletions.len().to_string();
         let version = format!("{}.{}", self.reigns, self.writes);
-        Reply::Found(self.lease.insert(Record { uid, version, ..record }).clone())
+        Reply::Found(self.lease.insert(LeaseRecord { uid, version, ..record }).clone())
     }
 
     fn could_ever_accept(&self, request: &Request) -> bool {
@@ -231,10 +233,10 @@ impl Server {
     }
 }
 
-fn incarnation(record: &Record) -> usize {
+fn incarnation(record: &LeaseRecord) -> usize {
     record.uid.parse().unwrap()
 }
 
-fn reign(record: &Record) -> u32 {
+fn reign(record: &LeaseRecord) -> u32 {
     record.version.split_once('.').unwrap().0.parse().unwrap()
 }

@@ -5,26 +5,26 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use super::{opening::Fenced, *};
+use super::{open_period::GatedSocket, *};
 
 const LONG: Duration = Duration::from_secs(3600);
 const SHORT: Duration = Duration::from_millis(500);
 
-fn open(control: &mut Control, period: Duration) {
+fn open(control: &mut GateControl, period: Duration) {
     control.open_until(Instant::now() + period, Report::default());
 }
 
-/// A permit, a socket of its opening, and the other end of that socket.
+/// A permit, a socket of its period, and the other end of that socket.
 async fn write_in_flight(
-    control: &mut Control,
+    control: &mut GateControl,
     gate: &Gate,
     period: Duration,
-) -> (Permit, Fenced, TcpStream) {
+) -> (WritePermit, GatedSocket, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
     open(control, LONG);
     let permit = gate.admit().1.unwrap();
-    let fenced = permit.opening().fence(socket).unwrap();
+    let fenced = permit.period().attach(socket).unwrap();
     open(control, period);
     (permit, fenced, listener.accept().await.unwrap().0)
 }
@@ -50,14 +50,14 @@ async fn the_deadline_holds_although_no_task_runs() {
     let (permit, mut socket, _peer) = write_in_flight(&mut control, &gate, SHORT).await;
     std::thread::sleep(SHORT);
     assert!(gate.admit().1.is_none());
-    assert_eq!(gate.position().state, State::Recovering);
+    assert_eq!(gate.status().state, State::Recovering);
     assert!(socket.write_u8(0).await.is_err());
 
     // Reopening is for new writes. It does not revive those from before.
     open(&mut control, LONG);
-    assert!(!permit.opening().is_open());
-    let (position, permit) = gate.admit();
-    assert!(permit.is_some() && position.term == 1 && position.recovered_at.is_some());
+    assert!(!permit.period().is_open());
+    let (status, permit) = gate.admit();
+    assert!(permit.is_some() && status.term == 1 && status.recovered_at.is_some());
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use crate::{
-    gate::Permit,
+    gate::WritePermit,
     k8s::status::Failure,
     upstream::{Payload, Stream},
 };
@@ -60,13 +60,13 @@ pub(super) async fn discard(mut payload: Payload) {
 }
 
 /// What an exchange keeps until its response, or its tunnel, has ended.
-pub(super) struct Tethers {
+pub(super) struct RequestGuards {
     _room: OwnedSemaphorePermit,
     pub(super) stream: Option<Stream>,
-    pub(super) permit: Option<Permit>,
+    pub(super) permit: Option<WritePermit>,
 }
 
-impl Tethers {
+impl RequestGuards {
     pub(super) fn new(room: OwnedSemaphorePermit) -> Self {
         Self { _room: room, stream: None, permit: None }
     }
@@ -77,12 +77,12 @@ pub(super) enum Body {
     /// If the upstream breaks, so does this: half a list must not pass for a whole one.
     Relayed {
         body: Incoming,
-        _tethers: Tethers,
+        _guards: RequestGuards,
     },
     /// If the upstream breaks, this ends cleanly, so that the client resumes where it was.
     Watch {
         body: Incoming,
-        _tethers: Tethers,
+        _guards: RequestGuards,
         not_before: Instant,
     },
     Ending(Pin<Box<Sleep>>),
@@ -94,8 +94,8 @@ impl Body {
     }
 
     pub(super) fn into_watch(self) -> Self {
-        let Self::Relayed { body, _tethers } = self else { return self };
-        Self::Watch { body, _tethers, not_before: Instant::now() + MIN_WATCH }
+        let Self::Relayed { body, _guards } = self else { return self };
+        Self::Watch { body, _guards, not_before: Instant::now() + MIN_WATCH }
     }
 }
 

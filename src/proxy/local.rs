@@ -36,14 +36,14 @@ pub(crate) struct LocalLease {
     name: LeaseName,
     events: mpsc::Sender<Event>,
     /// Credentials that were found good, so that a new connection need not wait for the upstream.
-    vouched: Mutex<VecDeque<HeaderValue>>,
+    accepted_tokens: Mutex<VecDeque<HeaderValue>>,
 }
 
 impl LocalLease {
     /// Also returns the calls, for whoever keeps the Lease.
     pub(crate) fn new(name: LeaseName) -> (Self, mpsc::Receiver<Event>) {
         let (events, calls) = mpsc::channel(64);
-        (Self { name, events, vouched: Mutex::default() }, calls)
+        (Self { name, events, accepted_tokens: Mutex::default() }, calls)
     }
 
     /// `None` if the request is about another Lease, or all of them, and should go on its way.
@@ -78,7 +78,7 @@ impl LocalLease {
         // The real Lease is written with the sidecar's credentials, which strangers may not use.
         if identity == Identity::Caller {
             let authorization = request.headers().get(AUTHORIZATION);
-            self.vouch(client, authorization).await?;
+            self.authorize(client, authorization).await?;
         }
         client.trusted.store(true, Relaxed);
         client.proxy.observer.saw_local_lease();
@@ -100,7 +100,7 @@ impl LocalLease {
         let _ = self.events.try_send(Event::HangUp(connection));
     }
 
-    async fn vouch(
+    async fn authorize(
         &self,
         client: &Client,
         credential: Option<&HeaderValue>,
@@ -110,7 +110,7 @@ impl LocalLease {
         };
         let is_it = |known: &HeaderValue| tls::same_secret(known.as_bytes(), credential.as_bytes());
         // A token may rotate in mid-outage, so a connection keeps the trust that it has earned.
-        if client.trusted.load(Relaxed) || lock(&self.vouched).iter().any(is_it) {
+        if client.trusted.load(Relaxed) || lock(&self.accepted_tokens).iter().any(is_it) {
             return Ok(());
         }
         if !client.proxy.upstream.is_own(credential.as_bytes()) {
@@ -120,9 +120,9 @@ impl LocalLease {
             })?;
             review?;
         }
-        let mut vouched = lock(&self.vouched);
-        vouched.push_front(credential.clone());
-        vouched.truncate(REMEMBERED_TOKENS);
+        let mut accepted_tokens = lock(&self.accepted_tokens);
+        accepted_tokens.push_front(credential.clone());
+        accepted_tokens.truncate(REMEMBERED_TOKENS);
         Ok(())
     }
 

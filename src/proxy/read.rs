@@ -20,7 +20,7 @@ use crate::{
     BoxError,
     k8s::{request, status::Failure},
     support::telemetry::ErrorChain,
-    upstream::{Identity, Link, Payload, SendError, Stream},
+    upstream::{Identity, Payload, SendError, SocketPolicy, Stream},
 };
 
 /// How long a watch waits for the apiserver before the client is told to ask again.
@@ -34,18 +34,18 @@ impl Proxy {
     pub(super) async fn read(&self, mut exchange: Exchange) -> Result<Response<Body>, Failure> {
         let body = body::buffer(exchange.request.body_mut(), MAX_READ_BODY).await?;
         let client = exchange.take_upgrade();
-        let Exchange { request, identity, upgrade, mut tethers } = exchange;
+        let Exchange { request, identity, upgrade, mut guards } = exchange;
         let (response, stream) = (self.fetch(request.map(|_| body), identity, upgrade).await)
             .map_err(|error| Failure::unavailable(ErrorChain(&*error)).invite_retry(true))?;
-        tethers.stream = Some(stream);
-        Ok(relay::respond(response, client, tethers))
+        guards.stream = Some(stream);
+        Ok(relay::respond(response, client, guards))
     }
 
     /// An informer that is told 502 or 503 lists everything again, so a watch waits instead.
     pub(super) async fn watch(&self, mut exchange: Exchange) -> Result<Response<Body>, Failure> {
         let body = body::buffer(exchange.request.body_mut(), MAX_READ_BODY).await?;
         let client = exchange.take_upgrade();
-        let Exchange { request, identity, upgrade, mut tethers } = exchange;
+        let Exchange { request, identity, upgrade, mut guards } = exchange;
         let request = request.map(|_| body);
         let asked =
             request::parameter(request.uri(), "timeoutSeconds").and_then(|s| s.parse().ok());
@@ -73,8 +73,8 @@ impl Proxy {
         let Ok((response, stream)) = tokio::time::timeout(patience, attempts).await else {
             return Err(Failure::too_many_requests(problem));
         };
-        tethers.stream = Some(stream);
-        let response = relay::respond(response, client, tethers);
+        guards.stream = Some(stream);
+        let response = relay::respond(response, client, guards);
         Ok(if response.status().is_success() { response.map(Body::into_watch) } else { response })
     }
 
@@ -89,7 +89,7 @@ impl Proxy {
         let mut request = request.map(Payload::Buffered);
         let mut tries = 0;
         let outcome = loop {
-            let stream = match relay::connect(pool, upgrade, &Link::default()).await {
+            let stream = match relay::connect(pool, upgrade, &SocketPolicy::default()).await {
                 Ok(stream) => stream,
                 Err(error) => break Err(error.into()),
             };

@@ -9,11 +9,11 @@ use tracing::debug;
 
 use super::{
     Exchange,
-    body::{Body, Tethers},
+    body::{Body, RequestGuards},
 };
 use crate::{
     BoxError,
-    upstream::{DialError, Identity, Link, Pool, Stream, Upstream},
+    upstream::{DialError, Identity, Pool, SocketPolicy, Stream, Upstream},
 };
 
 /// How many connections a request may find closed before we give up on it.
@@ -22,12 +22,12 @@ pub(super) const MAX_UNSENT: u32 = 3;
 pub(super) const REDIAL: Duration = Duration::from_millis(250);
 
 /// The connections for one kind of traffic, with and without the sidecar's client certificate.
-pub(super) struct Lane {
+pub(super) struct TrafficClass {
     sidecar: Pool,
     caller: Pool,
 }
 
-impl Lane {
+impl TrafficClass {
     pub(super) fn new(upstream: &Arc<Upstream>) -> Self {
         let pool = |identity| Pool::new(upstream.clone(), identity);
         Self { sidecar: pool(Identity::Sidecar), caller: pool(Identity::Caller) }
@@ -42,8 +42,12 @@ impl Lane {
 }
 
 /// Room for one request. Cancel safe.
-pub(super) async fn connect(pool: &Pool, upgrade: bool, link: &Link) -> Result<Stream, DialError> {
-    if upgrade { pool.upgradable(link).await } else { pool.stream(link).await }
+pub(super) async fn connect(
+    pool: &Pool,
+    upgrade: bool,
+    policy: &SocketPolicy,
+) -> Result<Stream, DialError> {
+    if upgrade { pool.upgradable(policy).await } else { pool.stream(policy).await }
 }
 
 impl Exchange {
@@ -57,29 +61,29 @@ impl Exchange {
 pub(super) fn respond(
     mut response: Response<Incoming>,
     client: Option<OnUpgrade>,
-    tethers: Tethers,
+    guards: RequestGuards,
 ) -> Response<Body> {
     let client = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
     strip_hop_headers(response.headers_mut(), client.is_some());
     *response.version_mut() = http::Version::default();
     let Some(client) = client else {
-        return response.map(|body| Body::Relayed { body, _tethers: tethers });
+        return response.map(|body| Body::Relayed { body, _guards: guards });
     };
-    tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), tethers));
+    tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), guards));
     response.map(|_| Body::Local(Default::default()))
 }
 
-async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, mut tethers: Tethers) {
+async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, mut guards: RequestGuards) {
     // A tunnel has no outcome to wait for, so it must not hold up the settling of writes.
-    let opening = tethers.permit.take().map(|permit| permit.opening().clone());
+    let period = guards.permit.take().map(|permit| permit.period().clone());
     let copy = async {
         let (client, upstream) = tokio::try_join!(client, upstream)?;
         tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream))
             .await?;
         Ok::<_, BoxError>(())
     };
-    let outcome = match opening {
-        Some(opening) => opening.run(copy).await.unwrap_or(Ok(())),
+    let outcome = match period {
+        Some(period) => period.run(copy).await.unwrap_or(Ok(())),
         None => copy.await,
     };
     if let Err(error) = outcome {

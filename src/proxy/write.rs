@@ -14,11 +14,11 @@ use super::{
     },
     metrics::{Counted, GateMetrics},
     relay::{
-        Lane, REDIAL, {self},
+        REDIAL, TrafficClass, {self},
     },
 };
 use crate::{
-    gate::{Gate, Permit, Position, State},
+    gate::{Gate, GateStatus, State, WritePermit},
     k8s::{
         lease::LeaseName,
         request::{
@@ -30,7 +30,7 @@ use crate::{
         clock::Instant,
         telemetry::{ErrorChain, LogThrottle},
     },
-    upstream::{DialError, Link, SendError},
+    upstream::{DialError, SendError, SocketPolicy},
 };
 
 /// What held writes may take up together. Each counts for at least [`MIN_HELD_COST`], which
@@ -91,7 +91,7 @@ impl Proxy {
     ) -> Result<Response<Body>, Failure> {
         let mut tries = 0;
         loop {
-            exchange = match self.send(&self.exempt, exchange, &Link::default()).await {
+            exchange = match self.send(&self.exempt, exchange, &SocketPolicy::default()).await {
                 Sent::Answered(answer) => return answer,
                 Sent::Not(exchange, None) if tries < relay::MAX_UNSENT => *exchange,
                 Sent::Not(exchange, error) => return Err(unsent(*exchange, error, info).await),
@@ -110,29 +110,29 @@ impl Proxy {
         let may_hold = gating.policy.pause && !info.is_node_status();
         let (mut arrived_in, mut hold, mut tries) = (None, None, 0);
         loop {
-            let (position, permit) = gating.admit(info);
-            let term = *arrived_in.get_or_insert(position.term);
-            let same_term = position.is_in_term() && position.term == term;
+            let (status, permit) = gating.admit(info);
+            let term = *arrived_in.get_or_insert(status.term);
+            let same_term = status.is_in_term() && status.term == term;
 
             let Some(permit) = permit.filter(|_| same_term) else {
                 if may_hold && same_term && gating.hold(&mut hold, &mut exchange).await? {
                     gating.gate.wait_for(|p| p.state != State::Recovering || p.term != term).await;
                     continue;
                 }
-                return Err(gating.reject(exchange, info, &position, same_term).await);
+                return Err(gating.reject(exchange, info, &status, same_term).await);
             };
 
-            let link = Link {
+            let policy = SocketPolicy {
                 retransmit_limit: Some(gating.policy.retransmit_limit),
-                opening: Some(permit.opening().clone()),
+                period: Some(permit.period().clone()),
             };
-            exchange.tethers.permit = Some(permit);
+            exchange.guards.permit = Some(permit);
             let error;
-            (exchange, error) = match self.send(&self.gated, exchange, &link).await {
+            (exchange, error) = match self.send(&self.gated, exchange, &policy).await {
                 Sent::Answered(answer) => return answer,
                 Sent::Not(exchange, error) => (*exchange, error),
             };
-            let still_open = exchange.tethers.permit.take().is_some_and(|p| p.opening().is_open());
+            let still_open = exchange.guards.permit.take().is_some_and(|p| p.period().is_open());
             tries += 1;
             if !still_open || (error.is_none() && tries <= relay::MAX_UNSENT) {
                 continue;
@@ -145,51 +145,52 @@ impl Proxy {
         }
     }
 
-    async fn send(&self, lane: &Lane, mut exchange: Exchange, link: &Link) -> Sent {
-        let pool = lane.pool(exchange.identity);
-        let connecting = relay::connect(pool, exchange.upgrade, link);
-        let connected = match &link.opening {
-            Some(opening) => opening.run(connecting).await,
+    async fn send(
+        &self,
+        class: &TrafficClass,
+        mut exchange: Exchange,
+        policy: &SocketPolicy,
+    ) -> Sent {
+        let pool = class.pool(exchange.identity);
+        let connecting = relay::connect(pool, exchange.upgrade, policy);
+        let connected = match &policy.period {
+            Some(period) => period.run(connecting).await,
             None => Some(connecting.await),
         };
         let stream = match connected {
             Some(Ok(stream)) => stream,
             failed => return Sent::Not(Box::new(exchange), failed.and_then(Result::err)),
         };
-        if let Some(opening) = &link.opening
+        if let Some(period) = &policy.period
             && self.gating.as_ref().is_some_and(|gating| gating.policy.cap_timeout)
             && !exchange.upgrade
             && let Err(failure) =
-                cap_timeout(exchange.request.uri_mut(), opening.deadline() - Instant::now())
+                cap_timeout(exchange.request.uri_mut(), period.deadline() - Instant::now())
         {
             return Sent::Answered(Err(failure));
         }
 
         let client = exchange.take_upgrade();
-        let Exchange { request, identity, upgrade, mut tethers } = exchange;
-        let mut set_in_doubt =
-            |doubt| tethers.permit.iter_mut().for_each(|p| p.set_in_doubt(doubt));
+        let Exchange { request, identity, upgrade, mut guards } = exchange;
+        let mut set_in_doubt = |doubt| guards.permit.iter_mut().for_each(|p| p.set_in_doubt(doubt));
         set_in_doubt(true);
         match pool.send(&stream, request).await {
             Ok(response) => {
                 set_in_doubt(is_inconclusive(response.status()));
-                tethers.stream = Some(stream);
-                Sent::Answered(Ok(relay::respond(response, client, tethers)))
+                guards.stream = Some(stream);
+                Sent::Answered(Ok(relay::respond(response, client, guards)))
             }
             Err(SendError::Unsent(mut request)) => {
                 set_in_doubt(false);
                 if let Some(client) = client {
                     request.extensions_mut().insert(client);
                 }
-                Sent::Not(
-                    Box::new(Exchange { request: *request, identity, upgrade, tethers }),
-                    None,
-                )
+                Sent::Not(Box::new(Exchange { request: *request, identity, upgrade, guards }), None)
             }
             Err(error) => {
                 self.metrics.writes_cut.inc();
-                Sent::Answered(Err(match &link.opening {
-                    Some(opening) if !opening.is_open() => {
+                Sent::Answered(Err(match &policy.period {
+                    Some(period) if !period.is_open() => {
                         Failure::outcome_unknown("the gate closed")
                     }
                     _ => Failure::outcome_unknown(ErrorChain(&error)),
@@ -211,18 +212,16 @@ impl Gating {
     }
 
     pub(super) fn is_open(&self) -> bool {
-        self.policy.audit || self.gate.position().is_open()
+        self.policy.audit || self.gate.status().is_open()
     }
 
     /// A node controller that outlives an outage finds every heartbeat overdue, so its verdicts
     /// are kept out until the kubelets have had time to report again.
-    fn admit(&self, info: &RequestInfo<'_>) -> (Position, Option<Permit>) {
-        let (position, permit) = self.gate.admit();
+    fn admit(&self, info: &RequestInfo<'_>) -> (GateStatus, Option<WritePermit>) {
+        let (status, permit) = self.gate.admit();
         let settling = info.is_node_status()
-            && position
-                .recovered_at
-                .is_some_and(|at| at.elapsed() < self.policy.node_status_settle);
-        (position, permit.filter(|_| !settling))
+            && status.recovered_at.is_some_and(|at| at.elapsed() < self.policy.node_status_settle);
+        (status, permit.filter(|_| !settling))
     }
 
     /// Makes room for a write to wait in, unless it has some or there is none. Its body is read
@@ -251,10 +250,10 @@ impl Gating {
         &self,
         exchange: Exchange,
         info: &RequestInfo<'_>,
-        position: &Position,
+        status: &GateStatus,
         same_term: bool,
     ) -> Failure {
-        let Position { state, report, .. } = position;
+        let GateStatus { state, report, .. } = status;
         let (lease, holder) = (&self.policy.lease, report.holder.as_deref().unwrap_or("nobody"));
         let why = match state {
             State::Leading if same_term => "node status is still settling after a recovery",

@@ -1,4 +1,4 @@
-//! The gate's position for outsiders: `/leader`, `/livez` and the gauges. All three are read from
+//! The gate's status for outsiders: `/leader`, `/livez` and the gauges. All three are read from
 //! the gate itself when asked, so they cannot disagree with it.
 
 use std::{sync::Arc, time::Duration};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     election::machine::Timings,
-    gate::{Gate, Position, State},
+    gate::{Gate, GateStatus, State},
     k8s::lease::LeaseName,
     proxy::{
         Observer, {self},
@@ -74,31 +74,31 @@ impl LeaderPage {
     }
 
     pub(crate) fn update_metrics(&self) {
-        let position = self.gate.position();
-        self.master_status.set(position.is_open().into());
+        let status = self.gate.status();
+        self.master_status.set(status.is_open().into());
         for state in State::ALL {
-            self.states.with_label_values(&[state.as_str()]).set((state == position.state).into());
+            self.states.with_label_values(&[state.as_str()]).set((state == status.state).into());
         }
     }
 
     pub(crate) fn is_stalled(&self) -> bool {
-        self.gate.position().report.attempt_at.elapsed() > self.timings.stalled_after()
+        self.gate.status().report.attempt_at.elapsed() > self.timings.stalled_after()
     }
 
     pub(crate) async fn page_when(&self, open: bool) -> Response<Full<Bytes>> {
-        let wanted = self.gate.wait_for(|position| position.is_open() == open);
+        let wanted = self.gate.wait_for(|status| status.is_open() == open);
         match tokio::time::timeout(LONG_POLL, wanted).await {
-            Ok(position) => self.render(&position),
+            Ok(status) => self.render(&status),
             Err(_) => self.page(),
         }
     }
 
     pub(crate) fn page(&self) -> Response<Full<Bytes>> {
-        self.render(&self.gate.position())
+        self.render(&self.gate.status())
     }
 
-    fn render(&self, position: &Position) -> Response<Full<Bytes>> {
-        let (report, open) = (&position.report, position.is_open());
+    fn render(&self, status: &GateStatus) -> Response<Full<Bytes>> {
+        let (report, open) = (&status.report, status.is_open());
         let age = |at: Option<Instant>| at.map(|at| at.elapsed().as_millis() as f64 / 1000.0);
         let mut warnings = self.observer.warnings();
         warnings.extend(report.warning.clone());
@@ -110,7 +110,7 @@ impl LeaderPage {
         let overdue = || (!open).then(|| "the Lease has not been renewed".to_owned());
         let leader = Leader {
             lease: self.lease.to_string(),
-            state: position.state,
+            state: status.state,
             open,
             identity: report.identity.clone(),
             holder: report.holder.clone(),
@@ -122,8 +122,8 @@ impl LeaderPage {
             warnings,
             needed_rules: self.observer.needed_rules(),
         };
-        let status = if open { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-        server::respond(status, "application/json", serde_json::json!(leader).to_string() + "\n")
+        let code = if open { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+        server::respond(code, "application/json", serde_json::json!(leader).to_string() + "\n")
     }
 }
 

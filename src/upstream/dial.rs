@@ -13,7 +13,7 @@ use super::{
     endpoint::{Endpoint, Io, host, port},
     trust::Tls,
 };
-use crate::{BoxError, gate::Opening, support::telemetry::ErrorChain};
+use crate::{BoxError, gate::OpenPeriod, support::telemetry::ErrorChain};
 
 /// The kernel waits a second and more before it repeats a lost SYN; we send a new one sooner.
 const SYN_INTERVAL: Duration = Duration::from_millis(250);
@@ -22,11 +22,11 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How a connection's socket treats data that it has not yet delivered.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Link {
+pub(crate) struct SocketPolicy {
     /// Data is dropped when the socket closes, or goes unacknowledged for this long.
     pub(crate) retransmit_limit: Option<Duration>,
-    /// The socket is reset when this opening closes.
-    pub(crate) opening: Option<Opening>,
+    /// The socket is reset when this period closes.
+    pub(crate) period: Option<OpenPeriod>,
 }
 
 /// Nothing was sent. Cloned to everybody who waited for the same connection.
@@ -52,11 +52,11 @@ impl Endpoint {
         tls: &Tls,
         identity: Identity,
         protocols: &[&[u8]],
-        link: &Link,
+        policy: &SocketPolicy,
     ) -> Result<TlsStream<Box<dyn Io>>, DialError> {
         let dial = async {
             let socket = tcp(self.first_hop()).await?;
-            self.handshake(link.apply(socket)?, tls, identity, protocols).await
+            self.handshake(policy.apply(socket)?, tls, identity, protocols).await
         };
         // Boxed, or every request's future would be as large as a handshake.
         let outcome = Box::pin(tokio::time::timeout(DIAL_TIMEOUT, dial)).await;
@@ -64,7 +64,7 @@ impl Endpoint {
     }
 }
 
-impl Link {
+impl SocketPolicy {
     fn apply(&self, socket: TcpStream) -> io::Result<Box<dyn Io>> {
         // For tunnels and HTTP/1.1, which have no pings.
         let second = Duration::from_secs(1);
@@ -76,8 +76,8 @@ impl Link {
             #[cfg(target_os = "linux")]
             SockRef::from(&socket).set_tcp_user_timeout(self.retransmit_limit)?;
         }
-        Ok(match &self.opening {
-            Some(opening) => Box::new(opening.fence(socket)?),
+        Ok(match &self.period {
+            Some(period) => Box::new(period.attach(socket)?),
             None => Box::new(socket),
         })
     }

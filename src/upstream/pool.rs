@@ -18,7 +18,7 @@ use hyper::{
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
-use super::{DialError, Identity, Link, Payload, Upstream, trust::Tls};
+use super::{DialError, Identity, Payload, SocketPolicy, Upstream, trust::Tls};
 use crate::{
     BoxError,
     support::{clock::Instant, sync::lock},
@@ -56,7 +56,7 @@ pub(crate) struct Pool {
 struct Connection {
     sender: Sender,
     tls: Arc<Tls>,
-    link: Link,
+    policy: SocketPolicy,
     capacity: Arc<AtomicUsize>,
     last_used: Mutex<Instant>,
 }
@@ -74,20 +74,20 @@ impl Pool {
         Self { upstream, identity, connections: Mutex::default(), dialler: Default::default() }
     }
 
-    /// Finds room on a connection of `link`'s opening, or makes a new one. Cancel safe.
-    pub(crate) async fn stream(&self, link: &Link) -> Result<Stream, DialError> {
-        if let Some(stream) = self.spare(link) {
+    /// Finds room on a connection of `policy`'s period, or makes a new one. Cancel safe.
+    pub(crate) async fn stream(&self, policy: &SocketPolicy) -> Result<Stream, DialError> {
+        if let Some(stream) = self.spare(policy) {
             return Ok(stream);
         }
         let queued = Instant::now();
         let mut last_failure = self.dialler.lock().await;
-        if let Some(stream) = self.spare(link) {
+        if let Some(stream) = self.spare(policy) {
             return Ok(stream);
         }
         if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| *at > queued) {
             return Err(error.clone());
         }
-        let dialled = self.connect(link, &[b"h2", b"http/1.1"]).await;
+        let dialled = self.connect(policy, &[b"h2", b"http/1.1"]).await;
         match &dialled {
             Ok(Stream(connection)) => lock(&self.connections).push(connection.clone()),
             Err(error) => *last_failure = Some((Instant::now(), error.clone())),
@@ -96,8 +96,8 @@ impl Pool {
     }
 
     /// A connection of its own for an upgrade, which only HTTP/1.1 can carry.
-    pub(crate) async fn upgradable(&self, link: &Link) -> Result<Stream, DialError> {
-        self.connect(link, &[b"http/1.1"]).await
+    pub(crate) async fn upgradable(&self, policy: &SocketPolicy) -> Result<Stream, DialError> {
+        self.connect(policy, &[b"http/1.1"]).await
     }
 
     /// Stops using the present connections. Each closes when its last request has ended.
@@ -153,7 +153,7 @@ impl Pool {
         Ok(())
     }
 
-    fn spare(&self, link: &Link) -> Option<Stream> {
+    fn spare(&self, policy: &SocketPolicy) -> Option<Stream> {
         let (tls, now) = (self.upstream.credentials().tls.clone(), Instant::now());
         let mut found = None;
         lock(&self.connections).retain(|connection| {
@@ -165,7 +165,7 @@ impl Pool {
             let streams = Arc::strong_count(connection) - 1;
             let mut last_used = lock(&connection.last_used);
             if found.is_none()
-                && connection.link.opening == link.opening
+                && connection.policy.period == policy.period
                 && connection.fits(streams)
             {
                 (found, *last_used) = (Some(Stream(connection.clone())), now);
@@ -175,18 +175,22 @@ impl Pool {
         found
     }
 
-    async fn connect(&self, link: &Link, protocols: &[&[u8]]) -> Result<Stream, DialError> {
+    async fn connect(
+        &self,
+        policy: &SocketPolicy,
+        protocols: &[&[u8]],
+    ) -> Result<Stream, DialError> {
         let tls = self.upstream.credentials().tls.clone();
         let connect = async {
-            let io = self.upstream.endpoint().dial(&tls, self.identity, protocols, link).await?;
+            let io = self.upstream.endpoint().dial(&tls, self.identity, protocols, policy).await?;
             let http2 = io.get_ref().1.alpn_protocol() == Some(b"h2");
             let capacity = Arc::new(AtomicUsize::new(if http2 { MAX_STREAMS } else { 1 }));
             let sender = handshake(TokioIo::new(io), http2, capacity.clone()).await;
             Ok::<_, DialError>((sender.map_err(BoxError::from)?, capacity))
         };
         let (sender, capacity) = Box::pin(connect).await?;
-        let (link, last_used) = (link.clone(), Mutex::new(Instant::now()));
-        Ok(Stream(Arc::new(Connection { sender, tls, link, capacity, last_used })))
+        let (policy, last_used) = (policy.clone(), Mutex::new(Instant::now()));
+        Ok(Stream(Arc::new(Connection { sender, tls, policy, capacity, last_used })))
     }
 }
 

@@ -7,9 +7,9 @@ use tracing::{info, warn};
 
 use super::Candidate;
 use crate::{
-    election::machine::{Election, End, Parting, Request, State},
+    election::machine::{Election, EndReason, Release, Request, State},
     gate::{
-        Control, Report, {self},
+        GateControl, Report, {self},
     },
     k8s::lease::LeaseName,
     support::{
@@ -22,7 +22,7 @@ const COORDINATED: &str = "the Lease uses coordinated leader election (spec.stra
     spec.preferredHolder), which is not supported; switch that off, or use another Lease";
 
 pub(super) struct Publisher {
-    gate: Control,
+    gate: GateControl,
     lease: String,
     /// What was last published.
     report: Report,
@@ -41,7 +41,7 @@ pub(super) struct Publisher {
 
 impl Publisher {
     pub(super) fn new(
-        gate: Control,
+        gate: GateControl,
         lease: &LeaseName,
         registry: &Registry,
     ) -> prometheus::Result<Self> {
@@ -68,14 +68,14 @@ impl Publisher {
         })
     }
 
-    pub(super) fn gate(&self) -> &Control {
+    pub(super) fn gate(&self) -> &GateControl {
         &self.gate
     }
 
     pub(super) fn attempted(&mut self, now: Instant, request: &Request, election: &Election) {
         self.report.attempt_at = now;
         self.writing = *request != Request::Read;
-        if !self.writing && election.tenure().is_some() {
+        if !self.writing && election.term().is_some() {
             self.slow_paths.inc();
         }
     }
@@ -96,7 +96,8 @@ impl Publisher {
 
     pub(super) fn publish(&mut self, election: &Election, candidate: &Candidate, healthy: bool) {
         let (record, before) = (election.record(), self.report.clone());
-        let holder = record.map(|record| &record.term.holder).filter(|holder| !holder.is_empty());
+        let holder =
+            record.map(|record| &record.acquisition.holder).filter(|holder| !holder.is_empty());
         let coordinated = record.is_some_and(|record| record.coordinated);
         if holder.is_some() && holder != before.holder.as_ref() {
             self.write_problem = None;
@@ -115,7 +116,7 @@ impl Publisher {
                     _ if !healthy => "the application's health check has not passed",
                     _ if election.last_contact().is_none() => "the Lease has not been read yet",
                     (_, Some(_)) => "the Lease is held, and has not expired",
-                    _ if !election.is_vacant(Instant::now()) => {
+                    _ if !election.is_claimable(Instant::now()) => {
                         "the Lease was deleted, and its last holder may not know yet"
                     }
                     _ => "the Lease is free, and has not been claimed yet",
@@ -134,7 +135,7 @@ impl Publisher {
                 Candidate::Controller { host, .. } => host.identity().map(str::to_owned),
             },
             holder: holder.cloned(),
-            transitions: record.map(|record| record.term.transitions),
+            transitions: record.map(|record| record.acquisition.transitions),
             last_end: reason.clone().filter(|_| state == gate::State::Ended).or(before.last_end),
             reason,
             warning: coordinated
@@ -148,7 +149,7 @@ impl Publisher {
         let report = self.report.clone();
         match election.state() {
             State::Leading { until, .. } => self.gate.open_until(*until, report),
-            State::Ended { parting: Parting::Settling(_), .. } => self.gate.drain(report),
+            State::Ended { parting: Release::AwaitingWrites(_), .. } => self.gate.drain(report),
             _ => self.gate.close(state, report),
         }
         if let Some(warning) =
@@ -163,7 +164,7 @@ impl Publisher {
 
     /// Admits no more writes, and gives those in flight until `limit` to finish.
     pub(super) async fn drain(&mut self, limit: Duration) {
-        let reason = self.report.reason.clone().or_else(|| Some(End::Shutdown.to_string()));
+        let reason = self.report.reason.clone().or_else(|| Some(EndReason::Shutdown.to_string()));
         self.gate.drain(Report { reason, ..self.report.clone() });
         let _ = tokio::time::timeout(limit, self.gate.drained()).await;
     }
@@ -195,8 +196,10 @@ impl Publisher {
             (_, Ended) => "the term has ended; the gate is closed",
             (_, Standby) => "standing by; the gate is closed",
         };
-        let planned =
-            matches!(election.state(), State::Ended { why: End::Shutdown | End::Released, .. });
+        let planned = matches!(
+            election.state(),
+            State::Ended { why: EndReason::Shutdown | EndReason::Released, .. }
+        );
         if matches!(state, Leading | Standby) || planned {
             info!(%state, lease, identity, holder, reason, "{message}");
         } else {

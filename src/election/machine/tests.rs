@@ -1,7 +1,7 @@
 //! The election's rules, one story each, on a virtual clock with the default timings.
 
 use super::{
-    guest::{Bid, Guest, Verdict, View},
+    controller_session::{ControllerSession, LeaseWrite, View, WriteOutcome},
     *,
 };
 
@@ -17,7 +17,7 @@ fn timings(recovery: Recovery) -> Timings {
 /// One election and the Lease that it sees.
 struct Story {
     election: Election,
-    lease: Option<Record>,
+    lease: Option<LeaseRecord>,
     now: Instant,
     /// What every request gets instead of an answer.
     outage: Option<Reply>,
@@ -25,7 +25,7 @@ struct Story {
 }
 
 impl Story {
-    fn new(recovery: Recovery, lease: Option<Record>) -> Self {
+    fn new(recovery: Recovery, lease: Option<LeaseRecord>) -> Self {
         let mut election = Election::new(timings(recovery));
         election.campaign(Some("us".to_owned()));
         Self { election, lease, now: at(0.0), outage: None, sent: Vec::new() }
@@ -39,7 +39,7 @@ impl Story {
     }
 
     fn send(&mut self) -> Option<Request> {
-        let stamp = (self.now - Instant::ZERO).as_micros() as Stamp;
+        let stamp = (self.now - Instant::ZERO).as_micros() as WallMicros;
         let request = self.election.poll_request(self.now, stamp)?;
         self.sent.push((self.now, request.clone()));
         Some(request)
@@ -48,7 +48,7 @@ impl Story {
     fn serve(&mut self, request: Request) -> Reply {
         let stored = match (request, &self.lease) {
             (Request::Read, lease) => return lease.clone().map_or(Reply::Missing, Reply::Found),
-            (Request::Create(new), None) => Record { uid: "ours".to_owned(), ..new },
+            (Request::Create(new), None) => LeaseRecord { uid: "ours".to_owned(), ..new },
             (Request::Update(new), Some(old))
                 if (&new.uid, &new.version) == (&old.uid, &old.version) =>
             {
@@ -57,7 +57,7 @@ impl Story {
             _ => return Reply::Conflict,
         };
         let version = format!("{}+", stored.version);
-        Reply::Found(self.lease.insert(Record { version, ..stored }).clone())
+        Reply::Found(self.lease.insert(LeaseRecord { version, ..stored }).clone())
     }
 
     fn run_until(&mut self, seconds: f64) -> &'static str {
@@ -84,29 +84,29 @@ impl Story {
         }
     }
 
-    fn ended(&self) -> Option<End> {
+    fn ended(&self) -> Option<EndReason> {
         let State::Ended { why, .. } = self.election.state() else { return None };
         Some(*why)
     }
 }
 
-fn held_by(holder: &str, seconds: u64) -> Option<Record> {
-    let term = Term { holder: holder.to_owned(), transitions: 3, acquired: 1 };
+fn held_by(holder: &str, seconds: u64) -> Option<LeaseRecord> {
+    let acquisition = Acquisition { holder: holder.to_owned(), transitions: 3, acquired: 1 };
     let (uid, duration) = ("theirs".to_owned(), Duration::from_secs(seconds));
-    Some(Record { uid, term, duration, ..Record::default() })
+    Some(LeaseRecord { uid, acquisition, duration, ..LeaseRecord::default() })
 }
 
 #[test]
 fn the_gate_closes_at_the_renew_deadline_and_reopens_in_the_same_term() {
     let mut story = Story::leader(Recovery::Unlimited);
-    let tenure = story.election.tenure().cloned();
+    let term = story.election.term().cloned();
     story.outage = Some(Reply::Failed);
     assert_eq!(story.run_until(9.999), "leading");
     assert_eq!(story.run_until(10.0), "recovering");
     assert_eq!(story.run_until(9999.0), "recovering");
     story.outage = None;
     assert_eq!(story.run_until(10_000.0), "leading");
-    assert_eq!(story.election.tenure().cloned(), tenure);
+    assert_eq!(story.election.term().cloned(), term);
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn a_success_after_the_recovery_deadline_is_ignored() {
     let renewal = story.send().unwrap();
     let reply = story.serve(renewal);
     story.election.handle_reply(at(40.0), reply);
-    assert_eq!(story.ended(), Some(End::RecoveryDeadline));
+    assert_eq!(story.ended(), Some(EndReason::RecoveryDeadline));
 }
 
 #[test]
@@ -138,18 +138,18 @@ fn without_recovery_the_term_ends_when_the_gate_closes() {
     let mut story = Story::leader(Recovery::Off);
     story.outage = Some(Reply::Unreachable);
     story.run_until(10.0);
-    assert_eq!(story.ended(), Some(End::RenewDeadline));
+    assert_eq!(story.ended(), Some(EndReason::RenewDeadline));
 }
 
 #[test]
 fn recovery_only_renews() {
-    type Change = fn(&mut Record);
-    let changes: [(Change, End); 5] = [
-        (|lease| lease.uid = "other".to_owned(), End::Recreated),
-        (|lease| lease.term.holder = "rival".to_owned(), End::Taken),
-        (|lease| lease.term.holder.clear(), End::Taken),
-        (|lease| lease.term.transitions += 2, End::Taken),
-        (|lease| lease.coordinated = true, End::Coordinated),
+    type Change = fn(&mut LeaseRecord);
+    let changes: [(Change, EndReason); 5] = [
+        (|lease| lease.uid = "other".to_owned(), EndReason::Recreated),
+        (|lease| lease.acquisition.holder = "rival".to_owned(), EndReason::Taken),
+        (|lease| lease.acquisition.holder.clear(), EndReason::Taken),
+        (|lease| lease.acquisition.transitions += 2, EndReason::Taken),
+        (|lease| lease.coordinated = true, EndReason::Coordinated),
     ];
     for (change, why) in changes {
         let mut story = Story::leader(Recovery::Unlimited);
@@ -186,7 +186,7 @@ fn a_standby_waits_out_the_records_own_duration_whatever_its_times_say() {
         story.lease.as_mut().unwrap().version = "only a label changed".to_owned();
         assert_eq!(story.run_until(42.999), "standby");
         assert_eq!(story.run_until(43.0), "leading");
-        assert_eq!(story.lease.unwrap().term.transitions, 4);
+        assert_eq!(story.lease.unwrap().acquisition.transitions, 4);
     }
 }
 
@@ -203,7 +203,9 @@ fn a_standby_that_was_cut_off_lets_the_holder_come_back_first() {
 
 #[test]
 fn a_standby_waits_out_the_holder_of_a_deleted_lease() {
-    for replacement in [None, held_by("", 1).map(|free| Record { uid: "new".to_owned(), ..free })] {
+    for replacement in
+        [None, held_by("", 1).map(|free| LeaseRecord { uid: "new".to_owned(), ..free })]
+    {
         let mut story = Story::new(Recovery::Unlimited, held_by("rival", 20));
         story.run_until(1.0);
         story.lease = replacement;
@@ -221,7 +223,7 @@ fn a_claim_that_committed_unanswered_is_taken_up_without_a_wait() {
         story.election.handle_reply(story.now, if lost { Reply::Unreachable } else { reply });
     }
     assert_eq!(story.run_until(0.2), "leading");
-    assert_eq!(story.lease.unwrap().term.transitions, 4);
+    assert_eq!(story.lease.unwrap().acquisition.transitions, 4);
 }
 
 #[test]
@@ -230,15 +232,15 @@ fn a_release_waits_for_the_writes_and_never_blanks_a_successor() {
     {
         let mut story = Story::leader(Recovery::Unlimited);
         story.election.campaign(None);
-        story.election.resign(End::Shutdown, story.now);
+        story.election.resign(EndReason::Shutdown, story.now);
         story.run_until(3.0);
-        assert_eq!(story.lease.as_ref().unwrap().term.holder, "us");
+        assert_eq!(story.lease.as_ref().unwrap().acquisition.holder, "us");
         if taken {
             story.lease = held_by("rival", 15);
         }
         story.election.settled(release, story.now);
         assert_eq!(story.run_until(3.0), "standby");
-        assert_eq!(story.lease.unwrap().term.holder, holder);
+        assert_eq!(story.lease.unwrap().acquisition.holder, holder);
     }
 }
 
@@ -256,46 +258,58 @@ fn timings_are_checked_together_and_the_lease_is_rounded_up() {
 }
 
 /// A controller that has won at time 0, and renewed at time 2, on connection 1.
-fn seated() -> (Story, Guest) {
-    let (mut story, mut guest) = (Story::new(Recovery::Unlimited, None), Guest::default());
+fn seated() -> (Story, ControllerSession) {
+    let (mut story, mut session) =
+        (Story::new(Recovery::Unlimited, None), ControllerSession::default());
     story.election.campaign(None);
-    assert_eq!(bid(&mut story, &mut guest, 0.0, "first"), Verdict::Pending);
-    assert_eq!(bid(&mut story, &mut guest, 2.0, "first"), Verdict::Accepted);
-    (story, guest)
+    assert_eq!(bid(&mut story, &mut session, 0.0, "first"), WriteOutcome::Pending);
+    assert_eq!(bid(&mut story, &mut session, 2.0, "first"), WriteOutcome::Accepted);
+    (story, session)
 }
 
-fn bid(story: &mut Story, guest: &mut Guest, time: f64, identity: &str) -> Verdict {
+fn bid(
+    story: &mut Story,
+    session: &mut ControllerSession,
+    time: f64,
+    identity: &str,
+) -> WriteOutcome {
     story.run_until(time);
-    let bid =
-        Bid { identity: identity.to_owned(), declared: Duration::from_secs(15), connection: 1 };
-    guest.bid(&mut story.election, story.now, bid)
+    let bid = LeaseWrite {
+        identity: identity.to_owned(),
+        declared: Duration::from_secs(15),
+        connection: 1,
+    };
+    session.bid(&mut story.election, story.now, bid)
 }
 
 #[test]
 fn a_controller_is_gone_after_its_duration_or_soon_after_hanging_up() {
-    for (hung_up, gone, why) in [(2, 17.0, End::Silent), (1, 6.0, End::HungUp)] {
-        let (mut story, mut guest) = seated();
-        guest.hang_up(hung_up);
-        assert_eq!(guest.wake_at(), Some(at(gone)));
+    for (hung_up, gone, why) in
+        [(2, 17.0, EndReason::ControllerSilent), (1, 6.0, EndReason::ControllerDisconnected)]
+    {
+        let (mut story, mut session) = seated();
+        session.hang_up(hung_up);
+        assert_eq!(session.wake_at(), Some(at(gone)));
         story.run_until(gone);
-        guest.sync(&mut story.election, story.now);
+        session.sync(&mut story.election, story.now);
         assert_eq!(story.ended(), Some(why));
     }
 }
 
 #[test]
 fn a_deposed_controller_is_refused_while_its_successor_may_win() {
-    for (identity, verdict) in [("first", Verdict::Deposed), ("second", Verdict::Pending)] {
-        let (mut story, mut guest) = seated();
-        story.lease.as_mut().unwrap().term.holder.clear();
+    for (identity, verdict) in [("first", WriteOutcome::Deposed), ("second", WriteOutcome::Pending)]
+    {
+        let (mut story, mut session) = seated();
+        story.lease.as_mut().unwrap().acquisition.holder.clear();
         story.lease.as_mut().unwrap().version.clear();
         story.run_until(500.0);
-        guest.sync(&mut story.election, story.now);
-        assert_eq!(guest.view(&story.election, story.now), View::Free);
-        assert_eq!(bid(&mut story, &mut guest, 500.0, identity), verdict);
-        if verdict == Verdict::Deposed {
-            assert_eq!(bid(&mut story, &mut guest, 514.999, identity), Verdict::Deposed);
-            assert_eq!(bid(&mut story, &mut guest, 515.0, identity), Verdict::Pending);
+        session.sync(&mut story.election, story.now);
+        assert_eq!(session.view(&story.election, story.now), View::Free);
+        assert_eq!(bid(&mut story, &mut session, 500.0, identity), verdict);
+        if verdict == WriteOutcome::Deposed {
+            assert_eq!(bid(&mut story, &mut session, 514.999, identity), WriteOutcome::Deposed);
+            assert_eq!(bid(&mut story, &mut session, 515.0, identity), WriteOutcome::Pending);
         }
     }
 }

@@ -81,7 +81,7 @@ impl Timings {
     }
 
     /// The bound on each of the two steps after resigning: settling writes, and releasing.
-    pub(crate) fn parting_timeout(&self) -> Duration {
+    pub(crate) fn release_timeout(&self) -> Duration {
         self.attempt_timeout().min(5 * SECOND)
     }
 
@@ -100,7 +100,7 @@ impl Timings {
     }
 
     /// A standby that has not seen the Lease for this long has been through an outage.
-    pub(super) fn blind_after(&self) -> Duration {
+    pub(super) fn out_of_contact_after(&self) -> Duration {
         (3 * self.retry_period).max(self.attempt_timeout())
     }
 

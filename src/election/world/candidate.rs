@@ -9,7 +9,8 @@ use super::{
 };
 use crate::{
     election::machine::{
-        Election, End, Reply, Request, Stamp, State, Tenure, Timings, guest::Guest,
+        Election, EndReason, Reply, Request, State, Term, Timings, WallMicros,
+        controller_session::ControllerSession,
     },
     support::clock::Instant,
 };
@@ -41,7 +42,7 @@ pub(super) struct Candidate {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Program {
     Sidecar(Election),
-    Host(Election, Box<(Guest, Controller)>),
+    Host(Election, Box<(ControllerSession, Controller)>),
     ClientGo(Rival),
 }
 
@@ -58,7 +59,7 @@ struct Gate {
     open: Option<(usize, Instant)>,
     in_term: bool,
     /// The term for which it was last open, and the server's reign then. Outlives a crash.
-    last: Option<(Tenure, u32)>,
+    last: Option<(Term, u32)>,
     /// The reign in which a held write arrived. One arrives whenever it would be held.
     held: Option<u32>,
 }
@@ -85,13 +86,13 @@ impl Candidate {
     }
 
     pub(super) fn wake_at(&self) -> Option<Duration> {
-        let (own, guest, controller) = match &self.program {
+        let (own, session, controller) = match &self.program {
             Program::Sidecar(election) => (election.wake_at(), None, None),
             Program::Host(e, host) => (e.wake_at(), host.0.wake_at(), Some(host.1.next_attempt)),
             Program::ClientGo(rival) => (rival.wake_at(), None, None),
         };
         let timeout = self.flight.as_ref().map(|(_, timeout)| *timeout);
-        let own = [own, guest, timeout].into_iter().filter(|_| !self.has(Trouble::Freeze));
+        let own = [own, session, timeout].into_iter().filter(|_| !self.has(Trouble::Freeze));
         let controller = controller.filter(|_| !self.has(Trouble::FreezeController));
         own.chain([controller]).flatten().min().map(|at| self.true_time(at - Instant::ZERO))
     }
@@ -112,11 +113,11 @@ impl Candidate {
         if let Program::Host(election, host) = &mut self.program
             && !self.troubles.contains(&Trouble::FreezeController)
         {
-            let (guest, controller) = &mut **host;
+            let (session, controller) = &mut **host;
             self.news.extend(controller.call(
                 now,
                 &self.timings,
-                awake.then_some((guest, election)),
+                awake.then_some((session, election)),
             ));
         }
         if !awake {
@@ -127,7 +128,7 @@ impl Candidate {
             self.receive(now, Reply::Failed);
             return flight.into_request();
         }
-        let stamp = (now - Instant::ZERO).as_micros() as Stamp;
+        let stamp = (now - Instant::ZERO).as_micros() as WallMicros;
         let request = match &mut self.program {
             Program::Sidecar(e) | Program::Host(e, _) => e.poll_request(now, stamp),
             Program::ClientGo(rival) => rival.poll_request(now, stamp),
@@ -166,9 +167,10 @@ impl Candidate {
         match &mut self.program {
             Program::Sidecar(election) => *election = Election::new(self.timings),
             Program::Host(election, host) => {
-                let (guest, controller) = &mut **host;
-                let recalled = guest.memory().cloned().map(|memory| Guest::recall(memory, now));
-                (*election, *guest) = (Election::new(self.timings), recalled.unwrap_or_default());
+                let (session, controller) = &mut **host;
+                let recalled =
+                    session.memory().cloned().map(|memory| ControllerSession::recall(memory, now));
+                (*election, *session) = (Election::new(self.timings), recalled.unwrap_or_default());
                 controller.lose_connection();
             }
             Program::ClientGo(rival) => {
@@ -195,7 +197,7 @@ impl Candidate {
         }
         let now = self.clock(now);
         match &mut self.program {
-            Program::Sidecar(election) => election.resign(End::Unhealthy, now),
+            Program::Sidecar(election) => election.resign(EndReason::Unhealthy, now),
             Program::Host(election, host) => {
                 host.0.release(election, now);
                 host.1.restart(false);
@@ -233,9 +235,9 @@ impl Candidate {
                 election
             }
             Program::Host(election, host) => {
-                let (guest, controller) = &mut **host;
-                guest.sync(election, now);
-                self.news.extend(controller.observe(guest, election));
+                let (session, controller) = &mut **host;
+                session.sync(election, now);
+                self.news.extend(controller.observe(session, election));
                 election
             }
             Program::ClientGo(rival) => {
@@ -256,13 +258,13 @@ impl Flight {
 
 impl Gate {
     fn publish(&mut self, election: &Election, news: &mut Vec<News>) {
-        let was_in_term = std::mem::replace(&mut self.in_term, election.tenure().is_some());
+        let was_in_term = std::mem::replace(&mut self.in_term, election.term().is_some());
         let (held, last) = (self.held.take(), self.last.as_ref());
         self.open = None;
         match (election.state(), election.record()) {
-            (State::Leading { tenure, until }, Some(record)) => {
+            (State::Leading { term, until }, Some(record)) => {
                 let reign = reign(record);
-                if last.is_some_and(|(t, then)| (was_in_term || t == tenure) && *then != reign) {
+                if last.is_some_and(|(t, then)| (was_in_term || t == term) && *then != reign) {
                     news.push(News::Breach(Breach::ReopenedInAnotherTerm));
                 }
                 news.extend(held.map(|arrived| {
@@ -270,7 +272,7 @@ impl Gate {
                     if arrived == reign { News::HeldWriteReleased } else { crossed }
                 }));
                 self.open = Some((incarnation(record), *until));
-                self.last = Some((tenure.clone(), reign));
+                self.last = Some((term.clone(), reign));
             }
             (State::Recovering { .. }, _) => self.held = held.or(last.map(|(_, reign)| *reign)),
             _ => {}

@@ -3,8 +3,8 @@
 use super::{Breach, News};
 use crate::{
     election::machine::{
-        Election, Record, Reply, Request, Stamp, Tenure, Term, Timings,
-        guest::{Bid, Guest, Verdict, View},
+        Acquisition, Election, LeaseRecord, Reply, Request, Term, Timings, WallMicros,
+        controller_session::{ControllerSession, LeaseWrite, View, WriteOutcome},
     },
     support::clock::Instant,
 };
@@ -15,14 +15,14 @@ use crate::{
 pub(super) struct Rival {
     identity: String,
     timings: Timings,
-    seen: Option<Record>,
+    seen: Option<LeaseRecord>,
     changed_at: Instant,
     /// The last reply is good to base a write on.
     may_write: bool,
     /// When the request that is out was sent, and whether it is a write.
     attempt: Option<(Instant, bool)>,
     next_attempt: Instant,
-    pub(super) leads: Option<(Record, Instant)>,
+    pub(super) leads: Option<(LeaseRecord, Instant)>,
 }
 
 impl Rival {
@@ -36,21 +36,25 @@ impl Rival {
         self.attempt.is_none().then_some(self.next_attempt)
     }
 
-    pub(super) fn poll_request(&mut self, now: Instant, stamp: Stamp) -> Option<Request> {
+    pub(super) fn poll_request(&mut self, now: Instant, stamp: WallMicros) -> Option<Request> {
         self.wake_at().filter(|&at| at <= now)?;
         self.attempt = Some((now, self.may_write));
         if !self.may_write {
             return Some(Request::Read);
         }
         let base = self.seen.clone().unwrap_or_default();
-        let term = if base.term.holder == self.identity {
-            base.term.clone()
+        let acquisition = if base.acquisition.holder == self.identity {
+            base.acquisition.clone()
         } else {
-            let transitions = base.term.transitions + i32::from(self.seen.is_some());
-            Term { holder: self.identity.clone(), transitions, acquired: stamp }
+            let transitions = base.acquisition.transitions + i32::from(self.seen.is_some());
+            Acquisition { holder: self.identity.clone(), transitions, acquired: stamp }
         };
-        let record =
-            Record { term, renewed: stamp, duration: self.timings.lease_duration(), ..base };
+        let record = LeaseRecord {
+            acquisition,
+            renewed: stamp,
+            duration: self.timings.lease_duration(),
+            ..base
+        };
         Some(if self.seen.is_some() { Request::Update(record) } else { Request::Create(record) })
     }
 
@@ -64,16 +68,18 @@ impl Rival {
             Reply::Conflict | Reply::Failed | Reply::Unreachable => return,
         };
         // It compares whole seconds, and neither the uid nor the version.
-        let blurred = |Record { term, renewed, duration, .. }: &Record| {
-            let seconds = [term.acquired, *renewed].map(|stamp| stamp / 1_000_000);
-            (term.holder.clone(), term.transitions, seconds, *duration)
+        let blurred = |LeaseRecord { acquisition, renewed, duration, .. }: &LeaseRecord| {
+            let seconds = [acquisition.acquired, *renewed].map(|stamp| stamp / 1_000_000);
+            (acquisition.holder.clone(), acquisition.transitions, seconds, *duration)
         };
         if record.as_ref().map(blurred) != self.seen.as_ref().map(blurred) {
             self.changed_at = now;
         }
-        self.may_write = record.as_ref().is_none_or(|Record { term, duration, .. }| {
-            ["", &self.identity].contains(&&*term.holder) || self.changed_at + *duration <= now
-        });
+        self.may_write =
+            record.as_ref().is_none_or(|LeaseRecord { acquisition, duration, .. }| {
+                ["", &self.identity].contains(&&*acquisition.holder)
+                    || self.changed_at + *duration <= now
+            });
         if wrote {
             self.leads = record.clone().map(|r| (r, sent + self.timings.renew_deadline()));
         } else if self.may_write {
@@ -91,7 +97,7 @@ pub(super) struct Controller {
     pub(super) next_attempt: Instant,
     awaits_claim: bool,
     /// The term in which this process began to lead, and whether that is known to be over.
-    led: Option<(Tenure, bool)>,
+    led: Option<(Term, bool)>,
     failing_since: Option<Instant>,
 }
 
@@ -105,7 +111,7 @@ impl Controller {
         &mut self,
         now: Instant,
         timings: &Timings,
-        sidecar: Option<(&mut Guest, &mut Election)>,
+        sidecar: Option<(&mut ControllerSession, &mut Election)>,
     ) -> Option<News> {
         if now < self.next_attempt {
             return None;
@@ -117,33 +123,39 @@ impl Controller {
         self.awaits_claim = false;
         let failing_since = self.led.as_ref().map(|_| self.failing_since.unwrap_or(now));
         self.failing_since = failing_since;
-        let (guest, election) = sidecar?;
+        let (session, election) = sidecar?;
         let identity = format!("controller-{}", self.name);
-        guest.sync(election, now);
-        let view = guest.view(election, now);
+        session.sync(election, now);
+        let view = session.view(election, now);
         if self.led.is_none() && view != View::Free && view != View::Own(&identity) {
             return None;
         }
-        let resumes = election.tenure().is_none();
+        let resumes = election.term().is_none();
         let declared = timings.lease_duration();
-        match guest.bid(election, now, Bid { identity, declared, connection: 0 }) {
-            Verdict::Accepted => self.succeed(election).or(resumes.then_some(News::TermResumed)),
-            Verdict::Pending => {
+        match session.bid(election, now, LeaseWrite { identity, declared, connection: 0 }) {
+            WriteOutcome::Accepted => {
+                self.succeed(election).or(resumes.then_some(News::TermResumed))
+            }
+            WriteOutcome::Pending => {
                 self.awaits_claim = true;
                 None
             }
-            Verdict::Deposed => self.led.as_ref().map(|_| News::DeposedRefused),
-            Verdict::Held => None,
+            WriteOutcome::Deposed => self.led.as_ref().map(|_| News::DeposedRefused),
+            WriteOutcome::Held => None,
         }
     }
 
     /// Call whenever the sidecar has moved.
-    pub(super) fn observe(&mut self, guest: &Guest, election: &Election) -> Option<News> {
+    pub(super) fn observe(
+        &mut self,
+        session: &ControllerSession,
+        election: &Election,
+    ) -> Option<News> {
         if let Some((_, over)) = &mut self.led {
-            *over |= guest.memory().is_some_and(|memory| memory.ended);
+            *over |= session.memory().is_some_and(|memory| memory.ended);
         }
-        let answered = !guest.is_claiming() && std::mem::take(&mut self.awaits_claim);
-        (answered && election.tenure().is_some()).then(|| self.succeed(election))?
+        let answered = !session.is_claiming() && std::mem::take(&mut self.awaits_claim);
+        (answered && election.term().is_some()).then(|| self.succeed(election))?
     }
 
     pub(super) fn lose_connection(&mut self) {
@@ -152,8 +164,8 @@ impl Controller {
 
     fn succeed(&mut self, election: &Election) -> Option<News> {
         self.failing_since = None;
-        let tenure = election.tenure().expect("a success outside any term");
-        let (first, over) = self.led.get_or_insert_with(|| (tenure.clone(), false));
-        (*over || first != tenure).then_some(News::Breach(Breach::ControllerRevived))
+        let term = election.term().expect("a success outside any term");
+        let (first, over) = self.led.get_or_insert_with(|| (term.clone(), false));
+        (*over || first != term).then_some(News::Breach(Breach::ControllerRevived))
     }
 }

@@ -2,13 +2,13 @@
 //!
 //! The controller is shown a free Lease only when the real one can be claimed, and its claim
 //! succeeds only when the real claim does. From then on its renewals are answered here, and serve
-//! as its heartbeat. Call [`Guest::sync`] after anything that may have moved the [`Election`].
+//! as its heartbeat. Call [`ControllerSession::sync`] after anything that may have moved the [`Election`].
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Election, End, State, Tenure};
+use super::{Election, EndReason, State, Term};
 use crate::support::clock::Instant;
 
 /// A crash loop deposes one identity after another. Only the latest can still be alive.
@@ -16,7 +16,7 @@ const MAX_BANS: usize = 16;
 
 /// A controller's write to its Lease that names a holder.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Bid {
+pub(crate) struct LeaseWrite {
     pub(crate) identity: String,
     /// Its `leaseDurationSeconds`.
     pub(crate) declared: Duration,
@@ -25,9 +25,9 @@ pub(crate) struct Bid {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum WriteOutcome {
     Accepted,
-    /// The real claim is on its way. When [`Guest::is_claiming`] turns false, [`Guest::view`]
+    /// The real claim is on its way. When [`ControllerSession::is_claiming`] turns false, [`ControllerSession::view`]
     /// tells how it went.
     Pending,
     /// The Lease is not to be had.
@@ -48,35 +48,36 @@ pub(crate) enum View<'a> {
 /// What must survive a restart of the sidecar.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Memory {
-    pub(crate) tenure: Tenure,
+pub(crate) struct StoredTerm {
+    #[serde(rename = "tenure")]
+    pub(crate) term: Term,
     pub(crate) declared_seconds: u64,
     pub(crate) ended: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Guest {
-    seat: Seat,
-    bans: Vec<Ban>,
-    memory: Option<Memory>,
+pub(crate) struct ControllerSession {
+    state: SessionState,
+    bans: Vec<DeposedIdentity>,
+    memory: Option<StoredTerm>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-enum Seat {
+enum SessionState {
     /// Left by a bid for a vacant Lease.
     #[default]
     Empty,
     /// The sidecar restarted in this term. Left by the controller's next renewal, or its silence.
-    Dormant(Pulse, Tenure),
+    Restored(Heartbeat, Term),
     /// Left when the real claim succeeds or fails.
-    Claiming(Pulse),
+    Claiming(Heartbeat),
     /// Left when the term ends.
-    Seated(Pulse),
+    Leading(Heartbeat),
 }
 
 /// Keeps a deposed process out until it has run into its own renew deadline and exited.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Ban {
+struct DeposedIdentity {
     identity: String,
     declared: Duration,
     /// Counts from its first bid after the term, since it may have been frozen until then.
@@ -85,8 +86,8 @@ struct Ban {
 
 /// The controller's signs of life.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Pulse {
-    bid: Bid,
+struct Heartbeat {
+    bid: LeaseWrite,
     at: Instant,
     longest_gap: Duration,
     /// The last two bids came on one connection, so this client does not hang up as a habit.
@@ -94,117 +95,133 @@ struct Pulse {
     hung_up: bool,
 }
 
-impl Guest {
+impl ControllerSession {
     /// Picks up where the sidecar's last process left off.
-    pub(crate) fn recall(memory: Memory, now: Instant) -> Self {
-        let identity = memory.tenure.term.holder.clone();
+    pub(crate) fn recall(memory: StoredTerm, now: Instant) -> Self {
+        let identity = memory.term.acquisition.holder.clone();
         let declared = Duration::from_secs(memory.declared_seconds);
-        let bid = Bid { identity, declared, connection: u64::MAX };
-        let pulse = Pulse { hung_up: true, ..Pulse::new(bid, now) };
-        let (tenure, ended) = (memory.tenure.clone(), memory.ended);
-        let mut guest =
-            Self { seat: Seat::Dormant(pulse, tenure), bans: Vec::new(), memory: Some(memory) };
+        let bid = LeaseWrite { identity, declared, connection: u64::MAX };
+        let heartbeat = Heartbeat { hung_up: true, ..Heartbeat::new(bid, now) };
+        let (term, ended) = (memory.term.clone(), memory.ended);
+        let mut session = Self {
+            state: SessionState::Restored(heartbeat, term),
+            bans: Vec::new(),
+            memory: Some(memory),
+        };
         if ended {
-            guest.depose();
+            session.depose();
         }
-        guest
+        session
     }
 
-    pub(crate) fn memory(&self) -> Option<&Memory> {
+    pub(crate) fn memory(&self) -> Option<&StoredTerm> {
         self.memory.as_ref()
     }
 
     pub(crate) fn view(&self, election: &Election, now: Instant) -> View<'_> {
-        match &self.seat {
-            Seat::Seated(pulse) | Seat::Dormant(pulse, _) => View::Own(&pulse.bid.identity),
-            Seat::Empty if election.is_vacant(now) => View::Free,
-            Seat::Empty | Seat::Claiming(_) => View::Taken,
+        match &self.state {
+            SessionState::Leading(heartbeat) | SessionState::Restored(heartbeat, _) => {
+                View::Own(&heartbeat.bid.identity)
+            }
+            SessionState::Empty if election.is_claimable(now) => View::Free,
+            SessionState::Empty | SessionState::Claiming(_) => View::Taken,
         }
     }
 
     pub(crate) fn is_claiming(&self) -> bool {
-        matches!(self.seat, Seat::Claiming(_))
+        matches!(self.state, SessionState::Claiming(_))
     }
 
     /// Whether the controller leads and is, as far as we can tell, still running.
     pub(crate) fn is_present(&self) -> bool {
-        matches!(&self.seat, Seat::Seated(pulse) if !pulse.is_gone())
+        matches!(&self.state, SessionState::Leading(heartbeat) if !heartbeat.is_gone())
     }
 
-    pub(crate) fn bid(&mut self, election: &mut Election, now: Instant, bid: Bid) -> Verdict {
+    pub(crate) fn bid(
+        &mut self,
+        election: &mut Election,
+        now: Instant,
+        bid: LeaseWrite,
+    ) -> WriteOutcome {
         self.sync(election, now);
         if let Some(ban) = self.bans.iter_mut().find(|ban| ban.identity == bid.identity) {
             if now < *ban.since.get_or_insert(now) + ban.declared {
-                return Verdict::Deposed;
+                return WriteOutcome::Deposed;
             }
             self.bans.retain(|ban| ban.identity != bid.identity);
         }
-        match &mut self.seat {
-            Seat::Seated(pulse) if pulse.bid.identity == bid.identity => {
-                pulse.beat(bid, now);
-                Verdict::Accepted
+        match &mut self.state {
+            SessionState::Leading(heartbeat) if heartbeat.bid.identity == bid.identity => {
+                heartbeat.beat(bid, now);
+                WriteOutcome::Accepted
             }
-            Seat::Dormant(pulse, tenure) if pulse.bid.identity == bid.identity => {
-                election.resume(tenure.clone(), now);
-                self.seat = Seat::Seated(Pulse::new(bid, now));
-                Verdict::Accepted
+            SessionState::Restored(heartbeat, term) if heartbeat.bid.identity == bid.identity => {
+                election.resume(term.clone(), now);
+                self.state = SessionState::Leading(Heartbeat::new(bid, now));
+                WriteOutcome::Accepted
             }
-            Seat::Empty if election.is_vacant(now) => {
+            SessionState::Empty if election.is_claimable(now) => {
                 election.campaign(Some(bid.identity.clone()));
-                self.seat = Seat::Claiming(Pulse::new(bid, now));
-                Verdict::Pending
+                self.state = SessionState::Claiming(Heartbeat::new(bid, now));
+                WriteOutcome::Pending
             }
-            _ => Verdict::Held,
+            _ => WriteOutcome::Held,
         }
     }
 
     /// The controller gives its Lease up. Returns whether it had one.
     pub(crate) fn release(&mut self, election: &mut Election, now: Instant) -> bool {
         self.sync(election, now);
-        match &self.seat {
-            Seat::Seated(_) => {}
-            Seat::Dormant(_, tenure) => election.resume(tenure.clone(), now),
-            Seat::Empty | Seat::Claiming(_) => return false,
+        match &self.state {
+            SessionState::Leading(_) => {}
+            SessionState::Restored(_, term) => election.resume(term.clone(), now),
+            SessionState::Empty | SessionState::Claiming(_) => return false,
         }
-        election.resign(End::Released, now);
+        election.resign(EndReason::Released, now);
         self.depose();
         true
     }
 
     pub(crate) fn hang_up(&mut self, connection: u64) {
-        if let Seat::Seated(pulse) | Seat::Claiming(pulse) = &mut self.seat {
-            pulse.hung_up |= pulse.bid.connection == connection;
+        if let SessionState::Leading(heartbeat) | SessionState::Claiming(heartbeat) =
+            &mut self.state
+        {
+            heartbeat.hung_up |= heartbeat.bid.connection == connection;
         }
     }
 
     /// When [`Self::sync`] next has something to do.
     pub(crate) fn wake_at(&self) -> Option<Instant> {
-        match &self.seat {
-            Seat::Seated(pulse) | Seat::Dormant(pulse, _) => Some(pulse.expiry().0),
-            Seat::Empty | Seat::Claiming(_) => None,
+        match &self.state {
+            SessionState::Leading(heartbeat) | SessionState::Restored(heartbeat, _) => {
+                Some(heartbeat.expiry().0)
+            }
+            SessionState::Empty | SessionState::Claiming(_) => None,
         }
     }
 
     pub(crate) fn sync(&mut self, election: &mut Election, now: Instant) {
         election.tick(now);
-        if let Seat::Claiming(pulse) = &self.seat {
-            if let Some(tenure) = election.tenure().cloned() {
-                let declared_seconds = pulse.bid.declared.as_secs();
-                self.memory = Some(Memory { tenure, declared_seconds, ended: false });
-                self.seat = Seat::Seated(pulse.clone());
+        if let SessionState::Claiming(heartbeat) = &self.state {
+            if let Some(term) = election.term().cloned() {
+                let declared_seconds = heartbeat.bid.declared.as_secs();
+                self.memory = Some(StoredTerm { term, declared_seconds, ended: false });
+                self.state = SessionState::Leading(heartbeat.clone());
             } else if matches!(election.state(), State::Standby { .. })
-                && (election.is_writing() || election.is_vacant(now))
+                && (election.is_writing() || election.is_claimable(now))
             {
                 return;
             } else {
-                self.seat = Seat::Empty;
+                self.state = SessionState::Empty;
             }
             election.campaign(None);
         }
-        match &self.seat {
-            Seat::Seated(_) if election.tenure().is_none() => self.depose(),
-            Seat::Seated(pulse) | Seat::Dormant(pulse, _) if pulse.expiry().0 <= now => {
-                election.resign(pulse.expiry().1, now);
+        match &self.state {
+            SessionState::Leading(_) if election.term().is_none() => self.depose(),
+            SessionState::Leading(heartbeat) | SessionState::Restored(heartbeat, _)
+                if heartbeat.expiry().0 <= now =>
+            {
+                election.resign(heartbeat.expiry().1, now);
                 self.depose();
             }
             _ => {}
@@ -212,9 +229,11 @@ impl Guest {
     }
 
     fn depose(&mut self) {
-        if let Seat::Seated(pulse) | Seat::Dormant(pulse, _) = std::mem::take(&mut self.seat) {
-            let Bid { identity, declared, .. } = pulse.bid;
-            self.bans.insert(0, Ban { identity, declared, since: None });
+        if let SessionState::Leading(heartbeat) | SessionState::Restored(heartbeat, _) =
+            std::mem::take(&mut self.state)
+        {
+            let LeaseWrite { identity, declared, .. } = heartbeat.bid;
+            self.bans.insert(0, DeposedIdentity { identity, declared, since: None });
             self.bans.truncate(MAX_BANS);
         }
         if let Some(memory) = &mut self.memory {
@@ -223,12 +242,12 @@ impl Guest {
     }
 }
 
-impl Pulse {
-    fn new(bid: Bid, at: Instant) -> Self {
+impl Heartbeat {
+    fn new(bid: LeaseWrite, at: Instant) -> Self {
         Self { bid, at, longest_gap: Duration::ZERO, keeps_alive: false, hung_up: false }
     }
 
-    fn beat(&mut self, bid: Bid, now: Instant) {
+    fn beat(&mut self, bid: LeaseWrite, now: Instant) {
         let longest_gap = self.longest_gap.max(now - self.at);
         let keeps_alive = self.bid.connection == bid.connection;
         *self = Self { longest_gap, keeps_alive, ..Self::new(bid, now) };
@@ -239,12 +258,12 @@ impl Pulse {
     }
 
     /// When the controller's term ends, and why.
-    fn expiry(&self) -> (Instant, End) {
+    fn expiry(&self) -> (Instant, EndReason) {
         let overdue = (2 * self.longest_gap).max(self.bid.declared / 4);
         if self.is_gone() && overdue < self.bid.declared {
-            (self.at + overdue, End::HungUp)
+            (self.at + overdue, EndReason::ControllerDisconnected)
         } else {
-            (self.at + self.bid.declared, End::Silent)
+            (self.at + self.bid.declared, EndReason::ControllerSilent)
         }
     }
 }

@@ -1,28 +1,34 @@
 //! What we have seen of the Lease, and from that, when it may be taken.
 
-use super::{Record, Term, Timings};
+use super::{Acquisition, LeaseRecord, Timings};
 use crate::support::clock::Instant;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Sighting {
+pub(super) struct ObservedLease {
     /// `None` if there was no Lease.
-    record: Option<Record>,
+    record: Option<LeaseRecord>,
     at: Instant,
     /// When we first saw the record as it is now. Expiry counts from here.
     unchanged_since: Instant,
     /// Until then the holder may still be finding its way back from an outage.
     grace_until: Instant,
     /// Until then the holder of a Lease that was deleted may still have its gate open.
-    haunted_until: Instant,
+    deleted_holder_until: Instant,
 }
 
-impl Sighting {
-    pub(super) fn first(record: Option<Record>, now: Instant) -> Self {
+impl ObservedLease {
+    pub(super) fn first(record: Option<LeaseRecord>, now: Instant) -> Self {
         let never = Instant::ZERO;
-        Self { record, at: now, unchanged_since: now, grace_until: never, haunted_until: never }
+        Self {
+            record,
+            at: now,
+            unchanged_since: now,
+            grace_until: never,
+            deleted_holder_until: never,
+        }
     }
 
-    pub(super) fn record(&self) -> Option<&Record> {
+    pub(super) fn record(&self) -> Option<&LeaseRecord> {
         self.record.as_ref()
     }
 
@@ -32,10 +38,10 @@ impl Sighting {
 
     /// False after we have been cut off, or frozen, for more than a poll or two.
     pub(super) fn is_recent(&self, now: Instant, timings: &Timings) -> bool {
-        now - self.at <= timings.blind_after()
+        now - self.at <= timings.out_of_contact_after()
     }
 
-    pub(super) fn update(&mut self, record: Option<Record>, now: Instant, timings: &Timings) {
+    pub(super) fn update(&mut self, record: Option<LeaseRecord>, now: Instant, timings: &Timings) {
         if !self.is_recent(now, timings) {
             self.defer_to_holder(now, timings);
         }
@@ -43,13 +49,13 @@ impl Sighting {
             && record.as_ref().is_none_or(|new| new.uid != old.uid)
         {
             let until = now + old.duration.max(timings.lease_duration());
-            self.haunted_until = self.haunted_until.max(until);
+            self.deleted_holder_until = self.deleted_holder_until.max(until);
         }
         // The version is left out: an edit to a label is no sign of life.
-        fn pulse(record: &Record) -> impl PartialEq {
-            (&record.uid, &record.term, record.renewed, record.duration)
+        fn heartbeat(record: &LeaseRecord) -> impl PartialEq {
+            (&record.uid, &record.acquisition, record.renewed, record.duration)
         }
-        if self.record.as_ref().map(pulse) != record.as_ref().map(pulse) {
+        if self.record.as_ref().map(heartbeat) != record.as_ref().map(heartbeat) {
             self.unchanged_since = now;
         }
         self.record = record;
@@ -62,10 +68,16 @@ impl Sighting {
     }
 
     /// When the Lease may be claimed, if ever. `claim` is ours, and no gate opened under it.
-    pub(super) fn vacant_at(&self, claim: Option<&Term>, timings: &Timings) -> Option<Instant> {
+    pub(super) fn claimable_at(
+        &self,
+        claim: Option<&Acquisition>,
+        timings: &Timings,
+    ) -> Option<Instant> {
         let expiry = match &self.record {
             Some(record) if record.coordinated => return None,
-            Some(record) if !record.term.holder.is_empty() && Some(&record.term) != claim => {
+            Some(record)
+                if !record.acquisition.holder.is_empty() && Some(&record.acquisition) != claim =>
+            {
                 // Our own name on the record proves nothing: a twin may be using it.
                 let declared = Some(record.duration).filter(|duration| !duration.is_zero());
                 let duration = declared.unwrap_or(timings.lease_duration());
@@ -73,6 +85,6 @@ impl Sighting {
             }
             _ => Instant::ZERO,
         };
-        Some(expiry.max(self.haunted_until))
+        Some(expiry.max(self.deleted_holder_until))
     }
 }

@@ -22,9 +22,9 @@ use crate::support::{
     sync::lock,
 };
 
-/// Once closed or past its deadline, an opening never opens again.
+/// Once closed or past its deadline, an period never opens again.
 #[derive(Clone, Debug)]
-pub(crate) struct Opening(Arc<Shared>);
+pub(crate) struct OpenPeriod(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
@@ -40,7 +40,7 @@ struct Slot {
     waker: Waker,
 }
 
-impl Opening {
+impl OpenPeriod {
     pub(super) fn until(deadline: Instant) -> Self {
         let (deadline, closed) = (Mutex::new(deadline), CancellationToken::new());
         Self(Arc::new(Shared { deadline, sockets: Mutex::default(), closed }))
@@ -56,13 +56,13 @@ impl Opening {
         Instant::now() < *deadline
     }
 
-    /// Runs `work`, unless the opening closes first.
+    /// Runs `work`, unless the period closes first.
     pub(crate) async fn run<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         self.0.closed.run_until_cancelled(work).await
     }
 
-    /// Ties `socket` to this opening. It is reset when the opening closes or the process dies.
-    pub(crate) fn fence(&self, socket: TcpStream) -> io::Result<Fenced> {
+    /// Ties `socket` to this period. It is reset when the period closes or the process dies.
+    pub(crate) fn attach(&self, socket: TcpStream) -> io::Result<GatedSocket> {
         socket.set_zero_linger()?;
         let slot =
             Arc::new(Mutex::new(Slot { socket: Some(socket), waker: Waker::noop().clone() }));
@@ -72,7 +72,7 @@ impl Opening {
         }
         sockets.retain(|slot| slot.strong_count() > 0);
         sockets.push(Arc::downgrade(&slot));
-        Ok(Fenced { slot, opening: self.clone() })
+        Ok(GatedSocket { slot, period: self.clone() })
     }
 
     /// Moves the deadline, unless it has passed.
@@ -96,7 +96,7 @@ impl Opening {
         self.0.closed.cancel();
     }
 
-    /// Closes the opening when its deadline passes.
+    /// Closes the period when its deadline passes.
     pub(super) async fn expire(&self) {
         while self.is_open() {
             self.run(clock::sleep_until(self.deadline())).await;
@@ -105,7 +105,7 @@ impl Opening {
     }
 }
 
-impl PartialEq for Opening {
+impl PartialEq for OpenPeriod {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -115,14 +115,14 @@ fn closed() -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionAborted, "the write gate closed")
 }
 
-/// A socket that takes no byte after its opening's deadline. One task drives both directions.
+/// A socket that takes no byte after its period's deadline. One task drives both directions.
 #[derive(Debug)]
-pub(crate) struct Fenced {
+pub(crate) struct GatedSocket {
     slot: Arc<Mutex<Slot>>,
-    opening: Opening,
+    period: OpenPeriod,
 }
 
-impl Fenced {
+impl GatedSocket {
     fn poll<T>(
         &self,
         cx: &mut Context<'_>,
@@ -135,7 +135,7 @@ impl Fenced {
     }
 }
 
-impl AsyncRead for Fenced {
+impl AsyncRead for GatedSocket {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -145,7 +145,7 @@ impl AsyncRead for Fenced {
     }
 }
 
-impl AsyncWrite for Fenced {
+impl AsyncWrite for GatedSocket {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -160,7 +160,7 @@ impl AsyncWrite for Fenced {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         // A process that was frozen wakes with requests in its buffers and its timers unfired.
-        if !self.opening.is_open() {
+        if !self.period.is_open() {
             return Poll::Ready(Err(closed()));
         }
         self.poll(cx, |socket, cx| socket.poll_write_vectored(cx, bufs))

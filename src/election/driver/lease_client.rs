@@ -17,10 +17,10 @@ use serde_json::{Value, json};
 
 use crate::{
     BoxError,
-    election::machine::{Record, Reply, Request, Stamp, Term, Timings},
+    election::machine::{Acquisition, LeaseRecord, Reply, Request, Timings, WallMicros},
     k8s::lease::LeaseName,
     support::{sync::lock, telemetry::ErrorChain},
-    upstream::{DialError, Identity, Link, Payload, Pool, Upstream},
+    upstream::{DialError, Identity, Payload, Pool, SocketPolicy, Upstream},
 };
 
 const USER_AGENT: &str = concat!("writegate/", env!("CARGO_PKG_VERSION"), "/leader-election");
@@ -86,8 +86,9 @@ impl LeaseClient {
             .header(header::ACCEPT, "application/json")
             .header(header::CONTENT_TYPE, "application/json")
             .body(Payload::Buffered(body.into()))?;
-        let link = Link { retransmit_limit: Some(self.timings.attempt_timeout()), opening: None };
-        let stream = self.pool.stream(&link).await?;
+        let policy =
+            SocketPolicy { retransmit_limit: Some(self.timings.attempt_timeout()), period: None };
+        let stream = self.pool.stream(&policy).await?;
         let (head, body) = self.pool.send(&stream, request).await?.into_parts();
         Ok((head.status, Limited::new(body, MAX_REPLY).collect().await?.to_bytes()))
     }
@@ -95,7 +96,7 @@ impl LeaseClient {
     fn encode(
         &self,
         mut document: Value,
-        record: &Record,
+        record: &LeaseRecord,
         labels: BTreeMap<String, String>,
     ) -> Result<String, BoxError> {
         let time = |stamp| Timestamp::from_microsecond(stamp).map(MicroTime);
@@ -109,10 +110,10 @@ impl LeaseClient {
                 "resourceVersion": condition(&record.version),
             },
             "spec": {
-                "holderIdentity": record.term.holder,
+                "holderIdentity": record.acquisition.holder,
                 "leaseDurationSeconds": record.duration.as_secs(),
-                "leaseTransitions": record.term.transitions,
-                "acquireTime": time(record.term.acquired)?,
+                "leaseTransitions": record.acquisition.transitions,
+                "acquireTime": time(record.acquisition.acquired)?,
                 "renewTime": time(record.renewed)?,
             },
         });
@@ -157,17 +158,18 @@ impl LeaseClient {
     }
 }
 
-fn decode(document: &Value) -> Option<Record> {
+fn decode(document: &Value) -> Option<LeaseRecord> {
     let Lease { metadata, spec } = Lease::deserialize(document).ok()?;
     let spec = spec.unwrap_or_default();
-    let stamp = |time: Option<MicroTime>| -> Stamp { time.map_or(0, |t| t.0.as_microsecond()) };
+    let stamp =
+        |time: Option<MicroTime>| -> WallMicros { time.map_or(0, |t| t.0.as_microsecond()) };
     let seconds = spec.lease_duration_seconds.unwrap_or_default();
     let is_set = |field: &Option<String>| field.as_ref().is_some_and(|value| !value.is_empty());
-    Some(Record {
+    Some(LeaseRecord {
         uid: metadata.uid.filter(|uid| !uid.is_empty())?,
         version: metadata.resource_version.filter(|version| !version.is_empty())?,
         coordinated: is_set(&spec.strategy) || is_set(&spec.preferred_holder),
-        term: Term {
+        acquisition: Acquisition {
             holder: spec.holder_identity.unwrap_or_default(),
             transitions: spec.lease_transitions.unwrap_or_default(),
             acquired: stamp(spec.acquire_time),

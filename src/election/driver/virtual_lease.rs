@@ -1,4 +1,4 @@
-//! Plays the apiserver for the controller's Lease: turns its calls into events for the [`Guest`]
+//! Plays the apiserver for the controller's Lease: turns its calls into events for the [`ControllerSession`]
 //! machine, and that machine's view back into a Lease.
 
 use std::{collections::BTreeMap, time::Duration};
@@ -14,7 +14,7 @@ use tracing::warn;
 use crate::{
     election::machine::{
         Election, Timings,
-        guest::{Bid, Guest, Memory, Verdict, View},
+        controller_session::{ControllerSession, LeaseWrite, StoredTerm, View, WriteOutcome},
     },
     k8s::{
         lease::{Call, Change, Event, LeaseName},
@@ -33,35 +33,35 @@ const TERM_FILE: &str = "term.json";
 
 type Answer = oneshot::Sender<Result<Lease, Failure>>;
 
-pub(crate) struct Host {
+pub(crate) struct VirtualLease {
     lease: LeaseName,
     timings: Timings,
     host_name: String,
-    guest: Guest,
+    session: ControllerSession,
     /// The controller's last write that was accepted, or is being claimed for.
     written: Lease,
     version: u64,
     claim: Option<Answer>,
     state_dir: StateDir,
-    saved: Option<Memory>,
+    saved: Option<StoredTerm>,
     failed_saves: LogThrottle,
     warning: Option<String>,
 }
 
-impl Host {
+impl VirtualLease {
     pub(crate) fn new(
         lease: LeaseName,
         timings: Timings,
         host_name: String,
         state_dir: StateDir,
     ) -> Result<Self, crate::support::state_dir::Error> {
-        let saved: Option<Memory> = state_dir.load(TERM_FILE)?;
-        let guest = saved.clone().map(|memory| Guest::recall(memory, Instant::now()));
+        let saved: Option<StoredTerm> = state_dir.load(TERM_FILE)?;
+        let session = saved.clone().map(|memory| ControllerSession::recall(memory, Instant::now()));
         Ok(Self {
             lease,
             timings,
             host_name,
-            guest: guest.unwrap_or_default(),
+            session: session.unwrap_or_default(),
             written: Lease::default(),
             version: 1,
             claim: None,
@@ -74,11 +74,11 @@ impl Host {
 
     /// The identity under which the controller last led.
     pub(super) fn identity(&self) -> Option<&str> {
-        self.guest.memory().map(|memory| memory.tenure.term.holder.as_str())
+        self.session.memory().map(|memory| memory.term.acquisition.holder.as_str())
     }
 
     pub(super) fn recalls_a_term(&self) -> bool {
-        self.guest.memory().is_some_and(|memory| !memory.ended)
+        self.session.memory().is_some_and(|memory| !memory.ended)
     }
 
     pub(super) fn labels(&self) -> BTreeMap<String, String> {
@@ -90,16 +90,16 @@ impl Host {
     }
 
     pub(super) fn is_present(&self) -> bool {
-        self.guest.is_present()
+        self.session.is_present()
     }
 
     pub(super) fn wake_at(&self) -> Option<Instant> {
-        self.guest.wake_at()
+        self.session.wake_at()
     }
 
     pub(super) fn sync(&mut self, election: &mut Election, now: Instant) {
-        self.guest.sync(election, now);
-        let unsaved = self.guest.memory().filter(|&memory| Some(memory) != self.saved.as_ref());
+        self.session.sync(election, now);
+        let unsaved = self.session.memory().filter(|&memory| Some(memory) != self.saved.as_ref());
         let Some(memory) = unsaved else { return };
         match self.state_dir.save(TERM_FILE, memory) {
             Ok(()) => self.saved = Some(memory.clone()),
@@ -113,8 +113,8 @@ impl Host {
 
     /// Call after the gate has moved, so that a controller that has won finds it open.
     pub(super) fn answer_claim(&mut self, election: &Election, now: Instant) {
-        if let Some(answer) = self.claim.take_if(|_| !self.guest.is_claiming()) {
-            let won = matches!(self.guest.view(election, now), View::Own(_));
+        if let Some(answer) = self.claim.take_if(|_| !self.session.is_claiming()) {
+            let won = matches!(self.session.view(election, now), View::Own(_));
             let _ = answer.send(if won { Ok(self.show(election, now)) } else { Err(self.held()) });
         }
     }
@@ -122,9 +122,9 @@ impl Host {
     pub(super) fn handle(&mut self, election: &mut Election, now: Instant, event: Event) {
         let Call { change, dry_run, connection, answer } = match event {
             Event::Call(call) => call,
-            Event::HangUp(connection) => return self.guest.hang_up(connection),
+            Event::HangUp(connection) => return self.session.hang_up(connection),
         };
-        self.guest.sync(election, now);
+        self.session.sync(election, now);
         let shown = self.show(election, now);
         let outcome = match change {
             None => Ok(Some(shown)),
@@ -152,7 +152,7 @@ impl Host {
             return Err(Failure::bad_request("coordinated leader election is not supported"));
         }
         let Some(identity) = spec.holder_identity.filter(|identity| !identity.is_empty()) else {
-            let released = self.guest.release(election, now);
+            let released = self.session.release(election, now);
             let lease = Lease { metadata: shown.metadata, ..wanted };
             return if released { Ok(Some(lease)) } else { Err(self.held()) };
         };
@@ -160,14 +160,15 @@ impl Host {
         let declared = seconds.filter(|&seconds| seconds > 0).map(Duration::from_secs);
         let declared = declared.unwrap_or(self.timings.lease_duration());
 
-        let verdict = self.guest.bid(election, now, Bid { identity, declared, connection });
+        let verdict =
+            self.session.bid(election, now, LeaseWrite { identity, declared, connection });
         match verdict {
-            Verdict::Held => return Err(self.held()),
-            Verdict::Deposed => {
+            WriteOutcome::Held => return Err(self.held()),
+            WriteOutcome::Deposed => {
                 let message = format_args!("your term on Lease {} has ended", self.lease);
                 return Err(Failure::conflict(message));
             }
-            Verdict::Accepted | Verdict::Pending => {}
+            WriteOutcome::Accepted | WriteOutcome::Pending => {}
         }
         self.written = wanted;
         self.version += 1;
@@ -178,7 +179,7 @@ impl Host {
                  --leader-elect-renew-deadline"
             )
         });
-        Ok((verdict == Verdict::Accepted).then(|| self.show(election, now)))
+        Ok((verdict == WriteOutcome::Accepted).then(|| self.show(election, now)))
     }
 
     /// The Lease as the controller is to see it.
@@ -187,13 +188,13 @@ impl Host {
         let held_by = |holder: &str| LeaseSpec {
             holder_identity: Some(holder.to_owned()),
             lease_duration_seconds: self.timings.lease_duration().as_secs().try_into().ok(),
-            lease_transitions: Some(record.map_or(0, |record| record.term.transitions)),
+            lease_transitions: Some(record.map_or(0, |record| record.acquisition.transitions)),
             acquire_time: Some(MicroTime(Timestamp::UNIX_EPOCH)),
             // Always fresh, so that the controller never takes it for expired.
             renew_time: Some(MicroTime(Timestamp::now())),
             ..LeaseSpec::default()
         };
-        let spec = match self.guest.view(election, now) {
+        let spec = match self.session.view(election, now) {
             View::Own(identity) => self.written.spec.clone().unwrap_or_else(|| held_by(identity)),
             View::Free => LeaseSpec {
                 holder_identity: None,
@@ -206,7 +207,7 @@ impl Host {
                 let is_rival = |holder: &&str| {
                     !["", &self.host_name].contains(holder) && Some(*holder) != self.identity()
                 };
-                let holder = record.map(|record| record.term.holder.as_str());
+                let holder = record.map(|record| record.acquisition.holder.as_str());
                 held_by(holder.filter(is_rival).unwrap_or(SOMEBODY))
             }
         };
