@@ -14,7 +14,7 @@ use crate::{
     BoxError,
     k8s::{
         feature_gates::FeatureGates,
-        lease::{Call, Event, LeaseName},
+        lease::{LeaseCall, LeaseMessage, LeaseName},
     },
     proxy::{
         LocalLease, Proxy, {self},
@@ -77,7 +77,7 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
 }
 
 /// Keeps the Lease in memory. It always exists, so the kubelet never has to create it.
-async fn absorb(name: LeaseName, mut calls: mpsc::Receiver<Event>, absorbed: IntCounter) {
+async fn absorb(name: LeaseName, mut calls: mpsc::Receiver<LeaseMessage>, absorbed: IntCounter) {
     let stored = |mut lease: Lease| {
         lease.metadata.namespace = Some(name.namespace.clone());
         lease.metadata.name = Some(name.name.clone());
@@ -86,7 +86,9 @@ async fn absorb(name: LeaseName, mut calls: mpsc::Receiver<Event>, absorbed: Int
     };
     let mut lease = stored(Lease::default());
     while let Some(event) = calls.recv().await {
-        let Event::Call(Call { change, dry_run, answer, .. }) = event else { continue };
+        let LeaseMessage::Call { call: LeaseCall { change, dry_run, .. }, answer } = event else {
+            continue;
+        };
         let _ = answer.send(match change.map(|change| change.apply(&lease)) {
             Some(Ok(written)) if !dry_run => {
                 absorbed.inc();

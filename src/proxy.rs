@@ -182,7 +182,7 @@ impl Client {
         let path = request::decode_path(&uri);
         let info = RequestInfo::new(&head, &path);
         let identity = self.identity(&head).await?;
-        proxy.observer.saw(&head, &info);
+        proxy.observer.saw_request(&head, &info);
 
         let mut request = Request::from_parts(head, Payload::Streaming(body));
         if let Some(lease) = &proxy.local_lease

@@ -80,7 +80,7 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
     let shutdown = CancellationToken::new();
     let elected = spawn(elector, shutdown.clone())?;
     tokio::spawn(gate.enforce());
-    tokio::spawn(async move { observer.log_silence().await });
+    tokio::spawn(async move { observer.warn_if_no_traffic().await });
     tokio::spawn(serving);
     tokio::spawn(termination.map(move |()| shutdown.cancel()));
     let outcome = elected.await.unwrap_or_else(|_| Err("the election has crashed".into()));

@@ -20,7 +20,7 @@ use self::{lease_client::LeaseClient, publisher::Publisher};
 use crate::{
     election::machine::{Election, EndReason, Release, State, Timings},
     gate::GateControl,
-    k8s::lease::{Event, LeaseName},
+    k8s::lease::{LeaseMessage, LeaseName},
     support::clock::{
         Instant, {self},
     },
@@ -32,7 +32,7 @@ pub(crate) enum Candidate {
     /// `--lease`.
     Sidecar { identity: String, health: Option<HealthUrl>, exit_on_loss: bool },
     /// `--controller-lease`.
-    Controller { host: Box<VirtualLease>, calls: mpsc::Receiver<Event> },
+    Controller { host: Box<VirtualLease>, calls: mpsc::Receiver<LeaseMessage> },
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -33,8 +33,8 @@ impl FromStr for FeatureGates {
                     ));
                 }
             };
-            *gate = (value.trim().to_ascii_lowercase().parse())
-                .map_err(|_| format!("write {name}=true or {name}=false"))?;
+            let value = value.trim().to_ascii_lowercase();
+            *gate = value.parse().map_err(|_| format!("write {name}=true or {name}=false"))?;
         }
         Ok(gates)
     }

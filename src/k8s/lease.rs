@@ -2,13 +2,14 @@
 
 use std::{fmt, str::FromStr};
 
+use json_patch::PatchOperation;
 use k8s_openapi::api::coordination::v1::Lease;
 use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::{protobuf, status::Failure};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct LeaseName {
     pub(crate) namespace: String,
     pub(crate) name: String,
@@ -17,6 +18,10 @@ pub(crate) struct LeaseName {
 impl LeaseName {
     pub(crate) fn collection_path(&self) -> String {
         format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace)
+    }
+
+    pub(crate) fn path(&self) -> String {
+        format!("{}/{}", self.collection_path(), self.name)
     }
 }
 
@@ -47,22 +52,31 @@ impl fmt::Display for LeaseName {
     }
 }
 
-/// From the proxy to whoever keeps the local Lease.
+/// Tells a client's connections to the proxy apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ConnectionId(pub(crate) u64);
+
+/// What the proxy sends to the task that answers the calls on a Lease.
 #[derive(Debug)]
-pub(crate) enum Event {
-    Call(Call),
+pub(crate) enum LeaseMessage {
+    Call {
+        call: LeaseCall,
+        answer: oneshot::Sender<LeaseAnswer>,
+    },
     /// A connection that carried calls has closed.
-    HangUp(u64),
+    Disconnected(ConnectionId),
 }
 
+/// One request for a Lease.
 #[derive(Debug)]
-pub(crate) struct Call {
+pub(crate) struct LeaseCall {
     /// `None` for a read.
     pub(crate) change: Option<Change>,
     pub(crate) dry_run: bool,
-    pub(crate) connection: u64,
-    pub(crate) answer: oneshot::Sender<Result<Lease, Failure>>,
+    pub(crate) connection: ConnectionId,
 }
+
+pub(crate) type LeaseAnswer = Result<Lease, Failure>;
 
 /// A write to a Lease, in any of the forms that clients use.
 #[derive(Debug)]
@@ -77,43 +91,51 @@ impl Change {
     pub(crate) fn decode(content_type: &str, body: &[u8]) -> Result<Self, Failure> {
         let kind = content_type.split(';').next().unwrap_or_default().trim();
         match kind.to_ascii_lowercase().as_str() {
-            "" | "application/json" => serde_json::from_slice(body).map(Self::Replace).map_err(bad),
+            "" | "application/json" => {
+                serde_json::from_slice(body).map(Self::Replace).map_err(invalid_body)
+            }
             "application/yaml" | "application/apply-patch+yaml" => {
-                serde_saphyr::from_slice(body).map(Self::Replace).map_err(bad)
+                serde_saphyr::from_slice(body).map(Self::Replace).map_err(invalid_body)
             }
             "application/vnd.kubernetes.protobuf" => {
-                protobuf::decode_lease(body).map(Box::new).map(Self::Replace).map_err(bad)
+                protobuf::decode_lease(body).map(Box::new).map(Self::Replace).map_err(invalid_body)
             }
             "application/merge-patch+json" | "application/strategic-merge-patch+json" => {
-                serde_json::from_slice(body).map(Self::Merge).map_err(bad)
+                serde_json::from_slice(body).map(Self::Merge).map_err(invalid_body)
             }
             "application/json-patch+json" => {
-                serde_json::from_slice(body).map(Self::Patch).map_err(bad)
+                serde_json::from_slice(body).map(Self::Patch).map_err(invalid_body)
             }
             _ => Err(Failure::unsupported_media_type(kind)),
         }
     }
 
-    /// The Lease that the client wants, given the one that it was shown.
-    pub(crate) fn apply(self, shown: &Lease) -> Result<Lease, Failure> {
+    /// The Lease that the client wants, given the `current` one.
+    pub(crate) fn apply(self, current: &Lease) -> Result<Lease, Failure> {
         /// A `copy` can double the document, so a short patch could otherwise fill the memory.
         const MAX_COPIES: usize = 4;
-        let mut document = serde_json::to_value(shown).map_err(bad)?;
+        let mut document;
         match self {
             Self::Replace(lease) => return Ok(*lease),
-            Self::Merge(patch) => json_patch::merge(&mut document, &patch),
+            Self::Merge(patch) => {
+                document = serde_json::to_value(current).map_err(invalid_body)?;
+                json_patch::merge(&mut document, &patch);
+            }
             Self::Patch(patch) => {
-                let is_copy = |op: &&_| matches!(op, json_patch::PatchOperation::Copy(_));
-                if patch.iter().filter(is_copy).count() > MAX_COPIES {
-                    return Err(bad(format_args!("it has more than {MAX_COPIES} copy operations")));
+                let copies = patch.iter().filter(|op| matches!(op, PatchOperation::Copy(_)));
+                if copies.count() > MAX_COPIES {
+                    return Err(invalid_body(format_args!(
+                        "it has more than {MAX_COPIES} copy operations"
+                    )));
                 }
+                document = serde_json::to_value(current).map_err(invalid_body)?;
                 json_patch::patch(&mut document, &patch).map_err(Failure::conflict)?;
             }
         }
-        serde_json::from_value(document).map_err(bad)
+        serde_json::from_value(document).map_err(invalid_body)
     }
 }
 
-fn bad(error: impl fmt::Display) -> Failure {
+fn invalid_body(error: impl fmt::Display) -> Failure {
     Failure::bad_request(format_args!("the body is not a valid Lease or patch: {error}"))
 }

@@ -27,8 +27,9 @@ pub(crate) enum Error {
 pub(crate) fn decode_lease(body: &[u8]) -> Result<api::Lease, Error> {
     let envelope = Unknown::decode(body.strip_prefix(MAGIC).ok_or(Error::Magic)?)?;
     let Lease { metadata, spec } = Lease::decode(&envelope.raw[..])?;
-    let (metadata, spec) = (metadata.unwrap_or_default(), spec.unwrap_or_default());
-    let map = |map: BTreeMap<_, _>| Some(map).filter(|map| !map.is_empty());
+    let metadata = metadata.unwrap_or_default();
+    let spec = spec.unwrap_or_default();
+    let non_empty = |map: BTreeMap<_, _>| Some(map).filter(|map| !map.is_empty());
     let owners = metadata.owner_references.into_iter().map(|owner| meta::OwnerReference {
         api_version: owner.api_version,
         kind: owner.kind,
@@ -39,8 +40,8 @@ pub(crate) fn decode_lease(body: &[u8]) -> Result<api::Lease, Error> {
     Ok(api::Lease {
         metadata: meta::ObjectMeta {
             name: Some(metadata.name),
-            labels: map(metadata.labels),
-            annotations: map(metadata.annotations),
+            labels: non_empty(metadata.labels),
+            annotations: non_empty(metadata.annotations),
             owner_references: Some(owners.collect::<Vec<_>>()).filter(|list| !list.is_empty()),
             ..meta::ObjectMeta::default()
         },

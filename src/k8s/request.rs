@@ -2,9 +2,12 @@
 
 use std::borrow::Cow;
 
-use http::{Method, Uri, header, request::Parts};
+use http::{HeaderMap, HeaderValue, Method, Uri, header, request::Parts};
 use percent_encoding::percent_decode_str;
 
+const READ_METHODS: [Method; 4] = [Method::GET, Method::HEAD, Method::OPTIONS, Method::TRACE];
+
+/// A write is any request that can have an effect, including exec, attach and port-forward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
     Read,
@@ -40,36 +43,35 @@ pub(crate) fn decode_path(uri: &Uri) -> Cow<'_, str> {
 
 /// The first value of a query parameter, which is the one that the apiserver uses.
 pub(crate) fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<Cow<'a, str>> {
-    form_urlencoded::parse(uri.query()?.as_bytes()).find(|(key, _)| key == name).map(|(_, v)| v)
+    let mut pairs = form_urlencoded::parse(uri.query()?.as_bytes());
+    let (_, value) = pairs.find(|(key, _)| key == name)?;
+    Some(value)
 }
 
 impl<'a> RequestInfo<'a> {
     pub(crate) fn new(head: &Parts, path: &'a str) -> Self {
         let path = path.strip_prefix('/').unwrap_or(path);
-        let segments: Vec<&str> = path.strip_suffix('/').unwrap_or(path).split('/').collect();
-        let regular = !segments.iter().any(|segment| matches!(*segment, "" | "." | ".."));
-        let parsed = regular.then(|| parse(&segments)).flatten();
+        let path = path.strip_suffix('/').unwrap_or(path);
+        let segments: Vec<&str> = path.split('/').collect();
+        let is_ambiguous = segments.iter().any(|segment| matches!(*segment, "" | "." | ".."));
+        let parsed = if is_ambiguous { None } else { parse(&segments) };
         let target = parsed.as_ref().map(|parsed| parsed.target);
 
-        // A pod may be called "exec". Where the path is in doubt, the word counts anywhere.
-        let suspects = parsed.as_ref().map_or(&segments[..], |parsed| parsed.after_name);
-        let connects = suspects.iter().any(|segment| {
-            ["exec", "attach", "portforward"].iter().any(|word| segment.eq_ignore_ascii_case(word))
-        });
-        let upgrade = head.headers.contains_key(header::UPGRADE)
-            || (head.headers.get_all(header::CONNECTION).iter())
-                .flat_map(|value| value.as_bytes().windows(7))
-                .any(|word| word.eq_ignore_ascii_case(b"upgrade"));
-        let watch = head.method == Method::GET
+        // A pod may be called "exec", so only the segments after the name count. In a path that
+        // we cannot parse, every segment counts.
+        let opens_session = match &parsed {
+            Some(parsed) => names_session(parsed.after_name),
+            None => names_session(&segments),
+        };
+        let upgrade = asks_for_upgrade(&head.headers);
+        let is_watch = head.method == Method::GET
             && parsed.as_ref().is_some_and(|parsed| parsed.is_watch(&head.uri));
-        let log = parsed.as_ref().is_some_and(|Parsed { target, after_name, .. }| {
-            (target.group, target.resource) == ("", "pods") && *after_name == ["log"]
-        });
+        let is_log = parsed.as_ref().is_some_and(Parsed::is_pod_log);
+        let opens_tunnel = upgrade && !is_watch && !is_log;
 
-        let safe = [Method::GET, Method::HEAD, Method::OPTIONS, Method::TRACE];
-        let class = if !safe.contains(&head.method) || connects || (upgrade && !watch && !log) {
+        let class = if !READ_METHODS.contains(&head.method) || opens_session || opens_tunnel {
             Class::Write
-        } else if watch {
+        } else if is_watch {
             Class::Watch
         } else {
             Class::Read
@@ -90,13 +92,31 @@ impl<'a> RequestInfo<'a> {
         self.target.is_some_and(|t| (t.group, t.resource, t.subresource) == ("", "nodes", "status"))
     }
 
-    /// The target, if it is a Lease or a namespace's Leases.
+    /// The target, if this is a plain call on a Lease or on a namespace's Leases.
     pub(crate) fn lease(&self) -> Option<Target<'a>> {
-        let is_lease = |t: &Target<'_>| {
+        if self.class == Class::Watch || self.upgrade {
+            return None;
+        }
+        self.target.filter(|t| {
             (t.group, t.resource, t.subresource) == ("coordination.k8s.io", "leases", "")
-        };
-        self.target.filter(is_lease).filter(|_| self.class != Class::Watch && !self.upgrade)
+        })
     }
+}
+
+/// Whether one of `segments` is a subresource that runs something in a pod or connects to it.
+fn names_session(segments: &[&str]) -> bool {
+    const SESSIONS: [&str; 3] = ["exec", "attach", "portforward"];
+    segments.iter().any(|segment| SESSIONS.iter().any(|name| segment.eq_ignore_ascii_case(name)))
+}
+
+/// Like the apiserver, this looks for the word anywhere in a `Connection` header.
+fn asks_for_upgrade(headers: &HeaderMap) -> bool {
+    const UPGRADE: &[u8] = b"upgrade";
+    let mentions_upgrade = |value: &HeaderValue| {
+        value.as_bytes().windows(UPGRADE.len()).any(|word| word.eq_ignore_ascii_case(UPGRADE))
+    };
+    headers.contains_key(header::UPGRADE)
+        || headers.get_all(header::CONNECTION).iter().any(mentions_upgrade)
 }
 
 struct Parsed<'s, 'a> {
@@ -110,9 +130,15 @@ struct Parsed<'s, 'a> {
 impl Parsed<'_, '_> {
     fn is_watch(&self, uri: &Uri) -> bool {
         let is_set = |value: Cow<'_, str>| value != "0" && !value.eq_ignore_ascii_case("false");
-        let by_query =
-            || self.target.name.is_empty() && parameter(uri, "watch").is_some_and(is_set);
-        self.after_name.is_empty() && (self.watch_prefix || by_query())
+        if !self.after_name.is_empty() {
+            return false;
+        }
+        let is_collection = self.target.name.is_empty();
+        self.watch_prefix || (is_collection && parameter(uri, "watch").is_some_and(is_set))
+    }
+
+    fn is_pod_log(&self) -> bool {
+        self.target.group.is_empty() && self.target.resource == "pods" && self.after_name == ["log"]
     }
 }
 

@@ -9,11 +9,12 @@ use serde_json::json;
 
 use crate::support::server;
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Failure {
     code: StatusCode,
     reason: &'static str,
     message: String,
+    /// The response has `Retry-After`, on which client-go sends the request again.
     retry: bool,
     gate_closed: bool,
 }
@@ -24,7 +25,7 @@ impl Failure {
         Self { code, reason, message, retry: false, gate_closed: false }
     }
 
-    /// 503, because clients give every other status a meaning that loses work.
+    /// The status is 503 because clients take the others as final, or as a fact about the object.
     pub(crate) fn gate_closed(message: impl Display) -> Self {
         Self { gate_closed: true, ..Self::unavailable(message) }
     }
@@ -33,14 +34,15 @@ impl Failure {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
     }
 
-    /// Never with `Retry-After`, which would make client-go send the write a second time.
+    /// A write was sent and got no answer. It has no `Retry-After`, which would make client-go
+    /// send the write a second time.
     pub(crate) fn outcome_unknown(cause: impl Display) -> Self {
         let message =
             format!("the write was cut off and may or may not have been applied: {cause}");
         Self::new(StatusCode::GATEWAY_TIMEOUT, "Timeout", message)
     }
 
-    /// The one error after which an informer resumes its watch instead of listing again.
+    /// 429 is the only status after which an informer resumes its watch instead of listing again.
     pub(crate) fn too_many_requests(message: impl Display) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "TooManyRequests", message).invite_retry(true)
     }
@@ -66,13 +68,13 @@ impl Failure {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", message)
     }
 
-    /// A client that prefers CBOR falls back to JSON on this.
+    /// A client that prefers CBOR falls back to JSON when it gets this status.
     pub(crate) fn unsupported_media_type(kind: &str) -> Self {
         let message = format!("cannot read a Lease sent as {kind:?}; send JSON or protobuf");
         Self::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "UnsupportedMediaType", message)
     }
 
-    /// A conflict as a create reports it.
+    /// Turns a `Conflict` into `AlreadyExists`, which is what a create reports.
     pub(crate) fn on_create(self) -> Self {
         let reason = if self.code == StatusCode::CONFLICT { "AlreadyExists" } else { self.reason };
         Self { reason, ..self }

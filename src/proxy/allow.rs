@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, str::FromStr};
 
-use crate::k8s::request::RequestInfo;
+use crate::k8s::request::{RequestInfo, Target};
 
-const VERBS: [&str; 6] = ["create", "update", "patch", "delete", "deletecollection", "*"];
+const VERBS: [&str; 5] = ["create", "update", "patch", "delete", "deletecollection"];
 const KEYS: [&str; 5] = ["verb", "group", "resource", "namespace", "name"];
 const SYNTAX: &str = "write `reviews`, `events`, or a rule such as \
                       verb=update|patch,group=apps,resource=deployments/status,namespace=a,name=b";
@@ -21,46 +21,40 @@ pub(crate) struct Rules(Vec<Rule>);
 
 #[derive(Clone, Debug)]
 struct Rule {
-    verbs: Choice,
-    groups: Choice,
-    resources: Choice,
-    namespaces: Choice,
-    names: Choice,
+    verbs: AnyOf,
+    groups: AnyOf,
+    resources: AnyOf,
+    namespaces: AnyOf,
+    names: AnyOf,
 }
 
 /// Values of which one must match; `*` matches any.
 #[derive(Clone, Debug)]
-struct Choice(Vec<String>);
+struct AnyOf(Vec<String>);
 
 impl Rules {
     pub(crate) fn permit(&self, info: &RequestInfo<'_>) -> bool {
-        let Some(target) = info.target.filter(|_| !info.verb.is_empty()) else { return false };
-        self.0.iter().any(|rule| {
-            // As in RBAC, a rule for a resource does not reach its subresources.
-            let names_resource = |value: &String| {
-                let (resource, subresource) = value.split_once('/').unwrap_or((value, ""));
-                (resource == "*" || resource == target.resource)
-                    && subresource == target.subresource
-            };
-            rule.verbs.has(info.verb)
-                && rule.groups.has(target.group)
-                && rule.resources.0.iter().any(names_resource)
-                && rule.namespaces.has(target.namespace)
-                && rule.names.has(target.name)
-        })
+        let Some(target) = info.target else { return false };
+        !info.verb.is_empty() && self.0.iter().any(|rule| rule.matches(info.verb, target))
     }
 
-    /// The rule that would let this write, and its like in the same namespace, through.
+    /// The rule that would permit this write, for any object of its resource in its namespace.
     pub(crate) fn suggest(info: &RequestInfo<'_>) -> Option<String> {
         let target = info.target?;
-        let slash = if target.subresource.is_empty() { "" } else { "/" };
-        let resource = format!("{}{slash}{}", target.resource, target.subresource);
+        let resource = match target.subresource {
+            "" => target.resource.to_owned(),
+            subresource => format!("{}/{subresource}", target.resource),
+        };
         let values = [info.verb, target.group, &resource, target.namespace];
+        // A path may contain a rule's own punctuation, which would widen the suggested rule.
+        if values.iter().any(|value| value.contains([',', ';', '|', '*', '='])) {
+            return None;
+        }
         let pairs = KEYS.iter().zip(values).filter(|(_, value)| !value.is_empty());
-        let rule = pairs.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",");
-        // A path can hold anything, and must not smuggle a wider rule in.
-        let plain = values.iter().all(|value| !value.contains([',', ';', '|', '*', '=']));
-        (plain && rule.parse::<Self>().is_ok_and(|parsed| parsed.permit(info))).then_some(rule)
+        let fields: Vec<_> = pairs.map(|(key, value)| format!("{key}={value}")).collect();
+        let rule = fields.join(",");
+        let parsed: Self = rule.parse().ok()?;
+        parsed.permit(info).then_some(rule)
     }
 }
 
@@ -84,6 +78,19 @@ impl FromStr for Rules {
 }
 
 impl Rule {
+    fn matches(&self, verb: &str, target: Target<'_>) -> bool {
+        // As in RBAC, a rule for a resource does not include its subresources.
+        let names_resource = |value: &String| {
+            let (resource, subresource) = value.split_once('/').unwrap_or((value, ""));
+            (resource == "*" || resource == target.resource) && subresource == target.subresource
+        };
+        self.verbs.has(verb)
+            && self.groups.has(target.group)
+            && self.resources.0.iter().any(names_resource)
+            && self.namespaces.has(target.namespace)
+            && self.names.has(target.name)
+    }
+
     fn parse(text: &str) -> Result<Self, String> {
         let mut fields = BTreeMap::new();
         for field in text.split(',').map(str::trim) {
@@ -91,12 +98,12 @@ impl Rule {
             else {
                 return Err(format!("{field:?} is not part of a rule; {SYNTAX}"));
             };
-            if fields.insert(key, Choice::parse(key, values)?).is_some() {
+            if fields.insert(key, AnyOf::parse(key, values)?).is_some() {
                 return Err(format!("{key} is given twice; separate its values with '|'"));
             }
         }
         let mut take = |key, default: Option<&str>| {
-            let default = default.map(|value| Choice(vec![value.to_owned()]));
+            let default = default.map(|value| AnyOf(vec![value.to_owned()]));
             fields.remove(key).or(default).ok_or_else(|| format!("the rule has no {key}; {SYNTAX}"))
         };
         let rule = Self {
@@ -115,41 +122,46 @@ impl Rule {
     }
 }
 
-impl Choice {
+impl AnyOf {
     fn parse(key: &str, values: &str) -> Result<Self, String> {
-        let is_word = |word: &str| {
-            let allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
-            !word.is_empty() && word.bytes().all(allowed)
-        };
-        let check = |value: &str| {
-            let (valid, wanted) = match (key, value.split_once('/')) {
-                ("verb", _) => {
-                    (VERBS.contains(&value), "create, update, patch, delete or deletecollection")
-                }
-                ("resource", Some((resource, subresource))) => (
-                    (resource == "*" || is_word(resource)) && is_word(subresource),
-                    "one like pods/status",
-                ),
-                ("name", _) => {
-                    let odd = |c: char| c.is_whitespace() || "/*=".contains(c);
-                    (value == "*" || !(value.is_empty() || value.contains(odd)), "a whole name")
-                }
-                _ => {
-                    let core_group = key == "group" && value.is_empty();
-                    (
-                        value == "*" || core_group || is_word(value),
-                        "its lower-case name, as in RBAC",
-                    )
-                }
-            };
-            let problem = || format!("{value:?} is not a {key} that can be allowed; use {wanted}");
-            valid.then(|| value.to_owned()).ok_or_else(problem)
-        };
-        values.split('|').map(str::trim).map(check).collect::<Result<_, _>>().map(Self)
+        let mut parsed = Vec::new();
+        for value in values.split('|').map(str::trim) {
+            if let Err(wanted) = check_value(key, value) {
+                return Err(format!("{value:?} is not a {key} that can be allowed; use {wanted}"));
+            }
+            parsed.push(value.to_owned());
+        }
+        Ok(Self(parsed))
     }
 
     fn has(&self, value: &str) -> bool {
-        self.0.iter().any(|choice| choice == "*" || choice == value)
+        self.0.iter().any(|allowed| allowed == "*" || allowed == value)
+    }
+}
+
+/// The error describes the values that `key` takes.
+fn check_value(key: &str, value: &str) -> Result<(), &'static str> {
+    let is_word = |word: &str| {
+        let allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.');
+        !word.is_empty() && word.bytes().all(allowed)
+    };
+    let is_name = |name: &str| {
+        !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || "/*=".contains(c))
+    };
+    match (key, value.split_once('/')) {
+        _ if value == "*" => Ok(()),
+        ("verb", _) if VERBS.contains(&value) => Ok(()),
+        ("verb", _) => Err("create, update, patch, delete or deletecollection"),
+        ("resource", Some((resource, subresource))) => {
+            let valid = (resource == "*" || is_word(resource)) && is_word(subresource);
+            if valid { Ok(()) } else { Err("one like pods/status") }
+        }
+        ("name", _) if is_name(value) => Ok(()),
+        ("name", _) => Err("a whole name"),
+        // The core group's name is empty.
+        ("group", _) if value.is_empty() => Ok(()),
+        _ if is_word(value) => Ok(()),
+        _ => Err("its lower-case name, as in RBAC"),
     }
 }
 

@@ -18,7 +18,7 @@ use super::{Client, Proxy, body};
 use crate::{
     BoxError,
     k8s::{
-        lease::{Call, Change, Event, LeaseName},
+        lease::{Change, ConnectionId, LeaseCall, LeaseMessage, LeaseName},
         request::{
             Target, {self},
         },
@@ -34,14 +34,14 @@ const REMEMBERED_TOKENS: usize = 8;
 
 pub(crate) struct LocalLease {
     name: LeaseName,
-    events: mpsc::Sender<Event>,
+    events: mpsc::Sender<LeaseMessage>,
     /// Credentials that were found good, so that a new connection need not wait for the upstream.
     accepted_tokens: Mutex<VecDeque<HeaderValue>>,
 }
 
 impl LocalLease {
     /// Also returns the calls, for whoever keeps the Lease.
-    pub(crate) fn new(name: LeaseName) -> (Self, mpsc::Receiver<Event>) {
+    pub(crate) fn new(name: LeaseName) -> (Self, mpsc::Receiver<LeaseMessage>) {
         let (events, calls) = mpsc::channel(64);
         (Self { name, events, accepted_tokens: Mutex::default() }, calls)
     }
@@ -81,12 +81,12 @@ impl LocalLease {
             self.authorize(client, authorization).await?;
         }
         client.trusted.store(true, Relaxed);
-        client.proxy.observer.saw_local_lease();
+        client.proxy.observer.saw_expected_lease();
 
         let dry_run = request::parameter(request.uri(), "dryRun").is_some();
         let (answer, answered) = oneshot::channel();
-        let call = Call { change, dry_run, connection: client.id, answer };
-        let _ = self.events.send(Event::Call(call)).await;
+        let call = LeaseCall { change, dry_run, connection: ConnectionId(client.id) };
+        let _ = self.events.send(LeaseMessage::Call { call, answer }).await;
         let lease = (answered.await)
             .unwrap_or_else(|_| Err(Failure::unavailable("the sidecar is shutting down")))
             .map_err(|failure| if creates { failure.on_create() } else { failure })?;
@@ -97,7 +97,7 @@ impl LocalLease {
 
     /// If this is lost, the controller's silence ends the term a little later.
     pub(super) fn hang_up(&self, connection: u64) {
-        let _ = self.events.try_send(Event::HangUp(connection));
+        let _ = self.events.try_send(LeaseMessage::Disconnected(ConnectionId(connection)));
     }
 
     async fn authorize(

@@ -5,11 +5,15 @@ use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry};
 
 use crate::{k8s::request::Class, support::telemetry::register};
 
-const METHODS: [&str; 7] = ["POST", "PUT", "PATCH", "DELETE", "GET", "CONNECT", "other"];
+/// The methods that have a label value of their own.
+const METHODS: [&str; 6] = ["POST", "PUT", "PATCH", "DELETE", "GET", "CONNECT"];
+const OTHER_METHOD: &str = "other";
 
 #[derive(Clone)]
 pub(crate) struct Metrics {
-    requests: [IntCounter; 3],
+    reads: IntCounter,
+    watches: IntCounter,
+    writes: IntCounter,
     pub(crate) upstream_up: IntGauge,
     pub(crate) watches_waiting: IntGauge,
     pub(super) writes_cut: IntCounter,
@@ -22,7 +26,9 @@ impl Metrics {
         let gauge = |name, help| register(registry, IntGauge::new(name, help));
         let cut = IntCounter::new("writegate_writes_cut_total", "Writes cut off after sending.");
         let metrics = Self {
-            requests: ["read", "watch", "write"].map(|class| requests.with_label_values(&[class])),
+            reads: requests.with_label_values(&["read"]),
+            watches: requests.with_label_values(&["watch"]),
+            writes: requests.with_label_values(&["write"]),
             upstream_up: gauge("writegate_upstream_up", "0 if the last read got no answer.")?,
             watches_waiting: gauge("writegate_watches_waiting", "Watches yet to be answered.")?,
             writes_cut: register(registry, cut)?,
@@ -32,12 +38,17 @@ impl Metrics {
     }
 
     pub(super) fn count(&self, class: Class) {
-        self.requests[class as usize].inc();
+        match class {
+            Class::Read => self.reads.inc(),
+            Class::Watch => self.watches.inc(),
+            Class::Write => self.writes.inc(),
+        }
     }
 }
 
 pub(super) struct GateMetrics {
-    rejections: [IntCounter; METHODS.len()],
+    lease: String,
+    rejections: IntCounterVec,
     pub(super) held: IntGauge,
     pub(super) audited: IntCounter,
 }
@@ -46,34 +57,38 @@ impl GateMetrics {
     pub(super) fn new(registry: &Registry, lease: &str) -> prometheus::Result<Self> {
         let opts = Opts::new("leader_election_write_gate_rejections_total", "Writes rejected.");
         let rejections = register(registry, IntCounterVec::new(opts, &["name", "method"]))?;
+        // Create every series now, or Prometheus' `rate` would miss its first increase.
+        for method in METHODS.into_iter().chain([OTHER_METHOD]) {
+            rejections.with_label_values(&[lease, method]);
+        }
         let held = IntGauge::new("writegate_writes_held", "Writes waiting for the gate to reopen.");
         let audited =
             IntCounter::new("writegate_audited_writes_total", "Writes that only --audit let pass.");
         Ok(Self {
-            // Every series exists from the start, or `rate` would miss its first rise.
-            rejections: METHODS.map(|method| rejections.with_label_values(&[lease, method])),
+            lease: lease.to_owned(),
+            rejections,
             held: register(registry, held)?,
             audited: register(registry, audited)?,
         })
     }
 
-    pub(super) fn rejected(&self, method: &Method) {
-        let known = METHODS.iter().position(|known| method == known);
-        self.rejections[known.unwrap_or(METHODS.len() - 1)].inc();
+    pub(super) fn count_rejection(&self, method: &Method) {
+        let method = METHODS.into_iter().find(|known| method == known).unwrap_or(OTHER_METHOD);
+        self.rejections.with_label_values(&[&self.lease, method]).inc();
     }
 }
 
-/// Keeps a gauge one higher while it lives.
-pub(super) struct Counted<'a>(&'a IntGauge);
+/// Adds one to a gauge, and subtracts it again when dropped.
+pub(super) struct GaugeGuard<'a>(&'a IntGauge);
 
-impl<'a> Counted<'a> {
+impl<'a> GaugeGuard<'a> {
     pub(super) fn new(gauge: &'a IntGauge) -> Self {
         gauge.inc();
         Self(gauge)
     }
 }
 
-impl Drop for Counted<'_> {
+impl Drop for GaugeGuard<'_> {
     fn drop(&mut self) {
         self.0.dec();
     }

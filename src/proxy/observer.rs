@@ -15,44 +15,65 @@ use tracing::warn;
 use super::Rules;
 use crate::{
     k8s::{lease::LeaseName, request::RequestInfo},
-    support::{clock::Instant, sync::lock},
+    support::{
+        clock::{self, Instant},
+        sync::lock,
+    },
 };
 
-/// So many calls in a row on another Lease, and none on ours, look like an election.
-const SUSPICIOUS_CALLS: u32 = 3;
+/// This many calls in a row on another Lease, with none on the expected one, suggest an election.
+const ELECTION_CALLS: u32 = 3;
 const MAX_RULES: usize = 256;
+const NO_TRAFFIC: &str = "no traffic has arrived from the controller; if it is running, it \
+                          bypasses the gate: point it at the generated kubeconfig";
 
 #[derive(Default)]
 pub(crate) struct Observer {
     /// With `--controller-lease`, the Lease that the controller is expected to call.
-    expected: Option<LeaseName>,
+    expected_lease: Option<LeaseName>,
     /// When to warn if there has been no traffic.
     traffic_due: Instant,
     saw_traffic: AtomicBool,
-    saw_local_lease: AtomicBool,
-    other_lease: Mutex<OtherLease>,
+    saw_expected_lease: AtomicBool,
+    other_leases: Mutex<OtherLeases>,
     needed_rules: Mutex<BTreeSet<String>>,
 }
 
+/// The calls on Leases other than the expected one.
 #[derive(Default)]
-struct OtherLease {
-    latest: String,
-    calls: u32,
-    /// The first that was taken for an election, and whether its client said so itself.
-    suspect: Option<(String, bool)>,
+struct OtherLeases {
+    latest: Option<LeaseName>,
+    calls_in_a_row: u32,
+    /// The first Lease to have the strongest evidence so far of an election on it.
+    election: Option<(LeaseName, Evidence)>,
+}
+
+/// Why we think that the controller elects on a Lease, weakest first.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Evidence {
+    RepeatedCalls,
+    /// client-go's elector names itself in its `User-Agent`.
+    UserAgent,
 }
 
 impl Observer {
-    /// No traffic within `quiet_limit` earns a warning.
-    pub(crate) fn new(expected: Option<LeaseName>, quiet_limit: Duration) -> Self {
-        Self { expected, traffic_due: Instant::now() + quiet_limit, ..Self::default() }
+    /// It warns if no request arrives within `quiet_limit`.
+    pub(crate) fn new(expected_lease: Option<LeaseName>, quiet_limit: Duration) -> Self {
+        Self { expected_lease, traffic_due: Instant::now() + quiet_limit, ..Self::default() }
     }
 
-    /// What is worth a warning at present.
+    /// The warnings that apply at present.
     pub(crate) fn warnings(&self) -> Vec<String> {
-        let suspect = lock(&self.other_lease).suspect.clone();
-        let suspect = suspect.filter(|(_, sure)| *sure || !self.saw_local_lease.load(Relaxed));
-        self.silence().into_iter().chain(suspect.map(|(lease, _)| self.elsewhere(&lease))).collect()
+        let mut warnings = Vec::new();
+        if self.is_traffic_overdue() {
+            warnings.push(NO_TRAFFIC.to_owned());
+        }
+        if let Some((lease, evidence)) = &lock(&self.other_leases).election
+            && (*evidence == Evidence::UserAgent || !self.saw_expected_lease.load(Relaxed))
+        {
+            warnings.push(self.other_election_warning(lease));
+        }
+        warnings
     }
 
     /// With `--audit`, the rules for the writes that would have been blocked.
@@ -60,61 +81,71 @@ impl Observer {
         lock(&self.needed_rules).iter().cloned().collect()
     }
 
-    pub(crate) async fn log_silence(&self) {
-        crate::support::clock::sleep_until(self.traffic_due).await;
-        if let Some(warning) = self.silence() {
-            warn!("{warning}");
+    /// Waits until traffic is due, and logs a warning if there has been none.
+    pub(crate) async fn warn_if_no_traffic(&self) {
+        clock::sleep_until(self.traffic_due).await;
+        if self.is_traffic_overdue() {
+            warn!("{NO_TRAFFIC}");
         }
     }
 
-    pub(super) fn saw(&self, head: &Parts, info: &RequestInfo<'_>) {
+    pub(super) fn saw_request(&self, head: &Parts, info: &RequestInfo<'_>) {
         self.saw_traffic.store(true, Relaxed);
-        let Some(target) = info.lease().filter(|t| t.namespace != "kube-node-lease") else {
-            return;
-        };
+        let Some(target) = info.lease() else { return };
         let Ok(lease) = format!("{}/{}", target.namespace, target.name).parse::<LeaseName>() else {
             return;
         };
-        if self.expected.as_ref() == Some(&lease) {
-            return;
-        }
-        let (lease, mut other) = (lease.to_string(), lock(&self.other_lease));
-        other.calls = if other.latest == lease { other.calls.saturating_add(1) } else { 1 };
-        other.latest.clone_from(&lease);
-        let agent = head.headers.get(USER_AGENT);
-        let sure = agent.is_some_and(|agent| agent.as_bytes().ends_with(b"leader-election"));
-        let likely = self.expected.is_some()
-            && !self.saw_local_lease.load(Relaxed)
-            && other.calls >= SUSPICIOUS_CALLS;
-        if (sure || likely) && other.suspect.as_ref().is_none_or(|(_, was)| sure && !was) {
-            warn!("{}", self.elsewhere(&lease));
-            other.suspect = Some((lease, sure));
+        let is_node_heartbeat = lease.namespace == "kube-node-lease";
+        if !is_node_heartbeat && self.expected_lease.as_ref() != Some(&lease) {
+            self.saw_other_lease(head, lease);
         }
     }
 
-    pub(super) fn saw_local_lease(&self) {
-        self.saw_local_lease.store(true, Relaxed);
+    pub(super) fn saw_expected_lease(&self) {
+        self.saw_expected_lease.store(true, Relaxed);
     }
 
     pub(super) fn would_block(&self, info: &RequestInfo<'_>) {
         let Some(rule) = Rules::suggest(info) else { return };
         let mut rules = lock(&self.needed_rules);
-        if rules.len() < MAX_RULES && rules.insert(rule.clone()) {
-            warn!("audit: a write would have been blocked; to let it pass, add --allow {rule}");
+        if rules.len() >= MAX_RULES || rules.contains(&rule) {
+            return;
+        }
+        warn!("audit: a write would have been blocked; to let it pass, add --allow {rule}");
+        rules.insert(rule);
+    }
+
+    fn saw_other_lease(&self, head: &Parts, lease: LeaseName) {
+        let mut others = lock(&self.other_leases);
+        if others.latest.as_ref() != Some(&lease) {
+            others.latest = Some(lease.clone());
+            others.calls_in_a_row = 0;
+        }
+        others.calls_in_a_row = others.calls_in_a_row.saturating_add(1);
+
+        let agent = head.headers.get(USER_AGENT);
+        let expected_lease_is_unused =
+            self.expected_lease.is_some() && !self.saw_expected_lease.load(Relaxed);
+        let evidence = if agent.is_some_and(|agent| agent.as_bytes().ends_with(b"leader-election"))
+        {
+            Evidence::UserAgent
+        } else if expected_lease_is_unused && others.calls_in_a_row >= ELECTION_CALLS {
+            Evidence::RepeatedCalls
+        } else {
+            return;
+        };
+        if others.election.as_ref().is_none_or(|(_, earlier)| evidence > *earlier) {
+            warn!("{}", self.other_election_warning(&lease));
+            others.election = Some((lease, evidence));
         }
     }
 
-    fn silence(&self) -> Option<String> {
-        let silent = !self.saw_traffic.load(Relaxed) && Instant::now() >= self.traffic_due;
-        silent.then(|| {
-            "no traffic has arrived from the controller; if it is running, it bypasses the gate: \
-             point it at the generated kubeconfig"
-                .to_owned()
-        })
+    fn is_traffic_overdue(&self) -> bool {
+        !self.saw_traffic.load(Relaxed) && Instant::now() >= self.traffic_due
     }
 
-    fn elsewhere(&self, lease: &str) -> String {
-        let remedy = match self.expected {
+    fn other_election_warning(&self, lease: &LeaseName) -> String {
+        let remedy = match self.expected_lease {
             Some(_) => "if that is its election, pass",
             None => "switch its election off, or replace --lease with",
         };

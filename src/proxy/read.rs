@@ -11,7 +11,7 @@ use super::{
     body::{
         Body, {self},
     },
-    metrics::Counted,
+    metrics::GaugeGuard,
     relay::{
         REDIAL, {self},
     },
@@ -52,7 +52,7 @@ impl Proxy {
         let asked = asked.filter(|&seconds| seconds > 0).map(Duration::from_secs);
         let patience = asked.map_or(WATCH_WAIT, |asked| asked.min(WATCH_WAIT));
 
-        let _waiting = Counted::new(&self.metrics.watches_waiting);
+        let _waiting = GaugeGuard::new(&self.metrics.watches_waiting);
         let mut problem = "the apiserver does not answer".to_owned();
         let attempts = async {
             loop {

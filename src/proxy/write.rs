@@ -12,7 +12,7 @@ use super::{
     body::{
         Body, MAX_BODY, {self},
     },
-    metrics::{Counted, GateMetrics},
+    metrics::{GateMetrics, GaugeGuard},
     relay::{
         REDIAL, TrafficClass, {self},
     },
@@ -228,7 +228,7 @@ impl Gating {
     /// in, so that it takes nothing of its connection's flow-control window.
     async fn hold<'a>(
         &'a self,
-        hold: &mut Option<(SemaphorePermit<'a>, Counted<'a>)>,
+        hold: &mut Option<(SemaphorePermit<'a>, GaugeGuard<'a>)>,
         exchange: &mut Exchange,
     ) -> Result<bool, Failure> {
         if hold.is_some() {
@@ -242,7 +242,7 @@ impl Gating {
         let Ok(mut room) = self.held_bytes.try_acquire_many(cost as u32) else { return Ok(false) };
         let actual = body::buffer(request.body_mut(), MAX_BODY).await?.len();
         drop(room.split(cost.saturating_sub((actual + head).max(MIN_HELD_COST))));
-        *hold = Some((room, Counted::new(&self.metrics.held)));
+        *hold = Some((room, GaugeGuard::new(&self.metrics.held)));
         Ok(true)
     }
 
@@ -261,7 +261,7 @@ impl Gating {
             _ => "the write gate is closed",
         };
         let (method, path) = (exchange.request.method(), exchange.request.uri().path());
-        self.metrics.rejected(method);
+        self.metrics.count_rejection(method);
         if let Some(count) = self.rejections.count_if_due() {
             warn!(count, %state, %method, path, "rejecting writes: {why}");
         }

@@ -87,7 +87,7 @@ impl StateDir {
             file.metadata()
         });
         match read {
-            // Whoever wrote it would know the local token.
+            // Refuse another user's file, since that user would know the local token in it.
             Ok(file) if file.uid() != geteuid().as_raw() => return Err(Error::Foreign(path)),
             Ok(_) => {}
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -95,9 +95,10 @@ impl StateDir {
         }
         match serde_json::from_slice::<Header>(&bytes) {
             Ok(header) if header.version > VERSION => Err(Error::TooNew(path)),
-            _ => (serde_json::from_slice::<Versioned<T>>(&bytes))
-                .map(|file| Some(file.contents))
-                .map_err(|_| Error::Damaged(path)),
+            _ => match serde_json::from_slice::<Versioned<T>>(&bytes) {
+                Ok(file) => Ok(Some(file.contents)),
+                Err(_) => Err(Error::Damaged(path)),
+            },
         }
     }
 
@@ -108,8 +109,8 @@ impl StateDir {
         self.write(name, &json, PRIVATE)
     }
 
-    /// Replaces a file in one step. One that is already right is left alone, so that a bind mount
-    /// of it stays live and a read-only folder still serves.
+    /// Replaces a file in one step. A file that already has these contents and this mode is left
+    /// alone, so that a bind mount of it stays valid and a read-only folder can be used.
     pub(crate) fn write(&self, name: &str, contents: &[u8], mode: u32) -> Result<(), Error> {
         let path = self.path(name);
         let has_mode = |meta: fs::Metadata| meta.permissions().mode() & 0o777 == mode;

@@ -52,6 +52,7 @@ impl fmt::Display for ErrorChain<'_> {
         let mut line = self.0.to_string();
         for cause in std::iter::successors(self.0.source(), |&error| error.source()) {
             let cause = cause.to_string();
+            // Some libraries repeat an error's cause in its own message.
             if !line.contains(&cause) {
                 line = format!("{line}: {cause}");
             }
@@ -60,22 +61,30 @@ impl fmt::Display for ErrorChain<'_> {
     }
 }
 
-/// Lets a repeating event into the log once in a while.
+/// Limits a repeating event to one log line in 30 seconds.
 #[derive(Debug, Default)]
-pub(crate) struct LogThrottle(Mutex<(Instant, u64)>);
+pub(crate) struct LogThrottle(Mutex<Suppressed>);
+
+#[derive(Debug, Default)]
+struct Suppressed {
+    until: Instant,
+    count: u64,
+}
 
 impl LogThrottle {
     const PERIOD: Duration = Duration::from_secs(30);
 
-    /// Counts an event. If it is to be logged, returns how many the line stands for.
+    /// Counts an event. If a log line is due, returns the number of events since the last one.
     pub(crate) fn count_if_due(&self) -> Option<u64> {
-        let (next, count) = &mut *lock(&self.0);
-        *count += 1;
+        let mut suppressed = lock(&self.0);
+        let count = suppressed.count + 1;
         let now = Instant::now();
-        (now >= *next).then(|| {
-            *next = now + Self::PERIOD;
-            std::mem::take(count)
-        })
+        if now < suppressed.until {
+            suppressed.count = count;
+            return None;
+        }
+        *suppressed = Suppressed { until: now + Self::PERIOD, count: 0 };
+        Some(count)
     }
 }
 

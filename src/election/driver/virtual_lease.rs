@@ -17,7 +17,7 @@ use crate::{
         controller_session::{ControllerSession, LeaseWrite, StoredTerm, View, WriteOutcome},
     },
     k8s::{
-        lease::{Call, Change, Event, LeaseName},
+        lease::{Change, LeaseCall, LeaseMessage, LeaseName},
         status::Failure,
     },
     support::{
@@ -119,17 +119,17 @@ impl VirtualLease {
         }
     }
 
-    pub(super) fn handle(&mut self, election: &mut Election, now: Instant, event: Event) {
-        let Call { change, dry_run, connection, answer } = match event {
-            Event::Call(call) => call,
-            Event::HangUp(connection) => return self.session.hang_up(connection),
+    pub(super) fn handle(&mut self, election: &mut Election, now: Instant, event: LeaseMessage) {
+        let (LeaseCall { change, dry_run, connection }, answer) = match event {
+            LeaseMessage::Call { call, answer } => (call, answer),
+            LeaseMessage::Disconnected(connection) => return self.session.hang_up(connection.0),
         };
         self.session.sync(election, now);
         let shown = self.show(election, now);
         let outcome = match change {
             None => Ok(Some(shown)),
             Some(change) if dry_run => change.apply(&shown).map(Some),
-            Some(change) => self.write(election, now, change, shown, connection),
+            Some(change) => self.write(election, now, change, shown, connection.0),
         };
         match outcome.transpose() {
             Some(outcome) => drop(answer.send(outcome)),
