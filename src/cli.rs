@@ -1,15 +1,18 @@
 //! The command lines of both binaries. Not part of the library's supported API.
 
+mod frontend;
 mod inject;
 mod injector;
+mod kubelet_proxy;
 mod node_lifecycle;
+pub(crate) mod proxy;
 mod status;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::{BoxError, kubelet_proxy, sidecar, support::telemetry::ErrorChain};
+use crate::{BoxError, support::telemetry::ErrorChain};
 
 /// Lets any Kubernetes controller ride out an apiserver outage, without a second writer.
 #[derive(Parser)]
@@ -22,7 +25,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the sidecar: an election, and a proxy that lets writes through only while it leads
-    Proxy(Box<sidecar::Options>),
+    Proxy(Box<proxy::Options>),
     /// Show a running sidecar's state
     Status(status::Options),
     /// Stand between a kubelet and the apiserver, to switch its Lease heartbeats off
@@ -36,7 +39,7 @@ enum Command {
 /// Runs `writegate`.
 pub fn writegate() -> ExitCode {
     finish(match Cli::parse().command {
-        Command::Proxy(options) => block_on(sidecar::run(*options)),
+        Command::Proxy(options) => block_on(proxy::run(*options)),
         Command::Status(options) => block_on(status::run(options)),
         Command::KubeletProxy(options) => block_on(kubelet_proxy::run(options)),
         Command::Inject(command) => command.run(),

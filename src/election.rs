@@ -1,6 +1,6 @@
-//! The Lease election: a pure state machine, and the driver that does its I/O.
+//! The election for one Lease: a pure state [`machine`], and the [`driver`] that does its I/O.
 
 pub(crate) mod driver;
 pub(crate) mod machine;
 #[cfg(test)]
-mod world;
+mod model;

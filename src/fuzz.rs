@@ -77,7 +77,7 @@ pub fn injection(input: &[u8]) {
         image: "i:1".to_owned(),
         image_pull_policy: "IfNotPresent".to_owned(),
         resources: json!({"requests": {"cpu": "10m", "memory": "16Mi"}}),
-        check_proxy_args: crate::sidecar::check_args,
+        check_proxy_args: crate::cli::proxy::check_args,
     };
     let inject_and_check = |pod: &Value| {
         let injected = pod::inject(pod, &settings, Stage::Manifest)?;

@@ -3,105 +3,120 @@
 //! There is no election and no gate. The node's Lease is answered here, and everything else is
 //! forwarded under the node's own identity.
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc};
 
-use clap::{ArgAction, builder::BoolishValueParser};
 use k8s_openapi::api::coordination::v1::Lease;
 use prometheus::{IntCounter, Registry};
 use tokio::sync::mpsc;
 
 use crate::{
     BoxError,
-    k8s::{
-        feature_gates::FeatureGates,
-        lease::{LeaseCall, LeaseMessage, LeaseName},
-    },
+    k8s::lease::{LeaseAnswer, LeaseCall, LeaseMessage, LeaseName},
     proxy::{
-        LocalLease, Proxy, {self},
+        self, LocalLease, Proxy,
+        admin::CommonRoutes,
+        frontend::{self, BoundFrontend, Frontend},
     },
-    sidecar::{admin::Admin, frontend::Frontend, options::Common},
-    support::{server, telemetry::register},
+    support::{supervisor::Supervisor, telemetry::register},
 };
 
-#[derive(Debug, clap::Args)]
-pub(crate) struct Options {
-    /// The name of the kubelet's Node
-    #[arg(long, env = "WRITEGATE_NODE_NAME", value_name = "NAME", value_parser = node_lease)]
-    node_name: LeaseName,
+/// How many of the kubelet's calls may wait to be answered.
+const CALL_QUEUE: usize = 64;
 
-    /// With false, the node's Lease heartbeats end here and never reach the apiserver
-    #[arg(long, env = "WRITEGATE_ENABLE_NODE_LEASE", default_value = "true", value_name = "BOOL")]
-    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
-    enable_node_lease: bool,
-
-    /// ExternalNodeLivenessDetection=true allows --enable-node-lease=false
-    #[arg(long, env = "WRITEGATE_FEATURE_GATES", value_name = "GATES")]
-    #[arg(default_value = "ExternalNodeLivenessDetection=false")]
-    feature_gates: FeatureGates,
-
-    #[command(flatten)]
-    common: Common,
+pub(crate) struct Config {
+    /// The node's Lease, if its heartbeats are to end here.
+    pub(crate) absorbed_lease: Option<LeaseName>,
+    pub(crate) frontend: frontend::Config,
 }
 
-pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
-    if !options.enable_node_lease && !options.feature_gates.external_node_liveness_detection {
-        return Err("--enable-node-lease=false needs \
-                    --feature-gates=ExternalNodeLivenessDetection=true; first make sure that the \
-                    node controller takes this node's liveness from an external detector"
-            .into());
-    }
-    options.common.check()?;
-    let termination = server::termination()?;
-    let frontend = Frontend::prepare(&options.common, "kubelet").await?;
-
-    let registry = Registry::new();
-    let help = "Writes to the node's Lease that were answered locally.";
-    let absorbed = IntCounter::new("writegate_node_heartbeats_absorbed_total", help);
-    let absorbed = register(&registry, absorbed)?;
-    let local_lease = (!options.enable_node_lease).then(|| {
-        let (local_lease, calls) = LocalLease::new(options.node_name.clone());
-        tokio::spawn(absorb(options.node_name, calls, absorbed));
-        local_lease
-    });
-    let proxy = Proxy::new(proxy::Settings {
-        upstream: Arc::clone(&frontend.upstream),
-        local_token: frontend.token().to_owned(),
-        gating: None,
-        local_lease,
-        observer: Arc::default(),
-        metrics: proxy::Metrics::new(&registry)?,
-    });
-    tokio::spawn(frontend.bind(&options.common, proxy, Admin::new(registry, None)?)?);
-    termination.await;
-    Ok(())
+/// A proxy whose ports are bound, but that does not serve yet.
+pub(crate) struct KubeletProxy {
+    frontend: BoundFrontend,
+    proxy: Proxy,
+    admin: CommonRoutes,
+    node_lease: Option<NodeLease>,
 }
 
-/// Keeps the Lease in memory. It always exists, so the kubelet never has to create it.
-async fn absorb(name: LeaseName, mut calls: mpsc::Receiver<LeaseMessage>, absorbed: IntCounter) {
-    let stored = |mut lease: Lease| {
-        lease.metadata.namespace = Some(name.namespace.clone());
-        lease.metadata.name = Some(name.name.clone());
-        lease.metadata.resource_version = Some((absorbed.get() + 1).to_string());
-        lease
-    };
-    let mut lease = stored(Lease::default());
-    while let Some(event) = calls.recv().await {
-        let LeaseMessage::Call { call: LeaseCall { change, dry_run, .. }, answer } = event else {
-            continue;
-        };
-        let _ = answer.send(match change.map(|change| change.apply(&lease)) {
-            Some(Ok(written)) if !dry_run => {
-                absorbed.inc();
-                lease = stored(written);
-                Ok(lease.clone())
-            }
-            Some(outcome) => outcome,
-            None => Ok(lease.clone()),
+/// The node's Lease, kept in memory. It always exists, so the kubelet never has to create it.
+struct NodeLease {
+    name: LeaseName,
+    current: Lease,
+    calls: mpsc::Receiver<LeaseMessage>,
+    writes: IntCounter,
+}
+
+impl KubeletProxy {
+    pub(crate) async fn bind(config: Config) -> Result<Self, BoxError> {
+        let frontend = Frontend::prepare(config.frontend, "kubelet").await?;
+        let registry = Registry::new();
+        let help = "Writes to the node's Lease that were answered locally.";
+        let writes = IntCounter::new("writegate_node_heartbeats_absorbed_total", help);
+        let writes = register(&registry, writes)?;
+
+        let (sender, calls) = mpsc::channel(CALL_QUEUE);
+        let proxy = Proxy::new(proxy::Settings {
+            upstream: frontend.upstream.clone(),
+            local_token: frontend.token().to_owned(),
+            write_gate: None,
+            local_lease: config.absorbed_lease.clone().map(|name| LocalLease::new(name, sender)),
+            observer: Arc::default(),
+            metrics: proxy::Metrics::new(&registry)?,
         });
+        let node_lease = config.absorbed_lease.map(|name| NodeLease::new(name, calls, writes));
+        let admin = CommonRoutes::new(registry)?;
+        Ok(Self { frontend: frontend.bind()?, proxy, admin, node_lease })
+    }
+
+    /// Runs until `termination`, or until a task crashes.
+    pub(crate) async fn serve(self, termination: impl Future<Output = ()>) -> Result<(), BoxError> {
+        let mut supervisor = Supervisor::default();
+        let admin = Arc::new(self.admin);
+        let admin_routes = move |request| std::future::ready(admin.handle(&request));
+        self.frontend.serve(self.proxy, admin_routes, &mut supervisor);
+        if let Some(lease) = self.node_lease {
+            supervisor.spawn("the node's Lease", lease.answer_calls());
+        }
+        tokio::select! {
+            () = termination => Ok(()),
+            crashed = supervisor.crashed() => Err(crashed.into()),
+        }
     }
 }
 
-fn node_lease(node: &str) -> Result<LeaseName, &'static str> {
-    let lease = format!("kube-node-lease/{node}").parse();
-    lease.map_err(|_| "write the name as `kubectl get nodes` shows it, in lower case")
+impl NodeLease {
+    fn new(name: LeaseName, calls: mpsc::Receiver<LeaseMessage>, writes: IntCounter) -> Self {
+        let mut lease = Self { name, current: Lease::default(), calls, writes };
+        lease.store(Lease::default());
+        lease
+    }
+
+    async fn answer_calls(mut self) -> Infallible {
+        while let Some(message) = self.calls.recv().await {
+            if let LeaseMessage::Call { call, answer } = message {
+                // An error means that the caller has gone.
+                let _ = answer.send(self.answer(call));
+            }
+        }
+        // The proxy has crashed, which the supervisor reports.
+        std::future::pending().await
+    }
+
+    fn answer(&mut self, call: LeaseCall) -> LeaseAnswer {
+        if let Some(change) = call.change {
+            let written = change.apply(&self.current)?;
+            if call.dry_run {
+                return Ok(written);
+            }
+            self.writes.inc();
+            self.store(written);
+        }
+        Ok(self.current.clone())
+    }
+
+    fn store(&mut self, mut lease: Lease) {
+        lease.metadata.namespace = Some(self.name.namespace.clone());
+        lease.metadata.name = Some(self.name.name.clone());
+        lease.metadata.resource_version = Some((self.writes.get() + 1).to_string());
+        self.current = lease;
+    }
 }

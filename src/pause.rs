@@ -1,7 +1,7 @@
 //! Stops a controller from taking up work while its sidecar's gate is closed.
 //!
 //! A controller needs none of this to be safe: the sidecar rejects its writes either way. Pausing
-//! saves it from failing against a closed gate, and from the back-off that those failures earn.
+//! saves it from failing against a closed gate, and from the back-off that follows such failures.
 //!
 //! Await [`Gate::opened`] first in the reconciler. With a concurrency limit, a kube-rs
 //! `Controller` then stops dequeuing, while its watches and caches carry on.
@@ -16,13 +16,12 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::{StatusCode, Uri};
-use http_body_util::{BodyExt, Empty};
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tokio::sync::watch;
 
-/// Longer than the sidecar holds a long poll, so that only a frozen one runs into it.
+use crate::support::http_client;
+
+/// Longer than the sidecar holds a long poll, so that only a stopped sidecar causes a timeout.
 const POLL_TIMEOUT: Duration = Duration::from_secs(35);
 const RETRY: Duration = Duration::from_millis(250);
 
@@ -31,7 +30,7 @@ const RETRY: Duration = Duration::from_millis(250);
 #[error("{0:?} is not a sidecar's admin address; write it as http://127.0.0.1:16444")]
 pub struct InvalidUrl(String);
 
-/// A view of a sidecar's gate. Clones share one connection, which ends with the last of them.
+/// A view of a sidecar's gate. Clones share one polling task, which ends with the last of them.
 ///
 /// The gate counts as closed until the sidecar says otherwise, and whenever it cannot be reached.
 #[derive(Clone, Debug)]
@@ -53,7 +52,8 @@ impl Gate {
         let until = |state| {
             format!("http://{authority}/leader?wait={state}").parse::<Uri>().map_err(|_| invalid())
         };
-        let (until_open, until_closed) = (until("open")?, until("closed")?);
+        let until_open = until("open")?;
+        let until_closed = until("closed")?;
         let (sender, receiver) = watch::channel(false);
         tokio::spawn(async move {
             tokio::select! {
@@ -64,7 +64,7 @@ impl Gate {
         Ok(Self(receiver))
     }
 
-    /// Whether the gate was open at the last news. It may close at any moment.
+    /// Whether the gate was open when the sidecar last answered. It may close at any moment.
     pub fn is_open(&self) -> bool {
         *self.0.borrow()
     }
@@ -79,25 +79,23 @@ impl Gate {
         self.reaches(false).await;
     }
 
-    async fn reaches(&self, open: bool) {
-        // The sender goes only with its runtime, and then the gate never opens again.
-        if self.0.clone().wait_for(|&is| is == open).await.is_err() && open {
+    async fn reaches(&self, wanted_open: bool) {
+        let mut changes = self.0.clone();
+        let runtime_has_ended = changes.wait_for(|&open| open == wanted_open).await.is_err();
+        // The task that polls the sidecar has ended with its runtime, so the gate stays closed.
+        if runtime_has_ended && wanted_open {
             std::future::pending().await
         }
     }
 }
 
+/// Long-polls the sidecar for each change of its gate.
 async fn follow(state: &watch::Sender<bool>, until_open: Uri, until_closed: Uri) {
-    let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
     loop {
         let was_open = *state.borrow();
-        let poll = async {
-            let uri = if was_open { &until_closed } else { &until_open };
-            let (head, body) = client.get(uri.clone()).await.ok()?.into_parts();
-            body.collect().await.ok()?;
-            Some(head.status)
-        };
-        let open = tokio::time::timeout(POLL_TIMEOUT, poll).await == Ok(Some(StatusCode::OK));
+        let url = if was_open { &until_closed } else { &until_open };
+        let response = http_client::get(url.clone(), POLL_TIMEOUT).await;
+        let open = response.is_ok_and(|response| response.status() == StatusCode::OK);
         if open == was_open {
             tokio::time::sleep(RETRY).await;
         } else {

@@ -1,8 +1,16 @@
-//! The request path: classify, then answer locally, forward, hold or reject.
+//! The request path. [`Client::handle`] classifies each request, and passes it to one of:
+//!
+//! - [`local_lease`], for the calls on a Lease that this process answers itself;
+//! - [`read`], for reads and watches, which always pass;
+//! - [`write`], for writes, which [`admission`] lets through, holds or rejects.
 
+pub(crate) mod admin;
+mod admission;
 mod allow;
 mod body;
-mod local;
+pub(crate) mod frontend;
+mod local_lease;
+mod local_secrets;
 mod metrics;
 mod observer;
 mod read;
@@ -13,20 +21,20 @@ use std::{
     convert::Infallible,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
 use http::{HeaderValue, Method, Request, Response, header::AUTHORIZATION, request::Parts};
 use hyper::body::Incoming;
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
 pub(crate) use self::{
+    admission::{WriteGate, WritePolicy},
     allow::Rules,
-    local::LocalLease,
+    local_lease::LocalLease,
     metrics::Metrics,
     observer::Observer,
-    write::{Gating, Policy},
 };
 use self::{
     body::{Body, RequestGuards},
@@ -34,9 +42,8 @@ use self::{
 };
 use crate::{
     k8s::{
-        request::{
-            Class, RequestInfo, {self},
-        },
+        lease::ConnectionId,
+        request::{self, Class, RequestInfo},
         status::Failure,
     },
     support::{
@@ -46,8 +53,8 @@ use crate::{
     upstream::{Identity, Payload, Upstream},
 };
 
-/// Open requests of each class, watches included. Each class has its own, so that none can use
-/// up another's; together they stay below a connection's streams, which leaves room for renewals.
+// The limits on open requests. Each class has its own, so that none can use up another's. Together
+// they stay below the streams of one connection, which leaves room for the controller's renewals.
 const MAX_READS: usize = 2_000;
 const MAX_WATCHES: usize = 16_000;
 const MAX_WRITES: usize = 12_000;
@@ -57,7 +64,7 @@ pub(crate) struct Settings {
     /// The token in the generated kubeconfig.
     pub(crate) local_token: String,
     /// Without one, every write is forwarded.
-    pub(crate) gating: Option<Gating>,
+    pub(crate) write_gate: Option<WriteGate>,
     pub(crate) local_lease: Option<LocalLease>,
     pub(crate) observer: Arc<Observer>,
     pub(crate) metrics: Metrics,
@@ -66,29 +73,31 @@ pub(crate) struct Settings {
 pub(crate) struct Proxy {
     upstream: Arc<Upstream>,
     local_token: String,
-    gating: Option<Gating>,
+    write_gate: Option<WriteGate>,
     local_lease: Option<LocalLease>,
     observer: Arc<Observer>,
     metrics: Metrics,
     reads: TrafficClass,
-    /// Writes that the gate let through, on sockets that it can reset.
-    gated: TrafficClass,
-    /// Writes that do not answer to the gate.
-    exempt: TrafficClass,
-    room: [Arc<Semaphore>; 3],
+    /// Writes that the gate admitted, on sockets that it can reset.
+    gated_writes: TrafficClass,
+    /// Writes that pass whether the gate is open or not.
+    exempt_writes: TrafficClass,
+    open_reads: Arc<Semaphore>,
+    open_watches: Arc<Semaphore>,
+    open_writes: Arc<Semaphore>,
 }
 
 /// One connection from a client.
 struct Client {
     proxy: Arc<Proxy>,
-    id: u64,
-    /// It has shown credentials that are good for the local Lease.
-    trusted: AtomicBool,
-    /// Its certificate was found to be the sidecar's own, if it has one.
+    id: ConnectionId,
+    /// It has shown credentials that allow calls on the local Lease.
+    may_call_lease: AtomicBool,
+    /// Whether its client certificate, if it has one, is the sidecar's own.
     has_sidecar_certificate: OnceCell<bool>,
 }
 
-/// One request on its way through.
+/// One request on its way to the apiserver.
 struct Exchange {
     request: Request<Payload>,
     identity: Identity,
@@ -98,32 +107,33 @@ struct Exchange {
 
 impl Proxy {
     pub(crate) fn new(settings: Settings) -> Self {
-        let Settings { upstream, local_token, gating, local_lease, observer, metrics } = settings;
-        let [reads, gated, exempt] = [(); 3].map(|()| TrafficClass::new(&upstream));
-        let room = [MAX_READS, MAX_WATCHES, MAX_WRITES].map(|n| Arc::new(Semaphore::new(n)));
+        let Settings { upstream, local_token, write_gate, local_lease, observer, metrics } =
+            settings;
         Self {
+            reads: TrafficClass::new(&upstream),
+            gated_writes: TrafficClass::new(&upstream),
+            exempt_writes: TrafficClass::new(&upstream),
+            open_reads: Arc::new(Semaphore::new(MAX_READS)),
+            open_watches: Arc::new(Semaphore::new(MAX_WATCHES)),
+            open_writes: Arc::new(Semaphore::new(MAX_WRITES)),
             upstream,
             local_token,
-            gating,
+            write_gate,
             local_lease,
             observer,
             metrics,
-            reads,
-            gated,
-            exempt,
-            room,
         }
     }
 
-    pub(crate) async fn serve(self, server: Server) -> Infallible {
+    async fn serve(self: Arc<Self>, server: Server) -> Infallible {
         keep_heap();
-        let (proxy, ids) = (Arc::new(self), AtomicU64::new(0));
+        let mut connections = 0;
         let on_connection = || {
-            let (proxy, id) = (proxy.clone(), ids.fetch_add(1, Relaxed));
+            connections += 1;
             let client = Arc::new(Client {
-                proxy,
-                id,
-                trusted: AtomicBool::new(false),
+                proxy: self.clone(),
+                id: ConnectionId(connections),
+                may_call_lease: AtomicBool::new(false),
                 has_sidecar_certificate: OnceCell::new(),
             });
             move |request| {
@@ -134,12 +144,23 @@ impl Proxy {
         server.serve(on_connection).await
     }
 
+    /// Counts a request against the limit on open requests of its class.
+    fn open_request(&self, class: Class) -> Result<OwnedSemaphorePermit, Failure> {
+        let limit = match class {
+            Class::Read => &self.open_reads,
+            Class::Watch => &self.open_watches,
+            Class::Write => &self.open_writes,
+        };
+        let slot = limit.clone().try_acquire_owned();
+        slot.map_err(|_| Failure::too_many_requests("too many requests of this kind are open"))
+    }
+
     fn is_local_token(&self, authorization: &HeaderValue) -> bool {
-        let Some((scheme, token)) = authorization.as_bytes().split_at_checked(7) else {
+        const SCHEME: &[u8] = b"bearer ";
+        let Some((scheme, token)) = authorization.as_bytes().split_at_checked(SCHEME.len()) else {
             return false;
         };
-        scheme.eq_ignore_ascii_case(b"bearer ")
-            && tls::same_secret(token, self.local_token.as_bytes())
+        scheme.eq_ignore_ascii_case(SCHEME) && tls::same_secret(token, self.local_token.as_bytes())
     }
 }
 
@@ -150,31 +171,6 @@ fn keep_heap() {
 }
 
 impl Client {
-    /// The sidecar's credentials are lent to the local token, and to a client that has the key of
-    /// the sidecar's own certificate and so gains nothing by it.
-    async fn identity(&self, head: &Parts) -> Result<Identity, Failure> {
-        let authorization = head.headers.get(AUTHORIZATION);
-        if authorization.is_some_and(|value| self.proxy.is_local_token(value)) {
-            return Ok(Identity::Sidecar);
-        }
-        let Some(ClientCertificate(certificate)) =
-            head.extensions.get().filter(|_| authorization.is_none())
-        else {
-            return Ok(Identity::Caller);
-        };
-        if *self
-            .has_sidecar_certificate
-            .get_or_init(|| self.proxy.upstream.presents(certificate))
-            .await
-        {
-            return Ok(Identity::Sidecar);
-        }
-        Err(Failure::unauthorized(
-            "a client certificate cannot be passed on; use the generated kubeconfig, and give the \
-             certificate to the proxy with --kubeconfig",
-        ))
-    }
-
     async fn handle(&self, request: Request<Incoming>) -> Result<Response<Body>, Failure> {
         let proxy = &*self.proxy;
         let (head, body) = request.into_parts();
@@ -187,35 +183,57 @@ impl Client {
         let mut request = Request::from_parts(head, Payload::Streaming(body));
         if let Some(lease) = &proxy.local_lease
             && let Some(target) = info.lease()
-            && let Some(response) =
-                Box::pin(lease.answer(self, identity, target, &mut request)).await?
         {
-            return Ok(response.map(Body::from));
+            // Boxed, so that the futures of all other requests stay small.
+            let answer = Box::pin(lease.answer(self, identity, target, &mut request)).await?;
+            if let Some(response) = answer {
+                return Ok(response.map(Body::Local));
+            }
         }
 
         proxy.metrics.count(info.class);
-        let Ok(room) = proxy.room[info.class as usize].clone().try_acquire_owned() else {
-            return Err(Failure::too_many_requests("too many requests of this kind are open"));
-        };
+        let guards = RequestGuards::new(proxy.open_request(info.class)?);
         relay::strip_hop_headers(request.headers_mut(), info.upgrade);
-        let is_connect = request.method() == Method::CONNECT;
-        let exchange =
-            Exchange { request, identity, upgrade: info.upgrade, guards: RequestGuards::new(room) };
+        // A closed gate rejects a CONNECT like any other write.
+        if request.method() == Method::CONNECT
+            && proxy.write_gate.as_ref().is_none_or(WriteGate::passes_writes)
+        {
+            return Err(Failure::bad_request("this is an apiserver's address, not an HTTP proxy"));
+        }
+        let exchange = Exchange { request, identity, upgrade: info.upgrade, guards };
         match info.class {
             Class::Read => proxy.read(exchange).await,
             Class::Watch => proxy.watch(exchange).await,
-            Class::Write if is_connect && proxy.gating.as_ref().is_none_or(Gating::is_open) => {
-                Err(Failure::bad_request("this is an apiserver's address, not an HTTP proxy"))
-            }
             Class::Write => proxy.write(exchange, &info).await,
+        }
+    }
+
+    /// A request goes out with the sidecar's credentials if it has the local token, or if its
+    /// client presented the sidecar's own certificate and so has those credentials already.
+    async fn identity(&self, head: &Parts) -> Result<Identity, Failure> {
+        match (head.headers.get(AUTHORIZATION), head.extensions.get()) {
+            (Some(token), _) if self.proxy.is_local_token(token) => Ok(Identity::Sidecar),
+            (Some(_), _) | (None, None) => Ok(Identity::Caller),
+            (None, Some(ClientCertificate(certificate))) => {
+                let compare = || self.proxy.upstream.presents(certificate);
+                if *self.has_sidecar_certificate.get_or_init(compare).await {
+                    return Ok(Identity::Sidecar);
+                }
+                Err(Failure::unauthorized(
+                    "a client certificate cannot be passed on; use the generated kubeconfig, and \
+                     give the certificate to the proxy with --kubeconfig",
+                ))
+            }
         }
     }
 }
 
 impl Drop for Client {
     fn drop(&mut self) {
-        if let Some(lease) = self.proxy.local_lease.as_ref().filter(|_| *self.trusted.get_mut()) {
-            lease.hang_up(self.id);
+        if let Some(lease) = &self.proxy.local_lease
+            && self.may_call_lease.load(Relaxed)
+        {
+            lease.disconnected(self.id);
         }
     }
 }

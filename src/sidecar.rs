@@ -1,103 +1,124 @@
-//! `writegate proxy`: wires the proxy, the gate and the elector together.
+//! `writegate proxy`: the proxy and the election for one Lease, joined by that Lease's gate.
 
-pub(crate) mod admin;
-pub(crate) mod frontend;
-mod leader;
-pub(crate) mod options;
+mod admin;
+mod leader_status;
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{io, sync::Arc, thread, time::Duration};
 
-use futures::FutureExt;
 use prometheus::Registry;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use self::{admin::Admin, frontend::Frontend, leader::LeaderPage, options::Mode};
-pub(crate) use self::{
-    leader::Leader,
-    options::{DEFAULT_ADMIN, Options, check_args},
-};
+use self::admin::Admin;
+pub(crate) use self::leader_status::LeaderStatus;
 use crate::{
     BoxError,
-    election::driver::{Candidate, Elector, VirtualLease},
-    gate,
-    proxy::{
-        Gating, LocalLease, Observer, Proxy, {self},
+    election::{
+        driver::{Driver, LeaseConfig},
+        machine::TermEnded,
     },
-    support::server,
+    gate::Gate,
+    proxy::{
+        self, LocalLease, Observer, Proxy, WriteGate, WritePolicy,
+        frontend::{self, BoundFrontend, Frontend},
+    },
+    support::supervisor::{Crashed, Supervisor},
 };
 
 /// Time for the answers to held and cut writes to reach the controller before we exit.
 const RESPONSE_FLUSH_TIME: Duration = Duration::from_millis(200);
 
-pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
-    let (mode, timings) = options.check()?;
-    let termination = server::termination()?;
-    let lease = mode.lease().clone();
-    let folder = format!("{}_{}", lease.namespace, lease.name);
-    let frontend = Frontend::prepare(&options.common, &folder).await?;
+#[derive(Debug)]
+pub(crate) struct Config {
+    pub(crate) lease: LeaseConfig,
+    pub(crate) writes: WritePolicy,
+    pub(crate) frontend: frontend::Config,
+}
 
-    let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let (candidate, local_lease) = match &mode {
-        Mode::Lease(_) => (options.candidate(&host_name), None),
-        Mode::ControllerLease(_) => {
-            let host =
-                VirtualLease::new(lease.clone(), timings, host_name, frontend.state_dir.clone())?;
-            let (local_lease, calls) = LocalLease::new(lease.clone());
-            (Candidate::Controller { host: Box::new(host), calls }, Some(local_lease))
-        }
-    };
-    let expected = local_lease.is_some().then(|| lease.clone());
-    let observer = Arc::new(Observer::new(expected, 2 * timings.lease_duration()));
+/// A sidecar whose ports are bound, but that neither serves nor campaigns yet.
+pub(crate) struct Sidecar {
+    frontend: BoundFrontend,
+    proxy: Proxy,
+    admin: Admin,
+    observer: Arc<Observer>,
+    gate: Gate,
+    election: Driver,
+    audit: bool,
+}
 
-    let (registry, upstream) = (Registry::new(), frontend.upstream.clone());
-    let (control, gate) = gate::new();
-    let metrics = proxy::Metrics::new(&registry)?;
-    let proxy = Proxy::new(proxy::Settings {
-        upstream: upstream.clone(),
-        local_token: frontend.token().to_owned(),
-        gating: Some(Gating::new(gate.clone(), options.policy(lease.clone(), timings), &registry)?),
-        local_lease,
-        observer: observer.clone(),
-        metrics: metrics.clone(),
-    });
-    let elector = Elector::new(lease.clone(), timings, candidate, upstream, control, &registry)?;
-    let page = LeaderPage::new(
-        gate.clone(),
-        lease,
-        timings,
-        observer.clone(),
-        metrics,
-        options.audit,
-        &registry,
-    )?;
+impl Sidecar {
+    /// Every mistake in the configuration is found here.
+    pub(crate) async fn bind(config: Config) -> Result<Self, BoxError> {
+        let name = &config.lease.name;
+        let default_folder = format!("{}_{}", name.namespace, name.name);
+        let frontend = Frontend::prepare(config.frontend, &default_folder).await?;
+        let upstream = frontend.upstream.clone();
+        let registry = Registry::new();
+        let (election, lease) =
+            Driver::new(config.lease, upstream.clone(), frontend.state_dir.clone(), &registry)?;
 
-    let serving = frontend.bind(&options.common, proxy, Admin::new(registry, Some(page))?)?;
-    if options.audit {
-        warn!("{}", leader::AUDIT_WARNING);
+        let local_lease =
+            lease.calls.clone().map(|calls| LocalLease::new(lease.name.clone(), calls));
+        let expected_lease = local_lease.is_some().then(|| lease.name.clone());
+        let observer = Arc::new(Observer::new(expected_lease, 2 * lease.timings.lease_duration()));
+        let audit = config.writes.audit;
+        let metrics = proxy::Metrics::new(&registry)?;
+        let proxy = Proxy::new(proxy::Settings {
+            upstream,
+            local_token: frontend.token().to_owned(),
+            write_gate: Some(WriteGate::new(lease.clone(), config.writes, &registry)?),
+            local_lease,
+            observer: observer.clone(),
+            metrics: metrics.clone(),
+        });
+        let gate = lease.gate.clone();
+        let admin = Admin::new(lease, observer.clone(), metrics, audit, registry)?;
+        Ok(Self { frontend: frontend.bind()?, proxy, admin, observer, gate, election, audit })
     }
-    let shutdown = CancellationToken::new();
-    let elected = spawn(elector, shutdown.clone())?;
-    tokio::spawn(gate.enforce());
-    tokio::spawn(async move { observer.warn_if_no_traffic().await });
-    tokio::spawn(serving);
-    tokio::spawn(termination.map(move |()| shutdown.cancel()));
-    let outcome = elected.await.unwrap_or_else(|_| Err("the election has crashed".into()));
-    tokio::time::sleep(RESPONSE_FLUSH_TIME).await;
-    outcome
+
+    /// Runs until the election has stopped, which `termination` asks it to do, or a task crashes.
+    pub(crate) async fn serve(self, termination: impl Future<Output = ()>) -> Result<(), BoxError> {
+        let mut supervisor = Supervisor::default();
+        let admin = Arc::new(self.admin);
+        self.frontend.serve(
+            self.proxy,
+            move |request| admin.clone().handle(request),
+            &mut supervisor,
+        );
+        supervisor.spawn("the gate's timer", self.gate.enforce_deadline());
+        supervisor.spawn("the traffic warning", async move {
+            self.observer.warn_if_no_traffic().await;
+            std::future::pending().await
+        });
+        if self.audit {
+            warn!("{}", admin::AUDIT_WARNING);
+        }
+
+        let shutdown = CancellationToken::new();
+        let mut election = spawn_election(self.election, shutdown.clone())?;
+        let mut termination = std::pin::pin!(termination);
+        let result = loop {
+            tokio::select! {
+                () = &mut termination, if !shutdown.is_cancelled() => shutdown.cancel(),
+                result = &mut election => break result.map_err(|_| Crashed("the election"))?,
+                crashed = supervisor.crashed() => return Err(crashed.into()),
+            }
+        };
+        tokio::time::sleep(RESPONSE_FLUSH_TIME).await;
+        Ok(result?)
+    }
 }
 
 /// Gives the election a thread of its own, so that no load on the proxy can delay a renewal.
-fn spawn(
-    elector: Elector,
+fn spawn_election(
+    election: Driver,
     shutdown: CancellationToken,
-) -> std::io::Result<oneshot::Receiver<Result<(), BoxError>>> {
+) -> io::Result<oneshot::Receiver<Result<(), TermEnded>>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (sender, receiver) = oneshot::channel();
     thread::Builder::new().name("election".to_owned()).spawn(move || {
-        let outcome = runtime.block_on(elector.run(shutdown));
-        let _ = sender.send(outcome.map_err(Into::into));
+        let _ = sender.send(runtime.block_on(election.run(shutdown)));
     })?;
     Ok(receiver)
 }

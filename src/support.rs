@@ -1,8 +1,10 @@
-//! What every program here needs, and that knows nothing of Kubernetes.
+//! What every program here needs: time, TLS, serving, state on disk, logs and metrics.
 
 pub(crate) mod clock;
+pub(crate) mod http_client;
 pub(crate) mod server;
 pub(crate) mod state_dir;
+pub(crate) mod supervisor;
 pub(crate) mod sync;
 pub(crate) mod telemetry;
 pub(crate) mod tls;

@@ -6,6 +6,8 @@ mod endpoint;
 mod exec;
 mod payload;
 mod pool;
+#[cfg(test)]
+pub(crate) mod testing;
 mod trust;
 
 use std::{
@@ -25,11 +27,10 @@ use tracing::{info, warn};
 
 use self::credentials::{Credentials, Loader};
 pub(crate) use self::{
-    dial::{DialError, SocketPolicy, tcp},
+    dial::{DialError, SocketPolicy},
     endpoint::Endpoint,
     payload::Payload,
     pool::{Pool, SendError, Stream},
-    trust::insecure_client,
 };
 use crate::{
     k8s::kubeconfig::{

@@ -63,7 +63,7 @@ impl SidecarOptions {
             image,
             image_pull_policy,
             resources,
-            check_proxy_args: crate::sidecar::check_args,
+            check_proxy_args: crate::cli::proxy::check_args,
         }
     }
 }

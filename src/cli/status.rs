@@ -1,18 +1,22 @@
 //! `writegate status`.
 
-use std::{fmt::Write as _, io::Write as _, net::SocketAddr, time::Duration};
+use std::{
+    io::Write as _,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
 
-use bytes::Bytes;
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use http_body_util::{BodyExt, Limited};
 
+use super::frontend::DEFAULT_ADMIN;
 use crate::{
     BoxError,
-    sidecar::{DEFAULT_ADMIN, Leader},
-    support::telemetry::ErrorChain,
+    sidecar::LeaderStatus,
+    support::{http_client, telemetry::ErrorChain},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_BODY: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -23,52 +27,57 @@ pub(super) struct Options {
 
 /// Succeeds whenever the sidecar answers, whatever its state.
 pub(super) async fn run(Options { admin_listen }: Options) -> Result<(), BoxError> {
-    let leader = (tokio::time::timeout(TIMEOUT, fetch(admin_listen)).await)
-        .unwrap_or_else(|_| Err("timed out".into()))
-        .map_err(|error| {
-            let error = ErrorChain(&*error);
-            format!("no sidecar answers at {admin_listen} ({error}); pass its --admin-listen")
-        })?;
-    Ok(std::io::stdout().write_all(describe(&leader).as_bytes())?)
+    let status = fetch(admin_listen).await.map_err(|error| {
+        let error = ErrorChain(&*error);
+        format!("no sidecar answers at {admin_listen} ({error}); pass its --admin-listen")
+    })?;
+    Ok(std::io::stdout().write_all(describe(&status).as_bytes())?)
 }
 
-async fn fetch(mut address: SocketAddr) -> Result<Leader, BoxError> {
+async fn fetch(mut address: SocketAddr) -> Result<LeaderStatus, BoxError> {
     if address.ip().is_unspecified() {
         address.set_ip(match address {
-            SocketAddr::V4(_) => std::net::Ipv4Addr::LOCALHOST.into(),
-            SocketAddr::V6(_) => std::net::Ipv6Addr::LOCALHOST.into(),
+            SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+            SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
         });
     }
-    let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
-    let response = client.get(format!("http://{address}/leader").parse()?).await?;
-    let body = Limited::new(response.into_body(), 1 << 20).collect().await?;
+    let response = http_client::get(format!("http://{address}/leader").parse()?, TIMEOUT).await?;
+    let body = Limited::new(response.into_body(), MAX_BODY).collect();
+    let body = tokio::time::timeout(TIMEOUT, body).await??;
     Ok(serde_json::from_slice(&body.to_bytes())?)
 }
 
-fn describe(leader: &Leader) -> String {
-    let ago = |age: Option<f64>| age.map(|seconds| format!("{seconds:.1}s ago"));
-    let gate = if leader.open { "open" } else { "closed" };
-    let holder = leader.holder.as_deref().unwrap_or("nobody");
-    let rows = [
-        ("Lease", Some(leader.lease.clone())),
-        ("State", Some(format!("{} (the gate is {gate})", leader.state))),
-        ("Why", leader.reason.clone()),
-        ("Identity", leader.identity.clone()),
-        (
-            "Holder",
-            ago(leader.last_contact_age_seconds).map(|ago| format!("{holder} (seen {ago})")),
-        ),
-        ("Renewed", ago(leader.last_renewal_age_seconds)),
-        ("Last term", leader.last_term_ended.clone()),
-    ];
-    let warnings = leader.warnings.iter().map(|warning| ("Warning", Some(warning.clone())));
-    let rules = leader.needed_rules.iter().map(|rule| ("Needs", Some(format!("--allow {rule}"))));
+fn describe(status: &LeaderStatus) -> String {
     let mut text = String::new();
-    for (label, value) in rows.into_iter().chain(warnings).chain(rules) {
-        // A holder's name is anybody's to choose, and must not drive the terminal.
-        if let Some(value) = value.map(|value| value.replace(char::is_control, "\u{fffd}")) {
-            let _ = writeln!(text, "{:<11}{value}", format!("{label}:"));
-        }
+    let mut row = |label: &str, value: &str| {
+        // Anybody may choose a holder's name, so it must not send control codes to the terminal.
+        let value = value.replace(char::is_control, "\u{fffd}");
+        text += &format!("{label:<11}{value}\n");
+    };
+    let gate = if status.open { "open" } else { "closed" };
+    row("Lease:", &status.lease);
+    row("State:", &format!("{} (the gate is {gate})", status.state));
+    if let Some(reason) = &status.reason {
+        row("Why:", reason);
+    }
+    if let Some(identity) = &status.identity {
+        row("Identity:", identity);
+    }
+    if let Some(age) = status.last_contact_age_seconds {
+        let holder = status.holder.as_deref().unwrap_or("nobody");
+        row("Holder:", &format!("{holder} (seen {age:.1}s ago)"));
+    }
+    if let Some(age) = status.last_renewal_age_seconds {
+        row("Renewed:", &format!("{age:.1}s ago"));
+    }
+    if let Some(reason) = &status.last_term_ended {
+        row("Last term:", reason);
+    }
+    for warning in &status.warnings {
+        row("Warning:", warning);
+    }
+    for rule in &status.needed_rules {
+        row("Needs:", &format!("--allow {rule}"));
     }
     text
 }

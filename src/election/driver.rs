@@ -1,202 +1,239 @@
-//! Drives the election machine against the apiserver, and moves the gate to match.
+//! Runs an [`Elector`]: sends its requests, stores its term, and moves the gate at its events.
 
 mod app_health;
 mod lease_client;
-mod publisher;
-mod virtual_lease;
+mod reporter;
+mod term_file;
+#[cfg(test)]
+mod tests;
 
-use std::{pin::pin, sync::Arc};
+use std::{collections::HashMap, pin::pin, sync::Arc};
 
-use futures::{
-    FutureExt,
-    future::{Fuse, FusedFuture},
-};
-use k8s_openapi::jiff::Timestamp;
-use tokio::sync::{mpsc, watch};
+use futures::future::{BoxFuture, Fuse, FusedFuture, FutureExt};
+use prometheus::Registry;
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::{app_health::HealthUrl, virtual_lease::VirtualLease};
-use self::{lease_client::LeaseClient, publisher::Publisher};
+pub(crate) use self::{app_health::HealthUrl, reporter::Report};
+use self::{
+    lease_client::{LeaseClient, Problem},
+    reporter::Reporter,
+    term_file::TermFile,
+};
+use super::machine::{
+    CallId, Candidate, Elector, Output, Reply, TermEnded, Timings, VirtualLease, gate_move,
+};
 use crate::{
-    election::machine::{Election, EndReason, Release, State, Timings},
-    gate::GateControl,
-    k8s::lease::{LeaseMessage, LeaseName},
-    support::clock::{
-        Instant, {self},
+    BoxError,
+    gate::{self, Gate, GateControl},
+    k8s::lease::{LeaseAnswer, LeaseMessage, LeaseName},
+    support::{
+        clock::{self, Instant, Now},
+        state_dir::StateDir,
     },
     upstream::Upstream,
 };
 
-/// Who decides when to campaign, and under which name.
-pub(crate) enum Candidate {
-    /// `--lease`.
-    Sidecar { identity: String, health: Option<HealthUrl>, exit_on_loss: bool },
+/// How many of the controller's calls may wait for the driver.
+const CALL_QUEUE: usize = 64;
+
+#[derive(Clone, Debug)]
+pub(crate) struct LeaseConfig {
+    pub(crate) name: LeaseName,
+    pub(crate) timings: Timings,
+    pub(crate) mode: Mode,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Mode {
+    /// `--lease`. Without an identity, one is made from the host name.
+    Lease { identity: Option<String>, exit_on_loss: bool, app_health: Option<HealthUrl> },
     /// `--controller-lease`.
-    Controller { host: Box<VirtualLease>, calls: mpsc::Receiver<LeaseMessage> },
+    ControllerLease,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("the term has ended: {0}")]
-pub(crate) struct TermEnded(EndReason);
-
-pub(crate) struct Elector {
-    timings: Timings,
-    election: Election,
-    candidate: Candidate,
-    client: Arc<LeaseClient>,
-    publisher: Publisher,
-    /// How the loop ends, once the Lease has been seen to.
-    verdict: Option<Result<(), TermEnded>>,
+/// Everything that the rest of the process may know of one Lease.
+#[derive(Clone)]
+pub(crate) struct LeaseHandle {
+    pub(crate) name: LeaseName,
+    pub(crate) timings: Timings,
+    pub(crate) gate: Gate,
+    /// With `--controller-lease`, where to send the controller's calls on the Lease.
+    pub(crate) calls: Option<mpsc::Sender<LeaseMessage>>,
+    report: watch::Receiver<Report>,
 }
 
-impl Elector {
-    pub(crate) fn new(
-        lease: LeaseName,
-        timings: Timings,
-        candidate: Candidate,
-        upstream: Arc<Upstream>,
-        gate: GateControl,
-        registry: &prometheus::Registry,
-    ) -> prometheus::Result<Self> {
-        if candidate.host().is_some_and(VirtualLease::recalls_a_term) {
-            gate.inherit_doubt();
-        }
-        let publisher = Publisher::new(gate, &lease, registry)?;
-        let client = Arc::new(LeaseClient::new(lease, timings, upstream));
-        let election = Election::new(timings);
-        Ok(Self { timings, election, candidate, client, publisher, verdict: None })
+impl LeaseHandle {
+    pub(crate) fn report(&self) -> Report {
+        self.report.borrow().clone()
     }
 
-    /// Runs until `shutdown`, or until a term ends that is to end the process.
-    pub(crate) async fn run(mut self, shutdown: CancellationToken) -> Result<(), TermEnded> {
-        let mut healthy = match &self.candidate {
-            Candidate::Sidecar { health: Some(url), .. } => url.follow(self.timings),
-            _ => watch::channel(true).1,
-        };
-        let mut attempt = pin!(Fuse::terminated());
-        loop {
-            let now = Instant::now();
-            self.steer(now, *healthy.borrow_and_update(), shutdown.is_cancelled());
-            let settle_by = self.settle(now);
-            if self.has_parted()
-                && let Some(verdict) = self.verdict.take()
-            {
-                // A term that outlives us has writes in flight still.
-                self.publisher.drain(self.timings.release_timeout()).await;
-                return verdict;
-            }
-            if let Some(request) =
-                self.election.poll_request(now, Timestamp::now().as_microsecond())
-            {
-                self.publisher.attempted(now, &request, &self.election);
-                let labels = self.candidate.host().map(|host| host.labels()).unwrap_or_default();
-                attempt.set(self.client.clone().perform(request, labels).fuse());
-            }
+    /// Whether the election has stopped making attempts, which no outage can cause.
+    pub(crate) fn is_election_stuck(&self) -> bool {
+        self.report.borrow().attempt_at.elapsed() > self.timings.stalled_after()
+    }
 
-            let host_wake = self.candidate.host().and_then(|host| host.wake_at());
-            let wake = [self.election.wake_at(), host_wake, settle_by].into_iter().flatten().min();
+    /// A Lease whose gate a test moves by itself.
+    #[cfg(test)]
+    pub(crate) fn without_election(timings: Timings) -> (GateControl, Self) {
+        let name: LeaseName = "test/test".parse().unwrap();
+        let (control, gate) = gate::new();
+        let (_, report) = Reporter::new(&name, &Registry::new()).unwrap();
+        (control, Self { name, timings, gate, calls: None, report })
+    }
+}
+
+/// Owns everything that belongs to one Lease.
+pub(crate) struct Driver {
+    timings: Timings,
+    elector: Elector,
+    gate: GateControl,
+    client: Arc<LeaseClient>,
+    /// The request for the real Lease that is in flight.
+    attempt: Fuse<BoxFuture<'static, Result<Reply, Problem>>>,
+    reporter: Reporter,
+    term_file: TermFile,
+    app_health: Option<HealthUrl>,
+    calls: mpsc::Receiver<LeaseMessage>,
+    unanswered_calls: HashMap<CallId, oneshot::Sender<LeaseAnswer>>,
+    calls_received: u64,
+}
+
+impl Driver {
+    /// Reads the state folder, but sends nothing until [`Self::run`].
+    pub(crate) fn new(
+        config: LeaseConfig,
+        upstream: Arc<Upstream>,
+        state_dir: StateDir,
+        registry: &Registry,
+    ) -> Result<(Self, LeaseHandle), BoxError> {
+        let LeaseConfig { name, timings, mode } = config;
+        let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let (control, gate) = gate::new();
+        let (call_sender, calls) = mpsc::channel(CALL_QUEUE);
+        let (reporter, report) = Reporter::new(&name, registry)?;
+        let mut handle = LeaseHandle { name: name.clone(), timings, gate, calls: None, report };
+        let term_file = TermFile::new(state_dir);
+
+        let (candidate, app_health) = match mode {
+            Mode::Lease { identity, exit_on_loss, app_health } => {
+                let identity =
+                    identity.unwrap_or_else(|| format!("{host_name}_{:016x}", fastrand::u64(..)));
+                (Candidate::Sidecar { identity, exit_on_loss }, app_health)
+            }
+            Mode::ControllerLease => {
+                handle.calls = Some(call_sender);
+                let stored = term_file.load()?;
+                if stored.as_ref().is_some_and(|stored| !stored.ended) {
+                    control.assume_unknown_outcomes();
+                }
+                let lease =
+                    VirtualLease::new(name.clone(), timings, host_name, stored, Instant::now());
+                (Candidate::Controller(Box::new(lease)), None)
+            }
+        };
+        let driver = Self {
+            timings,
+            elector: Elector::new(timings, candidate),
+            gate: control,
+            client: Arc::new(LeaseClient::new(name, timings, upstream)),
+            attempt: Fuse::terminated(),
+            reporter,
+            term_file,
+            app_health,
+            calls,
+            unanswered_calls: HashMap::new(),
+            calls_received: 0,
+        };
+        Ok((driver, handle))
+    }
+
+    /// Runs until `shutdown`, or until a term ends and the process is to exit with it.
+    pub(crate) async fn run(mut self, shutdown: CancellationToken) -> Result<(), TermEnded> {
+        let (health_sender, healthy) = watch::channel(self.app_health.is_none());
+        let health_probes = app_health::probe(self.app_health.take(), self.timings, health_sender);
+        tokio::select! {
+            result = self.run_elector(shutdown, healthy) => result,
+            never = health_probes => match never {},
+        }
+    }
+
+    async fn run_elector(
+        &mut self,
+        shutdown: CancellationToken,
+        mut healthy: watch::Receiver<bool>,
+    ) -> Result<(), TermEnded> {
+        let mut shutdown = pin!(shutdown.cancelled().fuse());
+        loop {
+            self.elector.handle_app_health(*healthy.borrow_and_update());
+            if let Some(result) = self.carry_out_outputs() {
+                return result;
+            }
             tokio::select! {
                 biased;
-                (reply, problem) = &mut attempt, if !attempt.is_terminated() => {
-                    self.election.handle_reply(Instant::now(), reply);
-                    self.publisher.answered(problem);
+                () = &mut shutdown, if !shutdown.is_terminated() => self.elector.handle_shutdown(),
+                result = &mut self.attempt, if !self.attempt.is_terminated() => {
+                    self.handle_result(result);
                 }
-                () = self.candidate.take_call(&mut self.election) => {}
+                Some(message) = self.calls.recv(), if self.elector.accepts_calls() => {
+                    self.handle_message(message);
+                }
                 Ok(()) = healthy.changed() => {}
-                () = shutdown.cancelled(), if self.verdict.is_none() => {}
-                () = self.publisher.gate().drained(), if settle_by.is_some() => {}
-                () = clock::sleep_until_some(wake) => {}
+                () = self.gate.drained(), if self.elector.drain_deadline().is_some() => {}
+                () = clock::sleep_until_some(self.elector.wake_at()) => {}
             }
         }
     }
 
-    /// Tells the election what the candidate wants, and the gate what came of it.
-    fn steer(&mut self, now: Instant, healthy: bool, shutdown: bool) {
-        if shutdown {
-            self.verdict.get_or_insert(Ok(()));
-        }
-        let election = &mut self.election;
-        election.tick(now);
-        match &mut self.candidate {
-            Candidate::Sidecar { identity, exit_on_loss, .. } => {
-                let wanted = healthy && self.verdict.is_none();
-                election.campaign(wanted.then(|| identity.clone()));
-                if !wanted {
-                    election.resign(
-                        if shutdown { EndReason::Shutdown } else { EndReason::Unhealthy },
-                        now,
-                    );
+    /// Returns the election's result if the process is to exit.
+    fn carry_out_outputs(&mut self) -> Option<Result<(), TermEnded>> {
+        while let Some(output) = self.elector.poll_output(Now::read(), self.gate.writes()) {
+            match output {
+                Output::Event(event) => {
+                    // The gate's move wakes `/leader`, which must find a report that matches.
+                    self.reporter.publish(&self.elector);
+                    self.gate.apply(gate_move(event));
+                    self.reporter.log_event(event, &self.elector);
                 }
-                if let State::Ended { why, .. } = election.state()
-                    && *exit_on_loss
-                    && *why != EndReason::Withdrawn
-                {
-                    self.verdict.get_or_insert(Err(TermEnded(*why)));
+                Output::Store(term) => self.term_file.save(term),
+                Output::Answer(id, answer) => {
+                    if let Some(caller) = self.unanswered_calls.remove(&id) {
+                        // An error means that the caller has gone.
+                        let _ = caller.send(*answer);
+                    }
                 }
-            }
-            Candidate::Controller { host, .. } => {
-                host.sync(election, now);
-                // A controller that outlives us still acts as the leader, and will carry on when
-                // we are back. Handing its Lease to a rival now would make two.
-                if shutdown && !host.is_present() {
-                    election.resign(EndReason::Shutdown, now);
-                    host.sync(election, now);
+                Output::Send(request) => {
+                    self.reporter.note_attempt(&request, &self.elector);
+                    let attempt = self.client.clone().perform(request, self.elector.labels());
+                    self.attempt = attempt.boxed().fuse();
                 }
+                Output::Exit(result) => return Some(result),
             }
         }
-        self.publisher.publish(election, &self.candidate, healthy);
-        if let Some(host) = self.candidate.host_mut() {
-            host.answer_claim(election, now);
-        }
-    }
-
-    /// After a resignation, returns how long writes in flight may still take.
-    fn settle(&mut self, now: Instant) -> Option<Instant> {
-        let State::Ended { at, parting: Release::AwaitingWrites(_), .. } = self.election.state()
-        else {
-            return None;
-        };
-        let limit = *at + self.timings.release_timeout();
-        if now < limit && self.publisher.gate().drained().now_or_never().is_none() {
-            return Some(limit);
-        }
-        let release = self.publisher.finish_drain();
-        self.election.settled(release, now);
+        self.term_file.retry_failed_save();
+        self.reporter.publish(&self.elector);
+        self.reporter.log_changes(&self.elector);
         None
     }
 
-    /// Whether leaving now would neither strand a claim nor skip a release.
-    fn has_parted(&self) -> bool {
-        match self.election.state() {
-            State::Standby { .. } => !self.election.is_writing(),
-            State::Ended { parting, .. } => *parting == Release::Done,
-            State::Leading { .. } | State::Recovering { .. } => true,
-        }
-    }
-}
-
-impl Candidate {
-    fn host(&self) -> Option<&VirtualLease> {
-        match self {
-            Self::Sidecar { .. } => None,
-            Self::Controller { host, .. } => Some(host),
-        }
+    fn handle_result(&mut self, result: Result<Reply, Problem>) {
+        let reply = match &result {
+            Ok(reply) => reply.clone(),
+            Err(problem) => problem.reply(),
+        };
+        self.elector.handle_reply(Instant::now(), reply);
+        self.reporter.note_result(result.err());
     }
 
-    fn host_mut(&mut self) -> Option<&mut VirtualLease> {
-        match self {
-            Self::Sidecar { .. } => None,
-            Self::Controller { host, .. } => Some(host),
+    fn handle_message(&mut self, message: LeaseMessage) {
+        match message {
+            LeaseMessage::Call { call, answer } => {
+                self.calls_received += 1;
+                let id = CallId(self.calls_received);
+                self.unanswered_calls.insert(id, answer);
+                self.elector.handle_call(Now::read(), id, call);
+            }
+            LeaseMessage::Disconnected(connection) => self.elector.handle_disconnect(connection),
         }
-    }
-
-    /// Answers the controller's next call. Cancel safe.
-    async fn take_call(&mut self, election: &mut Election) {
-        if let Self::Controller { host, calls } = self
-            && let Some(event) = calls.recv().await
-        {
-            return host.handle(election, Instant::now(), event);
-        }
-        std::future::pending().await
     }
 }

@@ -1,4 +1,5 @@
-//! One unbroken stretch of open gate, and the sockets that live and die with it.
+//! The time from an opening of the gate to its next closing, and the sockets that carry the writes
+//! of that time. They take no byte after the deadline, and are reset when the period closes.
 
 use std::{
     io::{
@@ -22,28 +23,32 @@ use crate::support::{
     sync::lock,
 };
 
-/// Once closed or past its deadline, an period never opens again.
+/// Once it is closed or past its deadline, a period never opens again.
 #[derive(Clone, Debug)]
 pub(crate) struct OpenPeriod(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
     deadline: Mutex<Instant>,
-    sockets: Mutex<Vec<Weak<Mutex<Slot>>>>,
+    sockets: Mutex<Vec<Weak<Mutex<SocketSlot>>>>,
     closed: CancellationToken,
 }
 
 #[derive(Debug)]
-struct Slot {
+struct SocketSlot {
+    /// `None` once the period has closed.
     socket: Option<TcpStream>,
-    /// The task that last waited on the socket; a dropped socket wakes nobody.
+    /// The task that last used the socket. Dropping a socket wakes no task, so we must.
     waker: Waker,
 }
 
 impl OpenPeriod {
     pub(super) fn until(deadline: Instant) -> Self {
-        let (deadline, closed) = (Mutex::new(deadline), CancellationToken::new());
-        Self(Arc::new(Shared { deadline, sockets: Mutex::default(), closed }))
+        Self(Arc::new(Shared {
+            deadline: Mutex::new(deadline),
+            sockets: Mutex::default(),
+            closed: CancellationToken::new(),
+        }))
     }
 
     pub(crate) fn deadline(&self) -> Instant {
@@ -51,7 +56,7 @@ impl OpenPeriod {
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        // The clock is read under the lock, so that `extend` cannot undo a "no".
+        // Read the clock under the lock, so that `try_extend` cannot succeed after we said "closed".
         let deadline = lock(&self.0.deadline);
         Instant::now() < *deadline
     }
@@ -63,20 +68,21 @@ impl OpenPeriod {
 
     /// Ties `socket` to this period. It is reset when the period closes or the process dies.
     pub(crate) fn attach(&self, socket: TcpStream) -> io::Result<GatedSocket> {
+        // With zero linger, closing a socket drops its queued data instead of sending it.
         socket.set_zero_linger()?;
         let slot =
-            Arc::new(Mutex::new(Slot { socket: Some(socket), waker: Waker::noop().clone() }));
+            Arc::new(Mutex::new(SocketSlot { socket: Some(socket), waker: Waker::noop().clone() }));
         let mut sockets = lock(&self.0.sockets);
         if !self.is_open() {
-            return Err(closed());
+            return Err(gate_closed());
         }
         sockets.retain(|slot| slot.strong_count() > 0);
         sockets.push(Arc::downgrade(&slot));
         Ok(GatedSocket { slot, period: self.clone() })
     }
 
-    /// Moves the deadline, unless it has passed.
-    pub(super) fn extend(&self, new: Instant) -> bool {
+    /// Moves the deadline unless it has passed, and returns whether it did.
+    pub(super) fn try_extend(&self, new: Instant) -> bool {
         let mut deadline = lock(&self.0.deadline);
         let open = Instant::now() < *deadline;
         if open {
@@ -85,7 +91,7 @@ impl OpenPeriod {
         open
     }
 
-    /// When this returns, the kernel has dropped whatever the sockets had queued.
+    /// Resets the sockets. When this returns, the kernel has dropped whatever they had queued.
     pub(super) fn close(&self) {
         *lock(&self.0.deadline) = Instant::ZERO;
         for slot in lock(&self.0.sockets).drain(..).filter_map(|slot| slot.upgrade()) {
@@ -97,7 +103,7 @@ impl OpenPeriod {
     }
 
     /// Closes the period when its deadline passes.
-    pub(super) async fn expire(&self) {
+    pub(super) async fn close_at_deadline(&self) {
         while self.is_open() {
             self.run(clock::sleep_until(self.deadline())).await;
         }
@@ -111,14 +117,14 @@ impl PartialEq for OpenPeriod {
     }
 }
 
-fn closed() -> io::Error {
+fn gate_closed() -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionAborted, "the write gate closed")
 }
 
 /// A socket that takes no byte after its period's deadline. One task drives both directions.
 #[derive(Debug)]
 pub(crate) struct GatedSocket {
-    slot: Arc<Mutex<Slot>>,
+    slot: Arc<Mutex<SocketSlot>>,
     period: OpenPeriod,
 }
 
@@ -128,8 +134,8 @@ impl GatedSocket {
         cx: &mut Context<'_>,
         operation: impl FnOnce(Pin<&mut TcpStream>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        let Slot { socket, waker } = &mut *lock(&self.slot);
-        let Some(socket) = socket else { return Poll::Ready(Err(closed())) };
+        let SocketSlot { socket, waker } = &mut *lock(&self.slot);
+        let Some(socket) = socket else { return Poll::Ready(Err(gate_closed())) };
         waker.clone_from(cx.waker());
         operation(Pin::new(socket), cx)
     }
@@ -159,9 +165,10 @@ impl AsyncWrite for GatedSocket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        // A process that was frozen wakes with requests in its buffers and its timers unfired.
+        // Check the clock at every write. A process that was stopped wakes up with requests in its
+        // buffers, and could send them before any timer has fired.
         if !self.period.is_open() {
-            return Poll::Ready(Err(closed()));
+            return Poll::Ready(Err(gate_closed()));
         }
         self.poll(cx, |socket, cx| socket.poll_write_vectored(cx, bufs))
     }

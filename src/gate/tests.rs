@@ -1,4 +1,4 @@
-use std::io::ErrorKind;
+use std::{io::ErrorKind, time::Duration};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -10,23 +10,23 @@ use super::{open_period::GatedSocket, *};
 const LONG: Duration = Duration::from_secs(3600);
 const SHORT: Duration = Duration::from_millis(500);
 
-fn open(control: &mut GateControl, period: Duration) {
-    control.open_until(Instant::now() + period, Report::default());
+fn open(control: &mut GateControl, time: Duration) {
+    control.apply(GateMove::OpenUntil(Instant::now() + time));
 }
 
 /// A permit, a socket of its period, and the other end of that socket.
 async fn write_in_flight(
     control: &mut GateControl,
     gate: &Gate,
-    period: Duration,
+    time: Duration,
 ) -> (WritePermit, GatedSocket, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
     open(control, LONG);
-    let permit = gate.admit().1.unwrap();
-    let fenced = permit.period().attach(socket).unwrap();
-    open(control, period);
-    (permit, fenced, listener.accept().await.unwrap().0)
+    let permit = gate.admit(1).unwrap();
+    let gated = permit.period().attach(socket).unwrap();
+    open(control, time);
+    (permit, gated, listener.accept().await.unwrap().0)
 }
 
 async fn is_reset(peer: &mut TcpStream) -> bool {
@@ -37,10 +37,10 @@ async fn is_reset(peer: &mut TcpStream) -> bool {
 #[tokio::test]
 async fn it_starts_closed_and_closes_with_its_owner() {
     let (mut control, gate) = new();
-    assert!(gate.admit().1.is_none());
+    assert!(gate.admit(0).is_err());
     let (_permit, _socket, mut peer) = write_in_flight(&mut control, &gate, LONG).await;
     drop(control);
-    assert!(gate.admit().1.is_none());
+    assert!(gate.admit(1).is_err());
     assert!(is_reset(&mut peer).await);
 }
 
@@ -49,21 +49,21 @@ async fn the_deadline_holds_although_no_task_runs() {
     let (mut control, gate) = new();
     let (permit, mut socket, _peer) = write_in_flight(&mut control, &gate, SHORT).await;
     std::thread::sleep(SHORT);
-    assert!(gate.admit().1.is_none());
+    assert!(gate.admit(1).is_err());
     assert_eq!(gate.status().state, State::Recovering);
     assert!(socket.write_u8(0).await.is_err());
 
     // Reopening is for new writes. It does not revive those from before.
     open(&mut control, LONG);
     assert!(!permit.period().is_open());
-    let (status, permit) = gate.admit();
-    assert!(permit.is_some() && status.term == 1 && status.recovered_at.is_some());
+    assert!(gate.admit(1).is_ok());
+    assert!(gate.status().recovered_at.is_some());
 }
 
 #[tokio::test]
 async fn sockets_are_reset_at_the_deadline_although_the_elector_is_stuck() {
     let (mut control, gate) = new();
-    tokio::spawn(gate.clone().enforce());
+    tokio::spawn(gate.clone().enforce_deadline());
     let (_permit, mut socket, mut peer) = write_in_flight(&mut control, &gate, SHORT).await;
     let waiting = tokio::spawn(async move { socket.read_u8().await });
     assert!(is_reset(&mut peer).await);
@@ -71,15 +71,16 @@ async fn sockets_are_reset_at_the_deadline_although_the_elector_is_stuck() {
 }
 
 #[tokio::test]
-async fn draining_admits_nothing_and_only_an_answered_write_counts_as_settled() {
+async fn draining_admits_nothing_and_only_an_answered_write_counts_as_finished() {
     for answered in [true, false] {
         let (mut control, gate) = new();
         let (mut permit, mut socket, _peer) = write_in_flight(&mut control, &gate, LONG).await;
-        control.drain(Report::default());
-        assert!(gate.admit().1.is_none() && !control.is_settled());
+        control.apply(GateMove::Drain);
+        assert!(gate.admit(1).is_err());
+        assert_eq!(control.writes(), Writes::InFlight);
         socket.write_u8(0).await.unwrap();
-        permit.set_in_doubt(!answered);
+        permit.set_outcome_unknown(!answered);
         tokio::join!(control.drained(), async { drop(permit) });
-        assert_eq!(control.is_settled(), answered);
+        assert_eq!(control.writes() == Writes::Finished, answered);
     }
 }

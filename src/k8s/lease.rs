@@ -110,6 +110,12 @@ impl Change {
         }
     }
 
+    /// The name in the body, if the body is a whole Lease.
+    pub(crate) fn name(&self) -> Option<&str> {
+        let Self::Replace(lease) = self else { return None };
+        lease.metadata.name.as_deref()
+    }
+
     /// The Lease that the client wants, given the `current` one.
     pub(crate) fn apply(self, current: &Lease) -> Result<Lease, Failure> {
         /// A `copy` can double the document, so a short patch could otherwise fill the memory.

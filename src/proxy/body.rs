@@ -54,7 +54,7 @@ pub(super) async fn buffer(payload: &mut Payload, limit: usize) -> Result<Bytes,
 
 /// Reads and drops a refused request's body. A client that is still sending may otherwise see a
 /// reset instead of our answer.
-pub(super) async fn discard(mut payload: Payload) {
+pub(super) async fn discard(payload: &mut Payload) {
     let drain = async { while let Some(Ok(_)) = payload.frame().await {} };
     let _ = tokio::time::timeout(Duration::from_secs(1), drain).await;
 }
@@ -96,12 +96,6 @@ impl Body {
     pub(super) fn into_watch(self) -> Self {
         let Self::Relayed { body, _guards } = self else { return self };
         Self::Watch { body, _guards, not_before: Instant::now() + MIN_WATCH }
-    }
-}
-
-impl From<Full<Bytes>> for Body {
-    fn from(body: Full<Bytes>) -> Self {
-        Self::Local(body)
     }
 }
 

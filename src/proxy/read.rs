@@ -13,7 +13,7 @@ use super::{
     },
     metrics::GaugeGuard,
     relay::{
-        REDIAL, {self},
+        REDIAL_INTERVAL, {self},
     },
 };
 use crate::{
@@ -64,7 +64,7 @@ impl Proxy {
                     Ok(answer) => return answer,
                     Err(error) => {
                         problem = ErrorChain(&*error).to_string();
-                        REDIAL
+                        REDIAL_INTERVAL
                     }
                 };
                 tokio::time::sleep(pause).await;

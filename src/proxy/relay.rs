@@ -19,7 +19,7 @@ use crate::{
 /// How many connections a request may find closed before we give up on it.
 pub(super) const MAX_UNSENT: u32 = 3;
 /// How often a request that waits for the apiserver tries to reach it.
-pub(super) const REDIAL: Duration = Duration::from_millis(250);
+pub(super) const REDIAL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The connections for one kind of traffic, with and without the sidecar's client certificate.
 pub(super) struct TrafficClass {

@@ -55,19 +55,26 @@ struct Versioned<T> {
 #[derive(Clone)]
 pub(crate) struct StateDir {
     path: PathBuf,
-    _lock: Arc<File>,
+    /// The open folder, on which we hold the lock, or the reason why it has none.
+    lock: Arc<io::Result<File>>,
 }
 
 impl StateDir {
     pub(crate) fn open(path: PathBuf) -> Result<Self, Error> {
         let io = |source| Error::Io { path: path.clone(), source };
         DirBuilder::new().recursive(true).mode(0o755).create(&path).map_err(io)?;
-        let lock = File::open(&path).map_err(io)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => Err(Error::InUse(path)),
-            // Some network file systems cannot lock a folder, and work none the less.
-            Ok(()) | Err(TryLockError::Error(_)) => Ok(Self { path, _lock: Arc::new(lock) }),
-        }
+        let folder = File::open(&path).map_err(io)?;
+        let lock = match folder.try_lock() {
+            Ok(()) => Ok(folder),
+            Err(TryLockError::WouldBlock) => return Err(Error::InUse(path)),
+            Err(TryLockError::Error(error)) => Err(error),
+        };
+        Ok(Self { path, lock: Arc::new(lock) })
+    }
+
+    /// Some network file systems cannot lock a folder. It can be used all the same.
+    pub(crate) fn lock_error(&self) -> Option<&io::Error> {
+        self.lock.as_ref().as_ref().err()
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {

@@ -63,11 +63,6 @@ impl Tls {
     }
 }
 
-/// Settings that accept any server, as the kubelet's probes do.
-pub(crate) fn insecure_client() -> Result<ClientConfig, rustls::Error> {
-    client_config(Arc::new(AnyCertificate))
-}
-
 fn client_config(verifier: Arc<dyn ServerCertVerifier>) -> Result<ClientConfig, rustls::Error> {
     let mut config = ClientConfig::builder_with_provider(tls::provider())
         .with_safe_default_protocol_versions()?

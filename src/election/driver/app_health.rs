@@ -1,19 +1,18 @@
 //! `--app-health-url`: whether the application is fit to lead.
 
-use std::{str::FromStr, sync::Arc};
+use std::{convert::Infallible, str::FromStr, time::Duration};
 
-use bytes::Bytes;
-use http::{Request, Uri, header::HOST, uri::Scheme};
-use http_body_util::Empty;
-use hyper_util::rt::TokioIo;
-use tokio::sync::watch;
-use tokio_rustls::TlsConnector;
-use tokio_util::either::Either;
+use http::Uri;
+use tokio::{sync::watch, time::MissedTickBehavior};
 use tracing::{info, warn};
 
-use crate::{BoxError, election::machine::Timings, support::telemetry::ErrorChain, upstream};
+use crate::{
+    BoxError,
+    election::machine::Timings,
+    support::{http_client, telemetry::ErrorChain},
+};
 
-/// As with the kubelet's probes, one slow answer is forgiven.
+/// The application is unhealthy after this many failures in a row, the kubelet's default.
 const FAILURE_THRESHOLD: u32 = 3;
 
 #[derive(Clone, Debug)]
@@ -23,62 +22,46 @@ impl FromStr for HealthUrl {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let url = text.parse::<Uri>().ok();
-        let url = url.filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
-        url.map(Self).ok_or("write a URL such as http://127.0.0.1:8081/healthz")
+        match text.parse::<Uri>() {
+            Ok(url) if matches!(url.scheme_str(), Some("http" | "https")) => Ok(Self(url)),
+            _ => Err("write a URL such as http://127.0.0.1:8081/healthz"),
+        }
     }
 }
 
-impl HealthUrl {
-    /// Probes once per retry period, until the receiver is dropped. Starts out unhealthy.
-    pub(super) fn follow(&self, timings: Timings) -> watch::Receiver<bool> {
-        let (sender, receiver) = watch::channel(false);
-        let (url, period) = (self.clone(), timings.retry_period());
-        tokio::spawn(async move {
-            let mut failures: u32 = 0;
-            while !sender.is_closed() {
-                let next = tokio::time::Instant::now() + period;
-                match tokio::time::timeout_at(next, url.probe()).await {
-                    Ok(Ok(())) => {
-                        failures = 0;
-                        if !sender.send_replace(true) {
-                            info!("the application's health check passes");
-                        }
-                    }
-                    failure => {
-                        failures = failures.saturating_add(1);
-                        if failures == FAILURE_THRESHOLD {
-                            let error = failure.ok().and_then(Result::err);
-                            let error =
-                                error.map_or("timed out".into(), |e| ErrorChain(&*e).to_string());
-                            warn!(error, "the application's health check fails");
-                            sender.send_replace(false);
-                        }
-                    }
+/// Probes `url`, if there is one, once per retry period, and keeps `healthy` up to date.
+pub(super) async fn probe(
+    url: Option<HealthUrl>,
+    timings: Timings,
+    healthy: watch::Sender<bool>,
+) -> Infallible {
+    let Some(HealthUrl(url)) = url else { return std::future::pending().await };
+    let mut ticks = tokio::time::interval(timings.retry_period());
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut failures: u32 = 0;
+    loop {
+        ticks.tick().await;
+        match probe_once(&url, timings.retry_period()).await {
+            Ok(()) => {
+                failures = 0;
+                let was_healthy = healthy.send_replace(true);
+                if !was_healthy {
+                    info!("the application's health check passes");
                 }
-                tokio::time::sleep_until(next).await;
             }
-        });
-        receiver
-    }
-
-    async fn probe(&self) -> Result<(), BoxError> {
-        let socket = upstream::tcp(&self.0).await?;
-        let io = if self.0.scheme() == Some(&Scheme::HTTPS) {
-            let connector = TlsConnector::from(Arc::new(upstream::insecure_client()?));
-            Either::Left(connector.connect(socket.peer_addr()?.ip().into(), socket).await?)
-        } else {
-            Either::Right(socket)
-        };
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
-        tokio::spawn(connection);
-        let request = Request::get(self.0.path_and_query().map_or("/", |path| path.as_str()))
-            .header(HOST, self.0.authority().map_or("", |authority| authority.as_str()))
-            .body(Empty::<Bytes>::new())?;
-        match sender.send_request(request).await?.status() {
-            status if status.is_success() => Ok(()),
-            status => Err(format!("it answers {status}").into()),
+            Err(error) => {
+                failures = failures.saturating_add(1);
+                if failures == FAILURE_THRESHOLD {
+                    let error = ErrorChain(&*error).to_string();
+                    warn!(error, "the application's health check fails");
+                    healthy.send_replace(false);
+                }
+            }
         }
     }
+}
+
+async fn probe_once(url: &Uri, timeout: Duration) -> Result<(), BoxError> {
+    let status = http_client::get(url.clone(), timeout).await?.status();
+    if status.is_success() { Ok(()) } else { Err(format!("it answers {status}").into()) }
 }

@@ -26,11 +26,50 @@ use crate::{
 const USER_AGENT: &str = concat!("writegate/", env!("CARGO_PKG_VERSION"), "/leader-election");
 const MAX_REPLY: usize = 3 << 20;
 
+/// Why a request for the Lease failed. `message` is the apiserver's own.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Problem {
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    #[error("{}", ErrorChain(&**.0))]
+    ConnectionBroke(BoxError),
+    #[error("the apiserver did not answer within {0:?}")]
+    Timeout(Duration),
+    #[error("the server's answer is not a Lease; check --kubeconfig")]
+    NotALease,
+    #[error("{message:.300}; create it")]
+    NoNamespace { message: String },
+    #[error(
+        "{message:.300}; the sidecar needs these rules in a Role in namespace {}: \
+         {{apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}}, \
+         {{apiGroups: [coordination.k8s.io], resources: [leases], \
+         resourceNames: [{}], verbs: [get, update]}}",
+        lease.namespace,
+        lease.name
+    )]
+    Forbidden { message: String, lease: LeaseName },
+    #[error("the apiserver does not accept the sidecar's credentials; check --kubeconfig")]
+    Unauthorized,
+    #[error("the apiserver answers {status}: {message:.300}")]
+    Status { status: StatusCode, message: String },
+}
+
+impl Problem {
+    /// What the election needs to know: whether a server was reached.
+    pub(super) fn reply(&self) -> Reply {
+        match self {
+            Self::Dial(error) if !error.answered => Reply::Unreachable,
+            Self::ConnectionBroke(_) => Reply::Unreachable,
+            _ => Reply::Failed,
+        }
+    }
+}
+
 pub(super) struct LeaseClient {
     lease: LeaseName,
     timings: Timings,
     pool: Pool,
-    /// The Lease as it last came, so that an update keeps the fields that are not ours.
+    /// The Lease as last received, so that an update keeps the fields that are not ours.
     document: Mutex<Value>,
 }
 
@@ -40,43 +79,54 @@ impl LeaseClient {
         Self { lease, timings, pool, document: Mutex::default() }
     }
 
-    /// Returns within the attempt timeout, with an explanation if the attempt failed.
+    /// Returns within the attempt timeout.
     pub(super) async fn perform(
         self: Arc<Self>,
         request: Request,
         labels: BTreeMap<String, String>,
-    ) -> (Reply, Option<String>) {
+    ) -> Result<Reply, Problem> {
         let limit = self.timings.attempt_timeout();
-        let (reply, problem) = match tokio::time::timeout(limit, self.send(&request, labels)).await
-        {
+        let problem = match tokio::time::timeout(limit, self.send(&request, labels)).await {
             Ok(Ok((status, body))) => return self.interpret(&request, status, &body),
-            Ok(Err(error)) => {
-                let answered = error.downcast_ref::<DialError>().is_some_and(|e| e.answered);
-                let reply = if answered { Reply::Failed } else { Reply::Unreachable };
-                (reply, ErrorChain(&*error).to_string())
-            }
-            Err(_) => (Reply::Failed, format!("the apiserver did not answer within {limit:?}")),
+            Ok(Err(problem)) => problem,
+            Err(_) => Problem::Timeout(limit),
         };
-        // It may be dead, and finding that out would take the next attempt's time too.
+        // The connection may be dead, and finding that out would use up the next attempt too.
         self.pool.clear();
-        (reply, Some(problem))
+        Err(problem)
     }
 
     async fn send(
         &self,
         request: &Request,
         labels: BTreeMap<String, String>,
-    ) -> Result<(StatusCode, Bytes), BoxError> {
-        let (collection, name) = (self.lease.collection_path(), &self.lease.name);
+    ) -> Result<(StatusCode, Bytes), Problem> {
+        let policy =
+            SocketPolicy { retransmit_limit: Some(self.timings.attempt_timeout()), period: None };
+        let stream = self.pool.stream(&policy).await?;
+        let exchange = async {
+            let response = self.pool.send(&stream, self.http_request(request, labels)?).await?;
+            let status = response.status();
+            let body = Limited::new(response.into_body(), MAX_REPLY).collect().await?;
+            Ok((status, body.to_bytes()))
+        };
+        exchange.await.map_err(Problem::ConnectionBroke)
+    }
+
+    fn http_request(
+        &self,
+        request: &Request,
+        labels: BTreeMap<String, String>,
+    ) -> Result<http::Request<Payload>, BoxError> {
         let (method, path, body) = match request {
-            Request::Read => (Method::GET, format!("{collection}/{name}"), String::new()),
+            Request::Read => (Method::GET, self.lease.path(), String::new()),
             Request::Create(record) => {
                 let blank = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease"});
-                (Method::POST, collection, self.encode(blank, record, labels)?)
+                (Method::POST, self.lease.collection_path(), self.encode(blank, record, labels)?)
             }
             Request::Update(record) => {
                 let base = lock(&self.document).clone();
-                (Method::PUT, format!("{collection}/{name}"), self.encode(base, record, labels)?)
+                (Method::PUT, self.lease.path(), self.encode(base, record, labels)?)
             }
         };
         let request = http::Request::builder()
@@ -84,13 +134,8 @@ impl LeaseClient {
             .uri(format!("{path}?timeout={}ms", self.timings.attempt_timeout().as_millis()))
             .header(header::USER_AGENT, USER_AGENT)
             .header(header::ACCEPT, "application/json")
-            .header(header::CONTENT_TYPE, "application/json")
-            .body(Payload::Buffered(body.into()))?;
-        let policy =
-            SocketPolicy { retransmit_limit: Some(self.timings.attempt_timeout()), period: None };
-        let stream = self.pool.stream(&policy).await?;
-        let (head, body) = self.pool.send(&stream, request).await?.into_parts();
-        Ok((head.status, Limited::new(body, MAX_REPLY).collect().await?.to_bytes()))
+            .header(header::CONTENT_TYPE, "application/json");
+        Ok(request.body(Payload::Buffered(body.into()))?)
     }
 
     fn encode(
@@ -99,15 +144,16 @@ impl LeaseClient {
         record: &LeaseRecord,
         labels: BTreeMap<String, String>,
     ) -> Result<String, BoxError> {
-        let time = |stamp| Timestamp::from_microsecond(stamp).map(MicroTime);
-        let condition = |value: &str| (!value.is_empty()).then(|| value.to_owned());
+        let time = |micros| Timestamp::from_microsecond(micros).map(MicroTime);
+        // A create has neither a uid nor a version, and a null leaves the field out.
+        let non_empty = |value: &str| if value.is_empty() { Value::Null } else { value.into() };
         let ours = json!({
             "metadata": {
                 "name": self.lease.name,
                 "labels": labels,
                 // Without the uid, an update would create a Lease that has been deleted.
-                "uid": condition(&record.uid),
-                "resourceVersion": condition(&record.version),
+                "uid": non_empty(&record.uid),
+                "resourceVersion": non_empty(&record.version),
             },
             "spec": {
                 "holderIdentity": record.acquisition.holder,
@@ -126,42 +172,33 @@ impl LeaseClient {
         request: &Request,
         status: StatusCode,
         body: &[u8],
-    ) -> (Reply, Option<String>) {
+    ) -> Result<Reply, Problem> {
         let document: Value = serde_json::from_slice(body).unwrap_or_default();
-        let message = document["message"].as_str().unwrap_or_default();
-        // A load balancer's 404 must not pass for a deleted Lease.
+        if status.is_success() {
+            let record = decode(&document).ok_or(Problem::NotALease)?;
+            *lock(&self.document) = document;
+            return Ok(Reply::Found(record));
+        }
+        let message = document["message"].as_str().unwrap_or_default().to_owned();
+        // A 404 from a load balancer has no such reason, and does not mean that the Lease is gone.
         let not_found = status == StatusCode::NOT_FOUND && document["reason"] == "NotFound";
-        let LeaseName { namespace, name } = &self.lease;
-        let problem = match (status, request) {
-            _ if status.is_success() => match decode(&document) {
-                Some(record) => {
-                    *lock(&self.document) = document;
-                    return (Reply::Found(record), None);
-                }
-                None => "the server's answer is not a Lease; check --kubeconfig".to_owned(),
-            },
-            (_, Request::Read) if not_found => return (Reply::Missing, None),
-            (StatusCode::CONFLICT, _) => return (Reply::Conflict, None),
-            (_, Request::Create(_)) if not_found => format!("{message:.300}; create it"),
-            (StatusCode::FORBIDDEN, _) => format!(
-                "{message:.300}; the sidecar needs these rules in a Role in namespace {namespace}: \
-                 {{apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}}, \
-                 {{apiGroups: [coordination.k8s.io], resources: [leases], \
-                 resourceNames: [{name}], verbs: [get, update]}}"
-            ),
-            (StatusCode::UNAUTHORIZED, _) => {
-                "the apiserver does not accept the sidecar's credentials; check --kubeconfig".into()
+        match (status, request) {
+            (_, Request::Read) if not_found => Ok(Reply::Missing),
+            (_, Request::Create(_)) if not_found => Err(Problem::NoNamespace { message }),
+            (StatusCode::CONFLICT, _) => Ok(Reply::Conflict),
+            (StatusCode::FORBIDDEN, _) => {
+                Err(Problem::Forbidden { message, lease: self.lease.clone() })
             }
-            _ => format!("the apiserver answers {status}: {message:.300}"),
-        };
-        (Reply::Failed, Some(problem))
+            (StatusCode::UNAUTHORIZED, _) => Err(Problem::Unauthorized),
+            _ => Err(Problem::Status { status, message }),
+        }
     }
 }
 
 fn decode(document: &Value) -> Option<LeaseRecord> {
     let Lease { metadata, spec } = Lease::deserialize(document).ok()?;
     let spec = spec.unwrap_or_default();
-    let stamp =
+    let micros =
         |time: Option<MicroTime>| -> WallMicros { time.map_or(0, |t| t.0.as_microsecond()) };
     let seconds = spec.lease_duration_seconds.unwrap_or_default();
     let is_set = |field: &Option<String>| field.as_ref().is_some_and(|value| !value.is_empty());
@@ -172,9 +209,9 @@ fn decode(document: &Value) -> Option<LeaseRecord> {
         acquisition: Acquisition {
             holder: spec.holder_identity.unwrap_or_default(),
             transitions: spec.lease_transitions.unwrap_or_default(),
-            acquired: stamp(spec.acquire_time),
+            acquired: micros(spec.acquire_time),
         },
-        renewed: stamp(spec.renew_time),
+        renewed: micros(spec.renew_time),
         duration: Duration::from_secs(seconds.try_into().unwrap_or_default()),
     })
 }

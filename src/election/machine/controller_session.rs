@@ -1,51 +1,54 @@
-//! Runs the election on behalf of a controller that believes it is running its own.
+//! Ties a controller's own election to ours, for `--controller-lease`.
 //!
 //! The controller is shown a free Lease only when the real one can be claimed, and its claim
-//! succeeds only when the real claim does. From then on its renewals are answered here, and serve
-//! as its heartbeat. Call [`ControllerSession::sync`] after anything that may have moved the [`Election`].
+//! succeeds only when the real claim does. From then on its renewals are answered here, and tell
+//! us that it is alive. Call [`ControllerSession::sync`] after any change to the [`Election`].
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Election, EndReason, State, Term};
-use crate::support::clock::Instant;
+use super::{
+    event::EndReason,
+    lease_election::{Election, State},
+    record::Term,
+};
+use crate::{k8s::lease::ConnectionId, support::clock::Instant};
 
-/// A crash loop deposes one identity after another. Only the latest can still be alive.
-const MAX_BANS: usize = 16;
+/// A controller in a crash loop has a new identity each time. Only the latest can still be alive.
+const MAX_DEPOSED: usize = 16;
 
-/// A controller's write to its Lease that names a holder.
+/// A controller's write to its Lease that names a holder: a claim or a renewal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct LeaseWrite {
-    pub(crate) identity: String,
+pub(super) struct LeaseWrite {
+    pub(super) identity: String,
     /// Its `leaseDurationSeconds`.
-    pub(crate) declared: Duration,
-    /// Tells the controller's connections apart.
-    pub(crate) connection: u64,
+    pub(super) declared: Duration,
+    pub(super) connection: ConnectionId,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum WriteOutcome {
+pub(super) enum WriteOutcome {
     Accepted,
-    /// The real claim is on its way. When [`ControllerSession::is_claiming`] turns false, [`ControllerSession::view`]
-    /// tells how it went.
+    /// The real claim is in flight. When [`ControllerSession::is_claiming`] turns false,
+    /// [`ControllerSession::view`] tells how it went.
     Pending,
-    /// The Lease is not to be had.
-    Held,
+    /// The Lease cannot be claimed now.
+    NotFree,
     /// This identity led a term that has ended.
     Deposed,
 }
 
 /// How the Lease looks to the controller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum View<'a> {
+pub(super) enum View<'a> {
     /// Held by the controller, under this identity.
     Own(&'a str),
     Free,
     Taken,
 }
 
-/// What must survive a restart of the sidecar.
+/// The controller's last term, as kept in `term.json` across a restart of the sidecar.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct StoredTerm {
@@ -56,214 +59,261 @@ pub(crate) struct StoredTerm {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct ControllerSession {
+pub(super) struct ControllerSession {
     state: SessionState,
-    bans: Vec<DeposedIdentity>,
-    memory: Option<StoredTerm>,
+    /// The latest comes first.
+    deposed: Vec<DeposedIdentity>,
+    last_term: Option<StoredTerm>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 enum SessionState {
-    /// Left by a bid for a vacant Lease.
+    /// Left when the controller writes to a Lease that can be claimed.
     #[default]
-    Empty,
-    /// The sidecar restarted in this term. Left by the controller's next renewal, or its silence.
-    Restored(Heartbeat, Term),
+    Standby,
     /// Left when the real claim succeeds or fails.
     Claiming(Heartbeat),
     /// Left when the term ends.
     Leading(Heartbeat),
+    /// The sidecar restarted in this term, and the controller has not renewed since. Left by its
+    /// next renewal, or when the term ends.
+    Restarted(Heartbeat, Term),
 }
 
-/// Keeps a deposed process out until it has run into its own renew deadline and exited.
+/// An identity whose term has ended. Its writes are refused for as long as its process could take
+/// to reach its own renew deadline and exit.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct DeposedIdentity {
     identity: String,
     declared: Duration,
-    /// Counts from its first bid after the term, since it may have been frozen until then.
-    since: Option<Instant>,
+    /// The refusals last `declared` from here, since the process may have been stopped till then.
+    first_refused: Option<Instant>,
 }
 
-/// The controller's signs of life.
+/// What the controller's writes to its Lease say about whether it is still running.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Heartbeat {
-    bid: LeaseWrite,
-    at: Instant,
-    longest_gap: Duration,
-    /// The last two bids came on one connection, so this client does not hang up as a habit.
-    keeps_alive: bool,
-    hung_up: bool,
+    identity: String,
+    declared: Duration,
+    last_write: Instant,
+    /// The longest time between two writes so far.
+    longest_interval: Duration,
+    /// The connection of the last write, while it is open.
+    connection: Option<ConnectionId>,
+    /// The last two writes came on one connection, so this client keeps its connections open.
+    reuses_connection: bool,
 }
 
 impl ControllerSession {
-    /// Picks up where the sidecar's last process left off.
-    pub(crate) fn recall(memory: StoredTerm, now: Instant) -> Self {
-        let identity = memory.term.acquisition.holder.clone();
-        let declared = Duration::from_secs(memory.declared_seconds);
-        let bid = LeaseWrite { identity, declared, connection: u64::MAX };
-        let heartbeat = Heartbeat { hung_up: true, ..Heartbeat::new(bid, now) };
-        let (term, ended) = (memory.term.clone(), memory.ended);
-        let mut session = Self {
-            state: SessionState::Restored(heartbeat, term),
-            bans: Vec::new(),
-            memory: Some(memory),
+    /// Continues from what the sidecar's previous process stored.
+    pub(super) fn after_restart(stored: StoredTerm, now: Instant) -> Self {
+        let heartbeat = Heartbeat {
+            identity: stored.term.acquisition.holder.clone(),
+            declared: Duration::from_secs(stored.declared_seconds),
+            last_write: now,
+            longest_interval: Duration::ZERO,
+            connection: None,
+            reuses_connection: false,
         };
+        let ended = stored.ended;
+        let state = SessionState::Restarted(heartbeat, stored.term.clone());
+        let mut session = Self { state, deposed: Vec::new(), last_term: Some(stored) };
         if ended {
             session.depose();
         }
         session
     }
 
-    pub(crate) fn memory(&self) -> Option<&StoredTerm> {
-        self.memory.as_ref()
+    pub(super) fn last_term(&self) -> Option<&StoredTerm> {
+        self.last_term.as_ref()
     }
 
-    pub(crate) fn view(&self, election: &Election, now: Instant) -> View<'_> {
+    pub(super) fn view(&self, election: &Election, now: Instant) -> View<'_> {
         match &self.state {
-            SessionState::Leading(heartbeat) | SessionState::Restored(heartbeat, _) => {
-                View::Own(&heartbeat.bid.identity)
+            SessionState::Leading(heartbeat) | SessionState::Restarted(heartbeat, _) => {
+                View::Own(&heartbeat.identity)
             }
-            SessionState::Empty if election.is_claimable(now) => View::Free,
-            SessionState::Empty | SessionState::Claiming(_) => View::Taken,
+            SessionState::Standby if election.is_claimable(now) => View::Free,
+            SessionState::Standby | SessionState::Claiming(_) => View::Taken,
         }
     }
 
-    pub(crate) fn is_claiming(&self) -> bool {
+    pub(super) fn is_claiming(&self) -> bool {
         matches!(self.state, SessionState::Claiming(_))
     }
 
     /// Whether the controller leads and is, as far as we can tell, still running.
-    pub(crate) fn is_present(&self) -> bool {
-        matches!(&self.state, SessionState::Leading(heartbeat) if !heartbeat.is_gone())
+    pub(super) fn is_leader_running(&self) -> bool {
+        matches!(&self.state, SessionState::Leading(heartbeat) if !heartbeat.has_disconnected())
     }
 
-    pub(crate) fn bid(
+    pub(super) fn handle_write(
         &mut self,
         election: &mut Election,
         now: Instant,
-        bid: LeaseWrite,
+        write: LeaseWrite,
     ) -> WriteOutcome {
         self.sync(election, now);
-        if let Some(ban) = self.bans.iter_mut().find(|ban| ban.identity == bid.identity) {
-            if now < *ban.since.get_or_insert(now) + ban.declared {
-                return WriteOutcome::Deposed;
-            }
-            self.bans.retain(|ban| ban.identity != bid.identity);
+        if self.is_still_deposed(&write.identity, now) {
+            return WriteOutcome::Deposed;
         }
         match &mut self.state {
-            SessionState::Leading(heartbeat) if heartbeat.bid.identity == bid.identity => {
-                heartbeat.beat(bid, now);
+            SessionState::Leading(heartbeat) if heartbeat.identity == write.identity => {
+                heartbeat.record(write, now);
                 WriteOutcome::Accepted
             }
-            SessionState::Restored(heartbeat, term) if heartbeat.bid.identity == bid.identity => {
+            SessionState::Restarted(heartbeat, term) if heartbeat.identity == write.identity => {
                 election.resume(term.clone(), now);
-                self.state = SessionState::Leading(Heartbeat::new(bid, now));
+                self.state = SessionState::Leading(Heartbeat::first(write, now));
                 WriteOutcome::Accepted
             }
-            SessionState::Empty if election.is_claimable(now) => {
-                election.campaign(Some(bid.identity.clone()));
-                self.state = SessionState::Claiming(Heartbeat::new(bid, now));
+            SessionState::Standby if election.is_claimable(now) => {
+                election.campaign(Some(write.identity.clone()));
+                self.state = SessionState::Claiming(Heartbeat::first(write, now));
                 WriteOutcome::Pending
             }
-            _ => WriteOutcome::Held,
+            _ => WriteOutcome::NotFree,
         }
     }
 
-    /// The controller gives its Lease up. Returns whether it had one.
-    pub(crate) fn release(&mut self, election: &mut Election, now: Instant) -> bool {
+    /// The controller gives its Lease up. Returns whether it held it.
+    pub(super) fn handle_release(&mut self, election: &mut Election, now: Instant) -> bool {
         self.sync(election, now);
         match &self.state {
             SessionState::Leading(_) => {}
-            SessionState::Restored(_, term) => election.resume(term.clone(), now),
-            SessionState::Empty | SessionState::Claiming(_) => return false,
+            SessionState::Restarted(_, term) => election.resume(term.clone(), now),
+            SessionState::Standby | SessionState::Claiming(_) => return false,
         }
         election.resign(EndReason::Released, now);
         self.depose();
         true
     }
 
-    pub(crate) fn hang_up(&mut self, connection: u64) {
+    pub(super) fn handle_disconnect(&mut self, closed: ConnectionId) {
         if let SessionState::Leading(heartbeat) | SessionState::Claiming(heartbeat) =
             &mut self.state
+            && heartbeat.connection == Some(closed)
         {
-            heartbeat.hung_up |= heartbeat.bid.connection == connection;
+            heartbeat.connection = None;
         }
     }
 
     /// When [`Self::sync`] next has something to do.
-    pub(crate) fn wake_at(&self) -> Option<Instant> {
+    pub(super) fn wake_at(&self) -> Option<Instant> {
         match &self.state {
-            SessionState::Leading(heartbeat) | SessionState::Restored(heartbeat, _) => {
-                Some(heartbeat.expiry().0)
+            SessionState::Leading(heartbeat) | SessionState::Restarted(heartbeat, _) => {
+                Some(heartbeat.expiry().at)
             }
-            SessionState::Empty | SessionState::Claiming(_) => None,
+            SessionState::Standby | SessionState::Claiming(_) => None,
         }
     }
 
-    pub(crate) fn sync(&mut self, election: &mut Election, now: Instant) {
+    /// Follows the election, and ends the term if the controller has stopped renewing.
+    pub(super) fn sync(&mut self, election: &mut Election, now: Instant) {
         election.tick(now);
-        if let SessionState::Claiming(heartbeat) = &self.state {
-            if let Some(term) = election.term().cloned() {
-                let declared_seconds = heartbeat.bid.declared.as_secs();
-                self.memory = Some(StoredTerm { term, declared_seconds, ended: false });
-                self.state = SessionState::Leading(heartbeat.clone());
-            } else if matches!(election.state(), State::Standby { .. })
-                && (election.is_writing() || election.is_claimable(now))
-            {
-                return;
-            } else {
-                self.state = SessionState::Empty;
-            }
-            election.campaign(None);
-        }
+        self.finish_claim(election, now);
         match &self.state {
             SessionState::Leading(_) if election.term().is_none() => self.depose(),
-            SessionState::Leading(heartbeat) | SessionState::Restored(heartbeat, _)
-                if heartbeat.expiry().0 <= now =>
-            {
-                election.resign(heartbeat.expiry().1, now);
-                self.depose();
+            SessionState::Leading(heartbeat) | SessionState::Restarted(heartbeat, _) => {
+                let expiry = heartbeat.expiry();
+                if expiry.at <= now {
+                    election.resign(expiry.reason, now);
+                    self.depose();
+                }
             }
-            _ => {}
+            SessionState::Standby | SessionState::Claiming(_) => {}
         }
     }
 
-    fn depose(&mut self) {
-        if let SessionState::Leading(heartbeat) | SessionState::Restored(heartbeat, _) =
-            std::mem::take(&mut self.state)
-        {
-            let LeaseWrite { identity, declared, .. } = heartbeat.bid;
-            self.bans.insert(0, DeposedIdentity { identity, declared, since: None });
-            self.bans.truncate(MAX_BANS);
+    /// Leaves [`SessionState::Claiming`] if the real claim has succeeded or failed.
+    fn finish_claim(&mut self, election: &mut Election, now: Instant) {
+        let SessionState::Claiming(heartbeat) = &self.state else { return };
+        let is_standby = matches!(election.state(), State::Standby { .. });
+        if is_standby && (election.is_writing() || election.is_claimable(now)) {
+            return;
         }
-        if let Some(memory) = &mut self.memory {
-            memory.ended = true;
+        self.state = match election.term() {
+            Some(term) => {
+                let declared_seconds = heartbeat.declared.as_secs();
+                self.last_term =
+                    Some(StoredTerm { term: term.clone(), declared_seconds, ended: false });
+                SessionState::Leading(heartbeat.clone())
+            }
+            None => SessionState::Standby,
+        };
+        election.campaign(None);
+    }
+
+    /// Whether a write by `identity` must be refused. The first refusal starts the time limit.
+    fn is_still_deposed(&mut self, identity: &str, now: Instant) -> bool {
+        let Some(deposed) = self.deposed.iter_mut().find(|d| d.identity == identity) else {
+            return false;
+        };
+        let first_refused = *deposed.first_refused.get_or_insert(now);
+        if now < first_refused + deposed.declared {
+            return true;
+        }
+        self.deposed.retain(|deposed| deposed.identity != identity);
+        false
+    }
+
+    /// Ends the controller's part in its term.
+    fn depose(&mut self) {
+        if let SessionState::Leading(heartbeat) | SessionState::Restarted(heartbeat, _) =
+            &self.state
+        {
+            let deposed = DeposedIdentity {
+                identity: heartbeat.identity.clone(),
+                declared: heartbeat.declared,
+                first_refused: None,
+            };
+            self.deposed.insert(0, deposed);
+            self.deposed.truncate(MAX_DEPOSED);
+        }
+        self.state = SessionState::Standby;
+        if let Some(last_term) = &mut self.last_term {
+            last_term.ended = true;
         }
     }
 }
 
+/// When a term ends if the controller does not write again, and why.
+struct Expiry {
+    at: Instant,
+    reason: EndReason,
+}
+
 impl Heartbeat {
-    fn new(bid: LeaseWrite, at: Instant) -> Self {
-        Self { bid, at, longest_gap: Duration::ZERO, keeps_alive: false, hung_up: false }
+    fn first(write: LeaseWrite, now: Instant) -> Self {
+        Self {
+            identity: write.identity,
+            declared: write.declared,
+            last_write: now,
+            longest_interval: Duration::ZERO,
+            connection: Some(write.connection),
+            reuses_connection: false,
+        }
     }
 
-    fn beat(&mut self, bid: LeaseWrite, now: Instant) {
-        let longest_gap = self.longest_gap.max(now - self.at);
-        let keeps_alive = self.bid.connection == bid.connection;
-        *self = Self { longest_gap, keeps_alive, ..Self::new(bid, now) };
+    fn record(&mut self, write: LeaseWrite, now: Instant) {
+        let longest_interval = self.longest_interval.max(now - self.last_write);
+        let reuses_connection = self.connection == Some(write.connection);
+        *self = Self { longest_interval, reuses_connection, ..Self::first(write, now) };
     }
 
-    fn is_gone(&self) -> bool {
-        self.hung_up && self.keeps_alive
+    /// A client that closes its connection after every call has not disconnected.
+    fn has_disconnected(&self) -> bool {
+        self.connection.is_none() && self.reuses_connection
     }
 
-    /// When the controller's term ends, and why.
-    fn expiry(&self) -> (Instant, EndReason) {
-        let overdue = (2 * self.longest_gap).max(self.bid.declared / 4);
-        if self.is_gone() && overdue < self.bid.declared {
-            (self.at + overdue, EndReason::ControllerDisconnected)
+    /// A controller that has disconnected has probably exited, so it gets less time than it
+    /// declared: two of its usual intervals, but at least a quarter of the declared duration.
+    fn expiry(&self) -> Expiry {
+        let shortened = (2 * self.longest_interval).max(self.declared / 4);
+        if self.has_disconnected() && shortened < self.declared {
+            Expiry { at: self.last_write + shortened, reason: EndReason::ControllerDisconnected }
         } else {
-            (self.at + self.bid.declared, EndReason::ControllerSilent)
+            Expiry { at: self.last_write + self.declared, reason: EndReason::ControllerSilent }
         }
     }
 }

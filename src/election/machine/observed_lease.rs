@@ -1,30 +1,35 @@
-//! What we have seen of the Lease, and from that, when it may be taken.
+//! The Lease as we last saw it, and when it may be claimed.
+//!
+//! As in client-go, expiry depends on how long we have seen the record unchanged on our own clock.
+//! The record's timestamps are never compared with a clock.
 
-use super::{Acquisition, LeaseRecord, Timings};
+use super::{
+    record::{Acquisition, LeaseRecord},
+    timings::Timings,
+};
 use crate::support::clock::Instant;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct ObservedLease {
     /// `None` if there was no Lease.
     record: Option<LeaseRecord>,
-    at: Instant,
+    seen_at: Instant,
     /// When we first saw the record as it is now. Expiry counts from here.
     unchanged_since: Instant,
-    /// Until then the holder may still be finding its way back from an outage.
+    /// After an outage, the holder has until this time to renew before we claim the Lease.
     grace_until: Instant,
-    /// Until then the holder of a Lease that was deleted may still have its gate open.
+    /// The holder of a Lease that was deleted may have its gate open until this time.
     deleted_holder_until: Instant,
 }
 
 impl ObservedLease {
     pub(super) fn first(record: Option<LeaseRecord>, now: Instant) -> Self {
-        let never = Instant::ZERO;
         Self {
             record,
-            at: now,
+            seen_at: now,
             unchanged_since: now,
-            grace_until: never,
-            deleted_holder_until: never,
+            grace_until: Instant::ZERO,
+            deleted_holder_until: Instant::ZERO,
         }
     }
 
@@ -32,18 +37,18 @@ impl ObservedLease {
         self.record.as_ref()
     }
 
-    pub(super) fn at(&self) -> Instant {
-        self.at
+    pub(super) fn seen_at(&self) -> Instant {
+        self.seen_at
     }
 
-    /// False after we have been cut off, or frozen, for more than a poll or two.
+    /// False once several reads in a row have been missed, in an outage or while we were stopped.
     pub(super) fn is_recent(&self, now: Instant, timings: &Timings) -> bool {
-        now - self.at <= timings.out_of_contact_after()
+        now - self.seen_at <= timings.out_of_contact_after()
     }
 
     pub(super) fn update(&mut self, record: Option<LeaseRecord>, now: Instant, timings: &Timings) {
         if !self.is_recent(now, timings) {
-            self.defer_to_holder(now, timings);
+            self.give_holder_grace(now, timings);
         }
         if let Some(old) = &self.record
             && record.as_ref().is_none_or(|new| new.uid != old.uid)
@@ -51,40 +56,54 @@ impl ObservedLease {
             let until = now + old.duration.max(timings.lease_duration());
             self.deleted_holder_until = self.deleted_holder_until.max(until);
         }
-        // The version is left out: an edit to a label is no sign of life.
-        fn heartbeat(record: &LeaseRecord) -> impl PartialEq {
-            (&record.uid, &record.acquisition, record.renewed, record.duration)
-        }
-        if self.record.as_ref().map(heartbeat) != record.as_ref().map(heartbeat) {
+        if !is_same_renewal(self.record.as_ref(), record.as_ref()) {
             self.unchanged_since = now;
         }
         self.record = record;
-        self.at = now;
+        self.seen_at = now;
     }
 
-    /// Keeps the end of an outage from being a race that the replica with warm caches may lose.
-    pub(super) fn defer_to_holder(&mut self, now: Instant, timings: &Timings) {
-        self.grace_until = now + timings.grace();
+    /// Lets the holder, whose caches are warm, renew first after an outage that hit us both.
+    pub(super) fn give_holder_grace(&mut self, now: Instant, timings: &Timings) {
+        self.grace_until = now + timings.holder_grace();
     }
 
-    /// When the Lease may be claimed, if ever. `claim` is ours, and no gate opened under it.
+    /// When the Lease may be claimed, if ever.
+    ///
+    /// `own_claim` is a claim of ours that got no answer. If the record shows it, there is nobody
+    /// to wait for, since no gate opened under it.
     pub(super) fn claimable_at(
         &self,
-        claim: Option<&Acquisition>,
+        own_claim: Option<&Acquisition>,
         timings: &Timings,
     ) -> Option<Instant> {
         let expiry = match &self.record {
             Some(record) if record.coordinated => return None,
-            Some(record)
-                if !record.acquisition.holder.is_empty() && Some(&record.acquisition) != claim =>
-            {
-                // Our own name on the record proves nothing: a twin may be using it.
-                let declared = Some(record.duration).filter(|duration| !duration.is_zero());
-                let duration = declared.unwrap_or(timings.lease_duration());
+            // A holder with our own identity is waited out too: another process may be using it.
+            Some(record) if record.holder().is_some() && Some(&record.acquisition) != own_claim => {
+                let duration = if record.duration.is_zero() {
+                    timings.lease_duration()
+                } else {
+                    record.duration
+                };
                 (self.unchanged_since + duration).max(self.grace_until)
             }
             _ => Instant::ZERO,
         };
         Some(expiry.max(self.deleted_holder_until))
+    }
+}
+
+/// Ignores the `resourceVersion`, because an edit to a label does not show that the holder is alive.
+fn is_same_renewal(old: Option<&LeaseRecord>, new: Option<&LeaseRecord>) -> bool {
+    match (old, new) {
+        (Some(old), Some(new)) => {
+            old.uid == new.uid
+                && old.acquisition == new.acquisition
+                && old.renewed == new.renewed
+                && old.duration == new.duration
+        }
+        (None, None) => true,
+        _ => false,
     }
 }

@@ -54,8 +54,7 @@ impl Timings {
             return Err(UnsafeTimings::LeaseDuration(lease_duration, renew_deadline));
         }
         // A Lease holds whole seconds, and only rounding up is safe.
-        let whole = lease_duration.as_secs() + u64::from(lease_duration.subsec_nanos() > 0);
-        let lease_duration = Duration::from_secs(whole);
+        let lease_duration = Duration::from_secs_f64(lease_duration.as_secs_f64().ceil());
         Ok(Self { lease_duration, renew_deadline, retry_period, recovery })
     }
 
@@ -75,12 +74,12 @@ impl Timings {
         self.recovery
     }
 
-    /// Leaves time for a second attempt, on a new connection, before the gate closes.
+    /// How long one request for the Lease may take. A second fits in before the gate closes.
     pub(crate) fn attempt_timeout(&self) -> Duration {
         self.renew_deadline / 2
     }
 
-    /// The bound on each of the two steps after resigning: settling writes, and releasing.
+    /// The limit on each of the two steps after resigning: draining writes, and releasing the Lease.
     pub(crate) fn release_timeout(&self) -> Duration {
         self.attempt_timeout().min(5 * SECOND)
     }
@@ -88,13 +87,14 @@ impl Timings {
     /// How long the kernel may go on retransmitting a write: half of the time between the gate's
     /// closing and the earliest takeover.
     pub(crate) fn retransmit_limit(&self) -> Duration {
-        // client-go compares whole seconds, so it can miss a renewal that follows within one.
-        let unseen = if self.retry_period < SECOND { SECOND } else { Duration::ZERO };
-        let gap = self.lease_duration - self.renew_deadline - unseen;
+        // client-go compares renewal times in whole seconds. It can miss a renewal within the same
+        // second as the last, and then starts to count the lease duration up to a second early.
+        let head_start = if self.retry_period < SECOND { SECOND } else { Duration::ZERO };
+        let gap = self.lease_duration - self.renew_deadline - head_start;
         (gap / 2).max(Duration::from_millis(250))
     }
 
-    /// The longest that a live election goes between the starts of two attempts, with slack.
+    /// An election that has begun no attempt for this long is stuck.
     pub(crate) fn stalled_after(&self) -> Duration {
         self.lease_duration + self.attempt_timeout() + self.retry_period
     }
@@ -104,13 +104,14 @@ impl Timings {
         (3 * self.retry_period).max(self.attempt_timeout())
     }
 
-    /// Enough for the holder to give up on a hung attempt and make two more.
-    pub(super) fn grace(&self) -> Duration {
+    /// How long a standby lets the holder renew first after an outage: enough for the holder to
+    /// give up on a hung attempt and make two more.
+    pub(super) fn holder_grace(&self) -> Duration {
         self.attempt_timeout() + 2 * self.retry_period
     }
 
     /// The pause between two terms. It outlasts a `Retry-After`, so that a write that was invited
-    /// to retry in one term does not land in the next.
+    /// to retry in one term does not arrive in the next.
     pub(super) fn cooldown(&self) -> Duration {
         self.retry_period.max(2 * SECOND)
     }

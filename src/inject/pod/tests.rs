@@ -16,7 +16,7 @@ fn settings() -> Settings {
         image: "wg:1".into(),
         image_pull_policy: "Never".into(),
         resources: json!({}),
-        check_proxy_args: crate::sidecar::check_args,
+        check_proxy_args: crate::cli::proxy::check_args,
     }
 }
 

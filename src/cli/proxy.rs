@@ -1,24 +1,25 @@
-//! The flags of `writegate proxy`.
+//! `writegate proxy`.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use clap::{ArgAction, CommandFactory, FromArgMatches, ValueEnum, builder::BoolishValueParser};
 
+use super::frontend::FrontendOptions;
 use crate::{
+    BoxError,
     election::{
-        driver::{Candidate, HealthUrl},
+        driver::{HealthUrl, LeaseConfig, Mode},
         machine::{Recovery, Timings},
     },
     k8s::{duration, feature_gates::FeatureGates, lease::LeaseName},
-    proxy::{Policy, Rules},
-    support::telemetry::LogOptions,
+    proxy::{Rules, WritePolicy},
+    sidecar::{Config, Sidecar},
+    support::server,
 };
-
-pub(crate) const DEFAULT_ADMIN: &str = "127.0.0.1:16444";
 
 #[derive(Debug, clap::Parser)]
 #[command(name = "proxy")]
-pub(crate) struct Options {
+pub(super) struct Options {
     /// Campaign for this Lease, on behalf of a program that has no election of its own
     #[arg(long, env = "WRITEGATE_LEASE", value_name = "NS/NAME", help_heading = "Election")]
     lease: Option<LeaseName>,
@@ -89,7 +90,7 @@ pub(crate) struct Options {
     #[arg(long, env = "WRITEGATE_AUDIT", help_heading = "Writes")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
-    pub(crate) audit: bool,
+    audit: bool,
 
     /// Have the apiserver abandon each write before the Lease can change hands
     #[arg(long, env = "WRITEGATE_CAP_WRITE_TIMEOUT", help_heading = "Writes")]
@@ -98,41 +99,7 @@ pub(crate) struct Options {
     cap_write_timeout: bool,
 
     #[command(flatten)]
-    pub(crate) common: Common,
-}
-
-/// The flags that every kind of proxy has.
-#[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Connections")]
-pub(crate) struct Common {
-    /// The cluster, and the sidecar's credentials [default: KUBECONFIG, then in-cluster]
-    #[arg(long, env = "WRITEGATE_KUBECONFIG", value_name = "FILE")]
-    pub(crate) kubeconfig: Option<PathBuf>,
-
-    /// Where to serve the Kubernetes API, with TLS. Loopback only; port 0 picks a free one
-    #[arg(long, env = "WRITEGATE_LISTEN", default_value = "127.0.0.1:16443")]
-    #[arg(value_name = "IP:PORT", value_parser = loopback)]
-    pub(crate) listen: SocketAddr,
-
-    /// Where to serve metrics, probes and status, without TLS
-    #[arg(long, env = "WRITEGATE_ADMIN_LISTEN", default_value = DEFAULT_ADMIN)]
-    #[arg(value_name = "IP:PORT", value_parser = address)]
-    pub(crate) admin_listen: SocketAddr,
-
-    /// Where to keep the client's `kubeconfig` and `ca.crt` [default: under ~/.local/state/writegate]
-    #[arg(long, env = "WRITEGATE_STATE_DIR", value_name = "DIR")]
-    pub(crate) state_dir: Option<PathBuf>,
-
-    /// Let other users read the generated kubeconfig; for a folder that is private to a pod
-    #[arg(long, env = "WRITEGATE_SHARED_STATE")]
-    pub(crate) shared_state: bool,
-
-    /// Append these PEM certificates to the generated `ca.crt`
-    #[arg(long, env = "WRITEGATE_EXTRA_CA_FILE", value_name = "FILE")]
-    pub(crate) extra_ca_file: Option<PathBuf>,
-
-    #[command(flatten)]
-    pub(crate) log: LogOptions,
+    frontend: FrontendOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -143,108 +110,84 @@ enum OnLoss {
     Standby,
 }
 
-pub(crate) enum Mode {
-    Lease(LeaseName),
-    ControllerLease(LeaseName),
+pub(super) async fn run(options: Options) -> Result<(), BoxError> {
+    let config = options.config()?;
+    let termination = server::termination()?;
+    let sidecar = Sidecar::bind(config).await?;
+    options.frontend.log.init();
+    sidecar.serve(termination).await
 }
 
-impl Mode {
-    pub(crate) fn lease(&self) -> &LeaseName {
-        let (Self::Lease(lease) | Self::ControllerLease(lease)) = self;
-        lease
-    }
-}
-
-/// Checks the arguments that would follow `writegate proxy`, apart from this process's
-/// environment and without any I/O.
+/// Checks the arguments that would follow `writegate proxy`, without any I/O and without regard to
+/// this process's environment.
 pub(crate) fn check_args(args: &[String]) -> Result<(), String> {
+    // After its first line, clap's message goes on to the usage of a command that nobody typed.
+    let first_line = |error: clap::Error| {
+        let text = error.to_string();
+        text.lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned()
+    };
     let command = Options::command().no_binary_name(true).mut_args(|arg| arg.env(None));
-    let options = (command.try_get_matches_from(args))
-        .and_then(|matches| Options::from_arg_matches(&matches))
-        .map_err(|error| {
-            let text = error.to_string();
-            text.lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned()
-        })?;
-    options.check().map(drop)
+    let matches = command.try_get_matches_from(args).map_err(first_line)?;
+    Options::from_arg_matches(&matches).map_err(first_line)?.config()?;
+    Ok(())
 }
 
 impl Options {
     /// Checks the flags against each other.
-    pub(crate) fn check(&self) -> Result<(Mode, Timings), String> {
-        let mode = match (self.lease.clone(), self.controller_lease.clone()) {
-            (Some(lease), None) => Mode::Lease(lease),
-            (None, Some(lease)) => Mode::ControllerLease(lease),
-            _ => {
-                return Err("pass exactly one of --controller-lease NS/NAME, if the controller \
-                            has its own election, and --lease NS/NAME, if it has none"
-                    .to_owned());
-            }
+    fn config(&self) -> Result<Config, String> {
+        let (name, mode) = self.lease_and_mode()?;
+        let frontend = self.frontend.config()?;
+        let recovery = if self.feature_gates.leader_election_recovery {
+            self.leader_elect_recovery_deadline
+        } else {
+            Recovery::Off
         };
-        let lease_only = [
-            ("--identity", self.identity.is_some()),
-            ("--on-loss", self.on_loss.is_some()),
-            ("--app-health-url", self.app_health_url.is_some()),
-        ];
-        if let Mode::ControllerLease(_) = mode
-            && let Some((flag, _)) = lease_only.iter().find(|(_, given)| *given)
-        {
-            return Err(format!(
-                "{flag} only goes with --lease; with --controller-lease the controller decides \
-                 that, so remove it"
-            ));
-        }
-        self.common.check()?;
-        let recovers = self.feature_gates.leader_election_recovery;
         let timings = Timings::new(
             self.leader_elect_lease_duration,
             self.leader_elect_renew_deadline,
             self.leader_elect_retry_period,
-            if recovers { self.leader_elect_recovery_deadline } else { Recovery::Off },
+            recovery,
         );
-        Ok((mode, timings.map_err(|error| error.to_string())?))
-    }
-
-    /// The candidate for `--lease`.
-    pub(crate) fn candidate(&self, host_name: &str) -> Candidate {
-        let generated = || format!("{host_name}_{:016x}", fastrand::u64(..));
-        Candidate::Sidecar {
-            identity: self.identity.clone().unwrap_or_else(generated),
-            health: self.app_health_url.clone(),
-            exit_on_loss: self.on_loss != Some(OnLoss::Standby),
-        }
-    }
-
-    pub(crate) fn policy(&self, lease: LeaseName, timings: Timings) -> Policy {
-        Policy {
-            lease,
+        let timings = timings.map_err(|error| error.to_string())?;
+        let writes = WritePolicy {
             allow: self.allow.iter().cloned().collect(),
             audit: self.audit,
             pause: self.pause_writes,
             node_status_settle: self.node_status_settle,
             cap_timeout: self.cap_write_timeout,
-            retransmit_limit: timings.retransmit_limit(),
+        };
+        Ok(Config { lease: LeaseConfig { name, timings, mode }, writes, frontend })
+    }
+
+    fn lease_and_mode(&self) -> Result<(LeaseName, Mode), String> {
+        match (self.lease.clone(), self.controller_lease.clone()) {
+            (Some(name), None) => {
+                let mode = Mode::Lease {
+                    identity: self.identity.clone(),
+                    exit_on_loss: self.on_loss != Some(OnLoss::Standby),
+                    app_health: self.app_health_url.clone(),
+                };
+                Ok((name, mode))
+            }
+            (None, Some(name)) => {
+                let lease_only = [
+                    ("--identity", self.identity.is_some()),
+                    ("--on-loss", self.on_loss.is_some()),
+                    ("--app-health-url", self.app_health_url.is_some()),
+                ];
+                match lease_only.iter().find(|(_, given)| *given) {
+                    Some((flag, _)) => Err(format!(
+                        "{flag} only goes with --lease; with --controller-lease the controller \
+                         decides that, so remove it"
+                    )),
+                    None => Ok((name, Mode::ControllerLease)),
+                }
+            }
+            _ => Err("pass exactly one of --controller-lease NS/NAME, if the controller has its \
+                      own election, and --lease NS/NAME, if it has none"
+                .to_owned()),
         }
     }
-}
-
-impl Common {
-    pub(crate) fn check(&self) -> Result<(), String> {
-        if self.listen.port() != 0 && self.listen == self.admin_listen {
-            return Err("--listen and --admin-listen are the same; change one's port".to_owned());
-        }
-        Ok(())
-    }
-}
-
-fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let text = text.strip_prefix("localhost:").map_or(text.into(), |p| format!("127.0.0.1:{p}"));
-    text.parse().map_err(|_| "write an IP address and a port, such as 127.0.0.1:16443")
-}
-
-fn loopback(text: &str) -> Result<SocketAddr, &'static str> {
-    Some(address(text)?)
-        .filter(|address| address.ip().is_loopback())
-        .ok_or("the proxy holds credentials, so it serves loopback only; use 127.0.0.1 or [::1]")
 }
 
 fn identity(text: &str) -> Result<String, &'static str> {

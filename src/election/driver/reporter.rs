@@ -1,0 +1,220 @@
+//! Tells people what the election does: in the log, in counters and in a [`Report`].
+//! Nothing here decides anything.
+
+use prometheus::{IntCounter, Opts, Registry};
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use super::lease_client::Problem;
+use crate::{
+    election::machine::{Elector, EndReason, Event, Request, State},
+    gate,
+    k8s::lease::LeaseName,
+    support::{
+        clock::Instant,
+        telemetry::{LogThrottle, register},
+    },
+};
+
+const COORDINATED: &str = "the Lease uses coordinated leader election (spec.strategy or \
+    spec.preferredHolder), which is not supported; switch that off, or use another Lease";
+
+/// The state of the election, for `/leader`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Report {
+    pub(crate) identity: Option<String>,
+    pub(crate) holder: Option<String>,
+    pub(crate) transitions: Option<i32>,
+    /// Why the gate is closed.
+    pub(crate) reason: Option<String>,
+    pub(crate) last_end: Option<EndReason>,
+    pub(crate) warning: Option<String>,
+    /// When the last successful renewal was sent.
+    pub(crate) renewed_at: Option<Instant>,
+    /// When the Lease was last seen.
+    pub(crate) contact_at: Option<Instant>,
+    /// When the last request for the Lease was sent.
+    pub(crate) attempt_at: Instant,
+}
+
+pub(super) struct Reporter {
+    lease: String,
+    report: watch::Sender<Report>,
+    attempt_is_write: bool,
+    /// Why the last attempt failed, if it did.
+    last_problem: Option<String>,
+    /// Why the last write failed. It is kept apart, since reads may work while writes do not.
+    last_write_problem: Option<String>,
+    logged_state: Option<gate::State>,
+    logged_warning: Option<String>,
+    /// RBAC errors are throttled separately, or an earlier outage would suppress them.
+    rbac_log: LogThrottle,
+    problem_log: LogThrottle,
+    slow_paths: IntCounter,
+    terms: IntCounter,
+    recoveries: IntCounter,
+}
+
+impl Reporter {
+    pub(super) fn new(
+        lease: &LeaseName,
+        registry: &Registry,
+    ) -> prometheus::Result<(Self, watch::Receiver<Report>)> {
+        let counter = |name, help| {
+            let opts = Opts::new(name, help).const_label("name", &lease.name);
+            register(registry, IntCounter::with_opts(opts))
+        };
+        let (report, receiver) =
+            watch::channel(Report { attempt_at: Instant::now(), ..Report::default() });
+        let reporter = Self {
+            lease: lease.to_string(),
+            report,
+            attempt_is_write: false,
+            last_problem: None,
+            last_write_problem: None,
+            logged_state: None,
+            logged_warning: None,
+            rbac_log: LogThrottle::default(),
+            problem_log: LogThrottle::default(),
+            slow_paths: counter(
+                "leader_election_slowpath_total",
+                "Renewals that began with a read.",
+            )?,
+            terms: counter("writegate_terms_total", "Terms begun.")?,
+            recoveries: counter("writegate_recoveries_total", "Reopenings within a term.")?,
+        };
+        Ok((reporter, receiver))
+    }
+
+    pub(super) fn note_attempt(&mut self, request: &Request, elector: &Elector) {
+        self.report.send_modify(|report| report.attempt_at = Instant::now());
+        self.attempt_is_write = *request != Request::Read;
+        if !self.attempt_is_write && elector.election().term().is_some() {
+            self.slow_paths.inc();
+        }
+    }
+
+    pub(super) fn note_result(&mut self, problem: Option<Problem>) {
+        self.last_problem = problem.as_ref().map(Problem::to_string);
+        if self.attempt_is_write {
+            self.last_write_problem.clone_from(&self.last_problem);
+        }
+        let throttle = match problem {
+            None => return,
+            Some(Problem::Forbidden { .. }) => &self.rbac_log,
+            Some(_) => &self.problem_log,
+        };
+        if let Some(count) = throttle.count_if_due() {
+            let problem = &self.last_problem;
+            warn!(lease = self.lease, count, problem, "a request for the Lease failed");
+        }
+    }
+
+    /// Brings the [`Report`] up to date. It does not block.
+    pub(super) fn publish(&mut self, elector: &Elector) {
+        let election = elector.election();
+        let record = election.record();
+        let holder = record.and_then(|record| record.holder());
+        // Somebody has written the Lease, so our last failure to do so is out of date.
+        if holder.is_some() && holder != self.report.borrow().holder.as_deref() {
+            self.last_write_problem = None;
+        }
+        let reason = self.why_closed(elector);
+        let is_coordinated = record.is_some_and(|record| record.coordinated);
+        let warning = if is_coordinated { Some(COORDINATED) } else { elector.warning() };
+
+        self.report.send_modify(|report| {
+            report.identity = elector.identity().map(str::to_owned);
+            report.holder = holder.map(str::to_owned);
+            report.transitions = record.map(|record| record.acquisition.transitions);
+            report.reason = reason;
+            report.warning = warning.map(str::to_owned);
+            report.renewed_at = elector.renewed_at().or(report.renewed_at);
+            report.contact_at = election.last_contact();
+            if let State::Ended { reason, .. } = election.state() {
+                report.last_end = Some(*reason);
+            }
+        });
+    }
+
+    /// Counts and logs an event that has moved the gate.
+    pub(super) fn log_event(&mut self, event: Event, elector: &Elector) {
+        match event {
+            Event::Acquired { .. } => self.terms.inc(),
+            Event::Renewed { .. } if self.logged_state == Some(gate::State::Recovering) => {
+                self.recoveries.inc();
+            }
+            Event::DrainEnded { all_finished: false } => {
+                let lease = &self.lease;
+                warn!(lease, "leaving the Lease to expire: a write's outcome is unknown");
+            }
+            _ => {}
+        }
+        self.log_changes(elector);
+    }
+
+    /// Logs the election's state and its warning, each if it is new.
+    pub(super) fn log_changes(&mut self, elector: &Elector) {
+        let Report { identity, holder, reason, warning, .. } = self.report.borrow().clone();
+        let lease = &self.lease;
+        if let Some(text) = &warning
+            && warning != self.logged_warning
+        {
+            warn!(lease, "{text}");
+        }
+        self.logged_warning = warning;
+
+        let (state, is_routine) = match elector.election().state() {
+            State::Standby { .. } => (gate::State::Standby, true),
+            State::Leading { .. } => (gate::State::Leading, true),
+            State::Recovering { .. } => (gate::State::Recovering, false),
+            State::Ended { reason, .. } => {
+                (gate::State::Ended, matches!(reason, EndReason::Shutdown | EndReason::Released))
+            }
+        };
+        if self.logged_state == Some(state) {
+            return;
+        }
+        let message = match state {
+            gate::State::Leading if self.logged_state == Some(gate::State::Recovering) => {
+                "renewed the Lease; the gate is open again"
+            }
+            gate::State::Leading => "acquired the Lease; the gate is open",
+            gate::State::Recovering => "cannot renew the Lease; the gate is closed",
+            gate::State::Ended => "the term has ended; the gate is closed",
+            gate::State::Standby => "standing by; the gate is closed",
+        };
+        if is_routine {
+            info!(%state, lease, identity, holder, reason, "{message}");
+        } else {
+            warn!(%state, lease, identity, holder, reason, "{message}");
+        }
+        self.logged_state = Some(state);
+    }
+
+    fn why_closed(&self, elector: &Elector) -> Option<String> {
+        let election = elector.election();
+        let record = election.record();
+        let problem = self.last_problem.as_deref().or(self.last_write_problem.as_deref());
+        let reason = match (election.state(), problem) {
+            (State::Leading { .. }, _) if elector.is_exiting() => {
+                return Some(EndReason::Shutdown.to_string());
+            }
+            (State::Leading { .. }, _) => return None,
+            (State::Ended { reason, .. }, _) => return Some(reason.to_string()),
+            (_, Some(problem)) => problem,
+            (State::Recovering { .. }, None) => "the renewal is overdue",
+            _ if record.is_some_and(|record| record.coordinated) => COORDINATED,
+            _ if !elector.app_is_healthy() => "the application's health check has not passed",
+            _ if election.last_contact().is_none() => "the Lease has not been read yet",
+            _ if record.is_some_and(|record| record.holder().is_some()) => {
+                "the Lease is held, and has not expired"
+            }
+            _ if election.is_claimable(Instant::now()) => {
+                "the Lease is free, and has not been claimed yet"
+            }
+            _ => "the Lease was deleted, and its last holder may not know yet",
+        };
+        Some(reason.to_owned())
+    }
+}

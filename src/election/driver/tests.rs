@@ -1,0 +1,228 @@
+//! The driver between a mock apiserver, the real gate and a real state folder.
+
+use std::{sync::Mutex, time::Duration};
+
+use http::{Method, StatusCode};
+use http_body_util::BodyExt;
+use lab::{
+    mock::{self, Mock},
+    until, within,
+};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::task::JoinHandle;
+
+use super::*;
+use crate::{
+    election::machine::{EndReason, Recovery},
+    gate::{GateStatus, State},
+    k8s::lease::{Change, ConnectionId, LeaseCall},
+    upstream::testing::MockUpstream,
+};
+
+/// An apiserver with one Lease, and the state folder of the sidecar that talks to it.
+struct Fixture {
+    upstream: MockUpstream,
+    apiserver: Arc<Mutex<Apiserver>>,
+    folder: TempDir,
+}
+
+#[derive(Default)]
+struct Apiserver {
+    lease: Option<Value>,
+    /// What every request gets instead of an answer.
+    error: Option<StatusCode>,
+    writes: u64,
+}
+
+struct Running {
+    lease: LeaseHandle,
+    shutdown: CancellationToken,
+    task: JoinHandle<Result<(), TermEnded>>,
+}
+
+impl Apiserver {
+    fn serve(&mut self, method: &Method, body: &[u8]) -> (u16, Value) {
+        if let Some(status) = self.error {
+            return (status.as_u16(), json!({"message": "planted"}));
+        }
+        if method != Method::GET {
+            let mut lease: Value = serde_json::from_slice(body).unwrap();
+            let version = |lease: &Value| lease["metadata"]["resourceVersion"].clone();
+            if self.lease.as_ref().is_some_and(|old| version(old) != version(&lease)) {
+                return (409, json!({}));
+            }
+            lease["metadata"]["uid"] = json!("uid");
+            self.store(lease);
+        }
+        match &self.lease {
+            Some(lease) => (200, lease.clone()),
+            None => (404, json!({"reason": "NotFound"})),
+        }
+    }
+
+    fn store(&mut self, mut lease: Value) {
+        self.writes += 1;
+        lease["metadata"]["resourceVersion"] = json!(self.writes.to_string());
+        self.lease = Some(lease);
+    }
+}
+
+impl Fixture {
+    async fn new() -> Self {
+        let apiserver = Arc::<Mutex<Apiserver>>::default();
+        let shared = apiserver.clone();
+        let upstream = MockUpstream::start(async |pem| {
+            Mock::serve(Some((pem, "h2")), move |request| {
+                let apiserver = shared.clone();
+                async move {
+                    let (head, body) = request.into_parts();
+                    let body = body.collect().await.unwrap().to_bytes();
+                    let (status, answer) = apiserver.lock().unwrap().serve(&head.method, &body);
+                    mock::reply(status, answer.to_string())
+                }
+            })
+            .await
+        });
+        Self { upstream: upstream.await, apiserver, folder: tempfile::tempdir().unwrap() }
+    }
+
+    fn start(&self, mode: Mode) -> Running {
+        let [lease, renew, retry] = [3600_000, 3000, 200].map(Duration::from_millis);
+        let timings = Timings::new(lease, renew, retry, Recovery::Unlimited).unwrap();
+        let config = LeaseConfig { name: "ns/name".parse().unwrap(), timings, mode };
+        let state_dir = StateDir::open(self.folder.path().to_owned()).unwrap();
+        let upstream = self.upstream.upstream.clone();
+        let (driver, lease) = Driver::new(config, upstream, state_dir, &Registry::new()).unwrap();
+        let shutdown = CancellationToken::new();
+        Running { lease, task: tokio::spawn(driver.run(shutdown.clone())), shutdown }
+    }
+
+    async fn leader(&self) -> Running {
+        let identity = Some("us".to_owned());
+        let running = self.start(Mode::Lease { identity, exit_on_loss: true, app_health: None });
+        running.reaches(State::Leading).await;
+        running
+    }
+
+    async fn leading_controller(&self) -> Running {
+        let running = self.start(Mode::ControllerLease);
+        until("the claim succeeds", async || running.renew().await.is_ok()).await;
+        running
+    }
+
+    fn fail_with(&self, error: Option<StatusCode>) {
+        self.apiserver.lock().unwrap().error = error;
+    }
+
+    fn holder(&self) -> Value {
+        self.apiserver.lock().unwrap().lease.as_ref().unwrap()["spec"]["holderIdentity"].clone()
+    }
+
+    fn give_lease_to_rival(&self) {
+        let mut apiserver = self.apiserver.lock().unwrap();
+        let mut lease = apiserver.lease.clone().unwrap();
+        lease["spec"]["holderIdentity"] = json!("rival");
+        apiserver.store(lease);
+    }
+}
+
+impl Running {
+    async fn reaches(&self, state: State) -> GateStatus {
+        within("the gate moves", self.lease.gate.wait_for(|status| status.state == state)).await
+    }
+
+    async fn renew(&self) -> LeaseAnswer {
+        let lease = json!({"spec": {"holderIdentity": "controller", "leaseDurationSeconds": 600}});
+        let change = Some(Change::Merge(lease));
+        let call = LeaseCall { change, dry_run: false, connection: ConnectionId(1) };
+        let (answer, answered) = oneshot::channel();
+        let calls = self.lease.calls.as_ref().unwrap();
+        calls.send(LeaseMessage::Call { call, answer }).await.unwrap();
+        within("the call is answered", answered).await.unwrap()
+    }
+
+    async fn kill(self) {
+        self.task.abort();
+        assert!(self.task.await.is_err());
+    }
+}
+
+#[tokio::test]
+async fn the_gate_follows_an_outage_and_the_report_says_why() {
+    let fixture = Fixture::new().await;
+    let running = fixture.leader().await;
+    fixture.fail_with(Some(StatusCode::FORBIDDEN));
+    running.reaches(State::Recovering).await;
+    let names_the_rules = || running.lease.report().reason.is_some_and(|r| r.contains("verbs"));
+    until("the report names the missing rights", async || names_the_rules()).await;
+
+    fixture.fail_with(None);
+    let status = running.reaches(State::Leading).await;
+    assert!(status.term == 1 && status.recovered_at.is_some());
+    assert_eq!(running.lease.report().reason, None);
+}
+
+#[tokio::test]
+async fn a_lost_term_closes_the_gate_and_ends_the_run() {
+    let fixture = Fixture::new().await;
+    let running = fixture.leader().await;
+    fixture.give_lease_to_rival();
+    assert!(within("it exits", running.task).await.unwrap().is_err());
+    assert_eq!(running.lease.gate.status().state, State::Ended);
+    assert_eq!(running.lease.report().last_end, Some(EndReason::Taken));
+    assert_eq!(fixture.holder(), "rival");
+}
+
+#[tokio::test]
+async fn a_shutdown_releases_the_lease_only_after_every_write_was_answered() {
+    for (outcome_unknown, holder) in [(false, ""), (true, "us")] {
+        let fixture = Fixture::new().await;
+        let running = fixture.leader().await;
+        let mut write = running.lease.gate.admit(1).unwrap();
+        running.shutdown.cancel();
+        running.reaches(State::Ended).await;
+        assert!(running.lease.gate.admit(1).is_err());
+        assert_eq!(fixture.holder(), "us");
+
+        write.set_outcome_unknown(outcome_unknown);
+        drop(write);
+        within("it exits", running.task).await.unwrap().unwrap();
+        assert_eq!(fixture.holder(), holder);
+    }
+}
+
+#[tokio::test]
+async fn a_controller_that_has_won_finds_the_gate_open_and_its_term_on_disk() {
+    let fixture = Fixture::new().await;
+    let running = fixture.leading_controller().await;
+    assert!(running.lease.gate.status().is_open());
+    assert!(fixture.folder.path().join("term.json").exists());
+    assert_eq!(fixture.holder(), "controller");
+}
+
+#[tokio::test]
+async fn a_restart_in_an_outage_keeps_the_controller_going_behind_a_closed_gate() {
+    let fixture = Fixture::new().await;
+    fixture.leading_controller().await.kill().await;
+    fixture.fail_with(Some(StatusCode::SERVICE_UNAVAILABLE));
+    let running = fixture.start(Mode::ControllerLease);
+    assert!(running.renew().await.is_ok());
+    assert_eq!(running.lease.gate.status().state, State::Recovering);
+    fixture.fail_with(None);
+    running.reaches(State::Leading).await;
+}
+
+#[tokio::test]
+async fn a_restart_refuses_the_very_first_renewal_of_a_controller_that_was_replaced() {
+    let fixture = Fixture::new().await;
+    fixture.leading_controller().await.kill().await;
+    fixture.give_lease_to_rival();
+    let running = fixture.start(Mode::ControllerLease);
+    assert!(running.renew().await.is_err());
+
+    // The refusal is on disk, so it holds even if the next process cannot read the Lease.
+    running.kill().await;
+    fixture.fail_with(Some(StatusCode::SERVICE_UNAVAILABLE));
+    assert!(fixture.start(Mode::ControllerLease).renew().await.is_err());
+}

@@ -1,0 +1,256 @@
+//! One candidate's whole part in the election for one Lease: when to campaign, when to resign,
+//! and when the process may exit.
+//!
+//! The driver passes in what happens, with the `handle_*` methods. After each of them, and at
+//! [`Elector::wake_at`], it calls [`Elector::poll_output`] until that returns `None`, and carries
+//! out each output before it asks for the next.
+
+use std::collections::BTreeMap;
+
+use super::{
+    controller_session::StoredTerm,
+    event::{EndReason, Event},
+    lease_election::{Election, Release, State},
+    record::{Reply, Request},
+    timings::Timings,
+    virtual_lease::{CallId, VirtualLease},
+};
+use crate::{
+    gate::Writes,
+    k8s::lease::{ConnectionId, LeaseAnswer, LeaseCall},
+    support::clock::{Instant, Now},
+};
+
+/// Who decides when to campaign, and under which identity.
+#[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(test, derive(Hash))]
+pub(crate) enum Candidate {
+    /// `--lease`: the sidecar campaigns whenever the application is healthy.
+    Sidecar { identity: String, exit_on_loss: bool },
+    /// `--controller-lease`: the sidecar campaigns when the controller does.
+    Controller(Box<VirtualLease>),
+}
+
+/// What the driver must do. Outputs come in this order, so a controller that is told that it has
+/// won finds the gate open, and its term on disk.
+#[derive(Debug)]
+pub(crate) enum Output {
+    /// Move the gate by [`gate_move`](super::gate_move).
+    Event(Event),
+    /// Write this to the state folder.
+    Store(StoredTerm),
+    /// Answer a call of the controller's.
+    Answer(CallId, Box<LeaseAnswer>),
+    /// Send this to the apiserver, and pass the result to [`Elector::handle_reply`].
+    Send(Request),
+    Exit(Result<(), TermEnded>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[error("the term has ended: {0}")]
+pub(crate) struct TermEnded(EndReason);
+
+#[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(test, derive(Hash))]
+pub(crate) struct Elector {
+    timings: Timings,
+    election: Election,
+    candidate: Candidate,
+    app_is_healthy: bool,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Phase {
+    /// Left at a shutdown, or when a term ends and the process is to exit with it.
+    Running,
+    /// Left when no claim is in flight and no release is due.
+    Stopping(Result<(), TermEnded>),
+    /// The election has stopped. We exit when the last write has ended, or at `deadline`.
+    Exiting { result: Result<(), TermEnded>, deadline: Instant },
+}
+
+impl Elector {
+    pub(crate) fn new(timings: Timings, candidate: Candidate) -> Self {
+        let election = Election::new(timings);
+        Self { timings, election, candidate, app_is_healthy: true, phase: Phase::Running }
+    }
+
+    pub(crate) fn election(&self) -> &Election {
+        &self.election
+    }
+
+    /// Ours, or with `--controller-lease` the one under which the controller last led.
+    pub(crate) fn identity(&self) -> Option<&str> {
+        match &self.candidate {
+            Candidate::Sidecar { identity, .. } => Some(identity),
+            Candidate::Controller(lease) => lease.identity(),
+        }
+    }
+
+    /// The labels to put on the real Lease.
+    pub(crate) fn labels(&self) -> BTreeMap<String, String> {
+        self.virtual_lease().map(VirtualLease::labels).unwrap_or_default()
+    }
+
+    pub(crate) fn warning(&self) -> Option<&str> {
+        self.virtual_lease()?.warning()
+    }
+
+    pub(crate) fn app_is_healthy(&self) -> bool {
+        self.app_is_healthy
+    }
+
+    /// While this is false, the driver leaves the controller's calls waiting.
+    pub(crate) fn accepts_calls(&self) -> bool {
+        !self.is_exiting()
+    }
+
+    pub(crate) fn is_exiting(&self) -> bool {
+        matches!(self.phase, Phase::Exiting { .. })
+    }
+
+    /// While leading, when the last successful renewal was sent.
+    pub(crate) fn renewed_at(&self) -> Option<Instant> {
+        let State::Leading { until, .. } = self.election.state() else { return None };
+        Some(*until - self.timings.renew_deadline())
+    }
+
+    pub(crate) fn handle_reply(&mut self, now: Instant, reply: Reply) {
+        self.election.handle_reply(now, reply);
+    }
+
+    pub(crate) fn handle_call(&mut self, now: Now, id: CallId, call: LeaseCall) {
+        if let Candidate::Controller(lease) = &mut self.candidate {
+            lease.handle_call(&mut self.election, now, id, call);
+        }
+    }
+
+    pub(crate) fn handle_disconnect(&mut self, connection: ConnectionId) {
+        if let Candidate::Controller(lease) = &mut self.candidate {
+            lease.handle_disconnect(connection);
+        }
+    }
+
+    pub(crate) fn handle_app_health(&mut self, healthy: bool) {
+        self.app_is_healthy = healthy;
+    }
+
+    pub(crate) fn handle_shutdown(&mut self) {
+        if self.phase == Phase::Running {
+            self.phase = Phase::Stopping(Ok(()));
+        }
+    }
+
+    /// While we wait for the writes in flight, the time at which we give up on them. The driver
+    /// also calls [`Self::poll_output`] when the last of them ends.
+    pub(crate) fn drain_deadline(&self) -> Option<Instant> {
+        match (self.phase, self.election.state()) {
+            (Phase::Exiting { deadline, .. }, _) => Some(deadline),
+            (_, State::Ended { at, release: Release::Draining(_), .. }) => {
+                Some(*at + self.timings.release_timeout())
+            }
+            _ => None,
+        }
+    }
+
+    /// When [`Self::poll_output`] next has something to do, if nothing happens before then.
+    pub(crate) fn wake_at(&self) -> Option<Instant> {
+        if let Phase::Exiting { deadline, .. } = self.phase {
+            return Some(deadline);
+        }
+        let session = self.virtual_lease().and_then(|lease| lease.session().wake_at());
+        [self.election.wake_at(), session, self.drain_deadline()].into_iter().flatten().min()
+    }
+
+    /// `writes` must have been read from the gate after the previous output was carried out.
+    pub(crate) fn poll_output(&mut self, now: Now, writes: Writes) -> Option<Output> {
+        let drain_is_over = |deadline| writes != Writes::InFlight || deadline <= now.instant;
+        if let Phase::Exiting { result, deadline } = self.phase {
+            return drain_is_over(deadline).then_some(Output::Exit(result));
+        }
+
+        self.follow_candidate(now);
+        if let Some(output) = self.poll_queued_output() {
+            return Some(output);
+        }
+        // Every event has reached the gate by now. So if we have resigned, the gate has stopped
+        // admitting writes, and `writes` covers all that it ever admitted.
+        if self.drain_deadline().is_some_and(drain_is_over) {
+            self.election.end_drain(writes == Writes::Finished, now.instant);
+            return self.poll_queued_output();
+        }
+        if let Phase::Stopping(result) = self.phase
+            && self.can_stop()
+        {
+            let deadline = now.instant + self.timings.release_timeout();
+            self.phase = Phase::Exiting { result, deadline };
+            return Some(Output::Event(Event::Exiting));
+        }
+        self.election.poll_request(now.instant, now.wall.as_microsecond()).map(Output::Send)
+    }
+
+    /// Campaigns or resigns, as the candidate wants.
+    fn follow_candidate(&mut self, now: Now) {
+        let election = &mut self.election;
+        election.tick(now.instant);
+        let is_stopping = self.phase != Phase::Running;
+        match &mut self.candidate {
+            Candidate::Sidecar { identity, exit_on_loss } => {
+                if is_stopping || !self.app_is_healthy {
+                    let reason =
+                        if is_stopping { EndReason::Shutdown } else { EndReason::Unhealthy };
+                    election.campaign(None);
+                    election.resign(reason, now.instant);
+                } else {
+                    election.campaign(Some(identity.clone()));
+                }
+                if let State::Ended { reason, .. } = *election.state()
+                    && reason != EndReason::Withdrawn
+                    && *exit_on_loss
+                    && !is_stopping
+                {
+                    self.phase = Phase::Stopping(Err(TermEnded(reason)));
+                }
+            }
+            Candidate::Controller(lease) => {
+                lease.sync(election, now);
+                // A controller that is still running goes on as the leader, and resumes when the
+                // sidecar is back. Releasing its Lease to a rival now would make two leaders.
+                if is_stopping && !lease.session().is_leader_running() {
+                    election.resign(EndReason::Shutdown, now.instant);
+                    lease.sync(election, now);
+                }
+            }
+        }
+    }
+
+    fn poll_queued_output(&mut self) -> Option<Output> {
+        if let Some(event) = self.election.poll_event() {
+            return Some(Output::Event(event));
+        }
+        let Candidate::Controller(lease) = &mut self.candidate else { return None };
+        if let Some(term) = lease.poll_store() {
+            return Some(Output::Store(term));
+        }
+        let (id, answer) = lease.poll_answer()?;
+        Some(Output::Answer(id, Box::new(answer)))
+    }
+
+    /// False while a claim is in flight, which may leave the Lease held by a process that has
+    /// exited, and while a release is due.
+    fn can_stop(&self) -> bool {
+        match self.election.state() {
+            State::Standby { .. } => !self.election.is_writing(),
+            State::Ended { release, .. } => *release == Release::Done,
+            State::Leading { .. } | State::Recovering { .. } => true,
+        }
+    }
+
+    fn virtual_lease(&self) -> Option<&VirtualLease> {
+        match &self.candidate {
+            Candidate::Sidecar { .. } => None,
+            Candidate::Controller(lease) => Some(lease),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! What can happen in an election, and how each event moves the gate.
+
+use crate::{
+    gate::{GateMove, State},
+    support::clock::Instant,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Event {
+    /// A claim succeeded, and a term has begun. No rival can lead before `until`.
+    Acquired { until: Instant },
+    /// A renewal succeeded. No rival can lead before `until`.
+    Renewed { until: Instant },
+    /// No renewal succeeded in time. The term goes on, in recovery.
+    RenewDeadlinePassed,
+    /// A restarted sidecar has taken up the term from before the restart, but not yet renewed it.
+    Resumed,
+    /// We gave the term up. Writes that are in flight may finish.
+    Resigned,
+    /// The wait for the writes in flight after [`Event::Resigned`] is over. Unless all of them
+    /// are known to have finished, the Lease is not released but left to expire.
+    DrainEnded { all_finished: bool },
+    /// The term is over, and a rival may be leading already.
+    Lost,
+    /// The pause after a term is over, and we may campaign again.
+    StandingBy,
+    /// The process is about to exit. Writes that are in flight may finish.
+    Exiting,
+}
+
+/// The only place that decides how the gate moves.
+pub(crate) fn gate_move(event: Event) -> GateMove {
+    match event {
+        Event::Acquired { until } | Event::Renewed { until } => GateMove::OpenUntil(until),
+        Event::RenewDeadlinePassed | Event::Resumed => GateMove::Close(State::Recovering),
+        Event::Resigned | Event::Exiting => GateMove::Drain,
+        Event::DrainEnded { .. } | Event::Lost => GateMove::Close(State::Ended),
+        Event::StandingBy => GateMove::Close(State::Standby),
+    }
+}
+
+/// Why a term ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub(crate) enum EndReason {
+    #[error("the Lease changed hands")]
+    Taken,
+    #[error("the Lease was deleted")]
+    Deleted,
+    #[error("the Lease was deleted and created again")]
+    Recreated,
+    #[error("the Lease went over to coordinated leader election, which is not supported")]
+    Coordinated,
+    #[error("the Lease was not renewed within the renew deadline, and recovery is switched off")]
+    RenewDeadline,
+    #[error("the Lease was not renewed within the recovery deadline")]
+    RecoveryDeadline,
+    #[error("the sidecar is shutting down")]
+    Shutdown,
+    #[error("the application's health check fails")]
+    Unhealthy,
+    #[error("the controller released its Lease")]
+    Released,
+    #[error("the controller stopped renewing its Lease")]
+    ControllerSilent,
+    #[error("the controller hung up and did not come back")]
+    ControllerDisconnected,
+    #[error("the claim was withdrawn before it succeeded")]
+    Withdrawn,
+}

@@ -1,0 +1,392 @@
+//! client-go's leader election on one Lease, with the recovery mode of KEP-6361.
+//!
+//! The caller sends each request from [`Election::poll_request`], and passes the result to
+//! [`Election::handle_reply`] within [`Timings::attempt_timeout`]. At most one request is in
+//! flight. The time passed in never goes backwards.
+//!
+//! Why no two gates are open at once: a holder's gate closes one renew deadline after it *sent*
+//! its last successful renewal. A rival starts counting when it *receives* that renewal's record,
+//! which is later, and counts a lease duration, which is longer. Its claim is conditional on the
+//! record's version, so it fails if the holder has renewed since.
+
+use std::{collections::VecDeque, time::Duration};
+
+use super::{
+    event::{EndReason, Event},
+    observed_lease::ObservedLease,
+    record::{Acquisition, LeaseRecord, Reply, Request, Term, WallMicros},
+    timings::{Recovery, Timings},
+};
+use crate::support::clock::Instant;
+
+/// How soon to try again when no server was reached, since such a try costs the apiserver nothing.
+const REDIAL_INTERVAL: Duration = Duration::from_millis(200);
+/// The `leaseDurationSeconds` that client-go writes into a released Lease.
+const RELEASED_DURATION: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum State {
+    /// Left when a claim succeeds.
+    Standby {
+        /// Our last claim, which may have committed although we got no answer.
+        claim: Option<Acquisition>,
+    },
+    /// The gate is open. Left at `until`, unless a renewal moves that.
+    Leading { term: Term, until: Instant },
+    /// The gate is closed. Left by a renewal, a read that shows the term to be over, the recovery
+    /// deadline, or [`Election::resign`].
+    Recovering { term: Term, since: Instant },
+    /// Left for standby once the release is done and [`Timings::cooldown`] has passed.
+    Ended { reason: EndReason, at: Instant, release: Release },
+}
+
+/// How far the release of the Lease has come, after a term.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Release {
+    /// We resigned, and writes may still be in flight. Left by [`Election::end_drain`].
+    Draining(Term),
+    /// We are clearing the holder. Left when that succeeds, or at `deadline`.
+    Sending { term: Term, deadline: Instant },
+    /// The Lease is released, is somebody else's, or is left to expire.
+    Done,
+}
+
+/// The request that is in flight.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Attempt {
+    sent: Instant,
+    /// `None` for a read.
+    writes: Option<Acquisition>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Election {
+    timings: Timings,
+    state: State,
+    /// The identity to campaign under, if any.
+    identity: Option<String>,
+    /// `None` until the first answer.
+    observed: Option<ObservedLease>,
+    /// What we observed may be out of date, so the next request is a read.
+    must_read: bool,
+    last_write_conflicted: bool,
+    attempt: Option<Attempt>,
+    next_attempt: Instant,
+    events: VecDeque<Event>,
+}
+
+impl Election {
+    pub(super) fn new(timings: Timings) -> Self {
+        Self {
+            timings,
+            state: State::Standby { claim: None },
+            identity: None,
+            observed: None,
+            must_read: true,
+            last_write_conflicted: false,
+            attempt: None,
+            next_attempt: Instant::ZERO,
+            events: VecDeque::new(),
+        }
+    }
+
+    pub(crate) fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Our term, while leading or recovering.
+    pub(crate) fn term(&self) -> Option<&Term> {
+        match &self.state {
+            State::Leading { term, .. } | State::Recovering { term, .. } => Some(term),
+            State::Standby { .. } | State::Ended { .. } => None,
+        }
+    }
+
+    /// The Lease as last seen.
+    pub(crate) fn record(&self) -> Option<&LeaseRecord> {
+        self.observed.as_ref()?.record()
+    }
+
+    /// When the apiserver last showed us the Lease, or said that there is none.
+    pub(crate) fn last_contact(&self) -> Option<Instant> {
+        self.observed.as_ref().map(ObservedLease::seen_at)
+    }
+
+    /// Whether a claim could be sent now.
+    pub(crate) fn is_claimable(&self, now: Instant) -> bool {
+        let recently_read = self.observed.as_ref().is_some_and(|o| o.is_recent(now, &self.timings));
+        recently_read && self.claimable_at().is_some_and(|at| at <= now)
+    }
+
+    /// Whether a write to the Lease is in flight.
+    pub(super) fn is_writing(&self) -> bool {
+        self.attempt.as_ref().is_some_and(|attempt| attempt.writes.is_some())
+    }
+
+    /// Sets the identity under which to claim the Lease. A term in progress is not affected.
+    pub(super) fn campaign(&mut self, identity: Option<String>) {
+        self.identity = identity;
+    }
+
+    /// Takes up a term that an earlier process held. The gate stays closed until it is renewed.
+    pub(super) fn resume(&mut self, term: Term, now: Instant) {
+        self.enter(State::Recovering { term, since: now }, Event::Resumed);
+        self.must_read = true;
+        self.next_attempt = now;
+    }
+
+    /// Ends the term, if there is one. [`Self::end_drain`] must follow.
+    pub(super) fn resign(&mut self, reason: EndReason, now: Instant) {
+        self.tick(now);
+        if let Some(term) = self.term().cloned() {
+            let release = Release::Draining(term);
+            self.enter(State::Ended { reason, at: now, release }, Event::Resigned);
+        }
+    }
+
+    /// Stops waiting for the writes of the term that we resigned. The Lease is released only if
+    /// all of them are known to have finished, since a successor could otherwise overlap with one.
+    pub(super) fn end_drain(&mut self, all_finished: bool, now: Instant) {
+        let State::Ended { release, .. } = &mut self.state else { return };
+        let Release::Draining(term) = release else { return };
+        *release = if all_finished {
+            Release::Sending { term: term.clone(), deadline: now + self.timings.release_timeout() }
+        } else {
+            Release::Done
+        };
+        self.next_attempt = now;
+        self.events.push_back(Event::DrainEnded { all_finished });
+    }
+
+    /// Applies every deadline that has passed.
+    pub(super) fn tick(&mut self, now: Instant) {
+        while let Some(deadline) = self.state_deadline()
+            && deadline <= now
+        {
+            match &mut self.state {
+                State::Leading { .. } if self.timings.recovery() == Recovery::Off => {
+                    self.lose(EndReason::RenewDeadline, now);
+                }
+                State::Leading { term, .. } => {
+                    let recovering = State::Recovering { term: term.clone(), since: deadline };
+                    self.enter(recovering, Event::RenewDeadlinePassed);
+                }
+                State::Recovering { .. } => self.lose(EndReason::RecoveryDeadline, now),
+                State::Ended { release: Release::Done, .. } => {
+                    self.enter(State::Standby { claim: None }, Event::StandingBy);
+                }
+                State::Ended { release, .. } => *release = Release::Done,
+                State::Standby { .. } => return,
+            }
+        }
+    }
+
+    /// When [`Self::tick`] or [`Self::poll_request`] next has something to do.
+    pub(super) fn wake_at(&self) -> Option<Instant> {
+        if self.attempt.is_some() {
+            return self.state_deadline();
+        }
+        [self.state_deadline(), Some(self.next_request_at())].into_iter().flatten().min()
+    }
+
+    pub(super) fn poll_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// The request to send now, if any. `wall` is for the Lease's timestamps.
+    pub(super) fn poll_request(&mut self, now: Instant, wall: WallMicros) -> Option<Request> {
+        self.tick(now);
+        if self.attempt.is_some() || now < self.next_request_at() {
+            return None;
+        }
+        let writes = if self.must_read { None } else { self.acquisition_to_write(now, wall) };
+        self.attempt = Some(Attempt { sent: now, writes: writes.clone() });
+        let Some(acquisition) = writes else { return Some(Request::Read) };
+        if let State::Standby { claim } = &mut self.state {
+            *claim = Some(acquisition.clone());
+        }
+        let is_release = acquisition.holder.is_empty();
+        let duration = if is_release { RELEASED_DURATION } else { self.timings.lease_duration() };
+        let written = |base| LeaseRecord { acquisition, renewed: wall, duration, ..base };
+        Some(match self.record() {
+            Some(record) => Request::Update(written(record.clone())),
+            None => Request::Create(written(LeaseRecord::default())),
+        })
+    }
+
+    pub(super) fn handle_reply(&mut self, now: Instant, reply: Reply) {
+        // Deadlines come first, so that a success after the recovery deadline finds the term ended.
+        self.tick(now);
+        let Some(Attempt { sent, writes }) = self.attempt.take() else { return };
+        self.next_attempt = sent + self.timings.retry_period();
+        match (reply, writes) {
+            (Reply::Found(record), Some(written)) if record.acquisition == written => {
+                self.handle_written(record, sent, now);
+            }
+            (Reply::Found(record), None) => self.handle_read(Some(record), now),
+            (Reply::Missing, None) => self.handle_read(None, now),
+            (Reply::Conflict, _) => {
+                // Only the first conflict in a row is retried at once, or a Lease that somebody
+                // keeps editing would make us spin.
+                if !self.last_write_conflicted {
+                    self.next_attempt = now;
+                }
+                self.last_write_conflicted = true;
+                self.must_read = true;
+            }
+            (failure, writes) => {
+                self.must_read = true;
+                if failure == Reply::Unreachable {
+                    self.next_attempt = self.next_attempt.min(sent + REDIAL_INTERVAL);
+                }
+                // If we cannot write the Lease, then perhaps its holder cannot either.
+                if writes.is_some()
+                    && let Some(observed) = &mut self.observed
+                {
+                    observed.give_holder_grace(now, &self.timings);
+                }
+            }
+        }
+    }
+
+    /// A claim, a renewal or a release that was sent at `sent` has succeeded.
+    fn handle_written(&mut self, record: LeaseRecord, sent: Instant, now: Instant) {
+        let term = record.term();
+        self.observe(Some(record), now);
+        self.last_write_conflicted = false;
+
+        let until = sent + self.timings.renew_deadline();
+        let is_renewal = self.term() == Some(&term);
+        let is_wanted = self.identity.as_ref() == Some(&term.acquisition.holder);
+        match &mut self.state {
+            State::Ended { release: release @ Release::Sending { .. }, .. } => {
+                if term.acquisition.holder.is_empty() {
+                    *release = Release::Done;
+                } else {
+                    // This answers a renewal from before we resigned, so the release is still due.
+                    self.next_attempt = now;
+                }
+            }
+            // An answer that comes this late says nothing about who holds the Lease now.
+            _ if until <= now => {}
+            State::Standby { claim: Some(_) } if is_wanted => {
+                self.enter(State::Leading { term, until }, Event::Acquired { until });
+            }
+            State::Standby { claim: Some(_) } => {
+                let release = Release::Draining(term);
+                let ended = State::Ended { reason: EndReason::Withdrawn, at: now, release };
+                self.enter(ended, Event::Resigned);
+            }
+            _ if is_renewal => self.enter(State::Leading { term, until }, Event::Renewed { until }),
+            _ => {}
+        }
+    }
+
+    /// A read has succeeded. That never opens the gate: only a write proves that we hold the Lease.
+    fn handle_read(&mut self, record: Option<LeaseRecord>, now: Instant) {
+        self.observe(record, now);
+        let term = match &self.state {
+            State::Leading { term, .. }
+            | State::Recovering { term, .. }
+            | State::Ended { release: Release::Draining(term), .. }
+            | State::Ended { release: Release::Sending { term, .. }, .. } => term,
+            State::Standby { .. } | State::Ended { release: Release::Done, .. } => return,
+        };
+        match (self.observed_end_of(term), &mut self.state) {
+            (Some(_), State::Ended { release, .. }) => {
+                *release = Release::Done;
+                self.events.push_back(Event::Lost);
+            }
+            (Some(reason), _) => self.lose(reason, now),
+            (None, State::Ended { release: Release::Draining(_), .. }) => {}
+            // The Lease is still ours, so the renewal or the release can follow at once.
+            (None, _) => self.next_attempt = now,
+        }
+    }
+
+    /// Why `term` is over, if the Lease as last seen shows that it is.
+    pub(super) fn observed_end_of(&self, term: &Term) -> Option<EndReason> {
+        match self.observed.as_ref()?.record() {
+            None => Some(EndReason::Deleted),
+            Some(record) if record.uid != term.uid => Some(EndReason::Recreated),
+            Some(record) if record.acquisition != term.acquisition => Some(EndReason::Taken),
+            Some(record) if record.coordinated => Some(EndReason::Coordinated),
+            Some(_) => None,
+        }
+    }
+
+    /// When the present state runs out.
+    fn state_deadline(&self) -> Option<Instant> {
+        match &self.state {
+            State::Standby { .. } | State::Ended { release: Release::Draining(_), .. } => None,
+            State::Leading { until, .. } => Some(*until),
+            State::Recovering { since, .. } => match self.timings.recovery() {
+                Recovery::Within(limit) => Some(*since + limit),
+                Recovery::Unlimited => None,
+                // With recovery off, only a resumed term is ever in this state.
+                Recovery::Off => Some(*since + self.timings.renew_deadline()),
+            },
+            State::Ended { release: Release::Sending { deadline, .. }, .. } => Some(*deadline),
+            State::Ended { at, release: Release::Done, .. } => Some(*at + self.timings.cooldown()),
+        }
+    }
+
+    /// A candidate claims the Lease as soon as it expires, without waiting for its next attempt.
+    fn next_request_at(&self) -> Instant {
+        match self.claimable_at() {
+            Some(at) if self.identity.is_some() => at.min(self.next_attempt),
+            _ => self.next_attempt,
+        }
+    }
+
+    /// When a standby may claim the Lease, if it stays as last seen.
+    fn claimable_at(&self) -> Option<Instant> {
+        let State::Standby { claim } = &self.state else { return None };
+        if self.must_read {
+            return None;
+        }
+        self.observed.as_ref()?.claimable_at(claim.as_ref(), &self.timings)
+    }
+
+    /// What the next request is to write, or `None` if it is to be a read.
+    fn acquisition_to_write(&self, now: Instant, wall: WallMicros) -> Option<Acquisition> {
+        match &self.state {
+            State::Leading { term, .. } | State::Recovering { term, .. } => {
+                Some(term.acquisition.clone())
+            }
+            State::Ended { release: Release::Sending { term, .. }, .. } => {
+                Some(Acquisition { holder: String::new(), acquired: wall, ..term.acquisition })
+            }
+            State::Standby { claim } if self.is_claimable(now) => {
+                let holder = self.identity.clone()?;
+                let Some(LeaseRecord { acquisition: current, .. }) = self.record() else {
+                    return Some(Acquisition { holder, transitions: 0, acquired: wall });
+                };
+                // Our last claim committed although we got no answer, so write the same again.
+                if claim.as_ref() == Some(current) && current.holder == holder {
+                    return Some(current.clone());
+                }
+                let transitions = current.transitions.saturating_add(1);
+                Some(Acquisition { holder, transitions, acquired: wall })
+            }
+            State::Standby { .. } | State::Ended { .. } => None,
+        }
+    }
+
+    fn observe(&mut self, record: Option<LeaseRecord>, now: Instant) {
+        self.must_read = false;
+        match &mut self.observed {
+            Some(observed) => observed.update(record, now, &self.timings),
+            None => self.observed = Some(ObservedLease::first(record, now)),
+        }
+    }
+
+    fn lose(&mut self, reason: EndReason, now: Instant) {
+        self.enter(State::Ended { reason, at: now, release: Release::Done }, Event::Lost);
+    }
+
+    fn enter(&mut self, state: State, event: Event) {
+        self.state = state;
+        self.events.push_back(event);
+    }
+}

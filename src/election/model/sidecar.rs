@@ -1,0 +1,316 @@
+//! The shipped elector and gate, with a state folder and a controller around them, and the checks
+//! that concern one sidecar alone.
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::{
+    apiserver::{true_term_of, uid_of},
+    controller::{CONNECTION, Controller, Progress},
+    vocabulary::{Finding, Violation},
+};
+use crate::{
+    election::machine::{
+        CallId, Candidate, Elector, Event, LeaseRecord, Output, Reply, Request, StoredTerm, Term,
+        Timings, VirtualLease, gate_move,
+    },
+    gate::{Admission, GateStatus, State, Writes},
+    k8s::lease::{LeaseAnswer, LeaseCall},
+    support::clock::{Instant, Now},
+};
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub(super) struct Sidecar {
+    pub(super) findings: Vec<Finding>,
+    timings: Timings,
+    process: Process,
+    /// `None` with `--lease`.
+    controller: Option<Controller>,
+    /// `term.json`.
+    stored: Option<StoredTerm>,
+    /// Some process of this sidecar has had proof that the stored term is over.
+    stored_term_is_over: bool,
+    /// The last time that any process of this sidecar opened its gate.
+    last_opening: Option<Opening>,
+}
+
+/// What is lost in a restart.
+#[derive(Clone, Debug, PartialEq, Hash)]
+struct Process {
+    elector: Elector,
+    gate: GateStatus,
+    /// A request that the elector has put out, and that the next step sends.
+    unsent: Option<Request>,
+    write: AdmittedWrite,
+    held_write: Option<HeldWrite>,
+    exited: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+struct Opening {
+    term: Term,
+    uid: usize,
+    true_term: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+enum AdmittedWrite {
+    Finished,
+    InFlight,
+    /// The gate closed on it, or it belonged to an earlier process.
+    OutcomeUnknown,
+}
+
+/// A write that arrived during recovery. It asks the gate again as late as it could: when the gate
+/// next opens, in whichever term.
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+struct HeldWrite {
+    arrived_in: u64,
+    true_term: u32,
+}
+
+impl Sidecar {
+    /// With timings for a controller, it runs with `--controller-lease`.
+    pub(super) fn new(timings: Timings, controller: Option<Timings>) -> Self {
+        Self {
+            findings: Vec::new(),
+            timings,
+            process: Process::start(timings, controller.is_some(), None, Instant::ZERO),
+            controller: controller.map(Controller::new),
+            stored: None,
+            stored_term_is_over: false,
+            last_opening: None,
+        }
+    }
+
+    pub(super) fn writes_under(&self, now: Instant) -> Option<usize> {
+        let gate = self.process.gate;
+        let is_draining = self.has_write_in_flight() && now < gate.deadline;
+        let opening = self.last_opening.as_ref()?;
+        (gate.at(now).is_open() || is_draining).then_some(opening.uid)
+    }
+
+    pub(super) fn has_write_in_flight(&self) -> bool {
+        self.process.write == AdmittedWrite::InFlight
+    }
+
+    pub(super) fn has_exited(&self) -> bool {
+        self.process.exited
+    }
+
+    pub(super) fn wake_at(&self) -> Option<Instant> {
+        let Process { elector, unsent, exited, .. } = &self.process;
+        let has_drained = elector.drain_deadline().is_some() && !self.has_write_in_flight();
+        if unsent.is_some() || *exited || has_drained {
+            return Some(Instant::ZERO);
+        }
+        elector.wake_at()
+    }
+
+    /// `None` while a running sidecar leaves the controller's calls waiting.
+    pub(super) fn next_controller_attempt(&self, is_running: bool) -> Option<Instant> {
+        if is_running && !self.process.elector.accepts_calls() {
+            return None;
+        }
+        self.controller.as_ref().map(|controller| controller.next_attempt)
+    }
+
+    /// Lets the controller make its next attempt, if that is due.
+    pub(super) fn step_controller(&mut self, now: Instant, is_running: bool) {
+        if self.next_controller_attempt(is_running).is_none_or(|at| now < at) {
+            return;
+        }
+        let (id, call) = self.controller.as_mut().unwrap().begin_attempt(now);
+        if is_running {
+            self.call(now, id, call);
+        }
+    }
+
+    pub(super) fn poll_request(&mut self, now: Instant) -> Option<Request> {
+        self.carry_out_outputs(now);
+        self.process.unsent.take()
+    }
+
+    pub(super) fn handle_reply(&mut self, now: Instant, reply: Reply) {
+        let stored_term = self.stored.as_ref().map(|stored| &stored.term);
+        self.stored_term_is_over |= match &reply {
+            Reply::Found(record) => Some(&record.term()) != stored_term,
+            Reply::Missing => true,
+            Reply::Conflict | Reply::Failed | Reply::Unreachable => false,
+        };
+        self.process.elector.handle_reply(now, reply);
+        self.carry_out_outputs(now);
+    }
+
+    pub(super) fn restart(&mut self, now: Instant) {
+        let has_controller = self.controller.is_some();
+        self.process = Process::start(self.timings, has_controller, self.stored.clone(), now);
+    }
+
+    pub(super) fn terminate(&mut self, now: Instant) {
+        self.begin_write(now);
+        self.process.elector.handle_shutdown();
+        self.carry_out_outputs(now);
+    }
+
+    pub(super) fn resign(&mut self, now: Instant) {
+        self.begin_write(now);
+        match &mut self.controller {
+            None => {
+                self.process.elector.handle_app_health(false);
+                self.carry_out_outputs(now);
+                self.process.elector.handle_app_health(true);
+            }
+            Some(controller) if self.process.elector.accepts_calls() => {
+                let (id, call) = controller.release_and_restart(now);
+                self.call(now, id, call);
+            }
+            Some(_) => {}
+        }
+    }
+
+    pub(super) fn finish_write(&mut self) {
+        self.process.write = AdmittedWrite::Finished;
+    }
+
+    pub(super) fn restart_controller(&mut self, now: Instant, new_identity: bool) {
+        self.process.elector.handle_disconnect(CONNECTION);
+        self.controller.as_mut().unwrap().restart(now, new_identity);
+    }
+
+    fn begin_write(&mut self, now: Instant) {
+        let gate = self.process.gate.at(now);
+        if gate.admission(gate.term) == Admission::Forward {
+            self.process.write = AdmittedWrite::InFlight;
+        }
+    }
+
+    fn call(&mut self, now: Instant, id: CallId, call: LeaseCall) {
+        self.process.elector.handle_call(both_clocks(now), id, call);
+        self.carry_out_outputs(now);
+    }
+
+    /// Does for each output what the driver does with real I/O.
+    fn carry_out_outputs(&mut self, now: Instant) {
+        while !self.process.exited {
+            let writes = match self.process.write {
+                AdmittedWrite::Finished => Writes::Finished,
+                AdmittedWrite::InFlight => Writes::InFlight,
+                AdmittedWrite::OutcomeUnknown => Writes::OutcomeUnknown,
+            };
+            match self.process.elector.poll_output(both_clocks(now), writes) {
+                None => return,
+                Some(Output::Event(event)) => {
+                    self.process.gate.apply(gate_move(event), now);
+                    self.inspect_gate(event, now);
+                }
+                Some(Output::Store(stored)) => {
+                    self.stored_term_is_over = stored.ended;
+                    self.stored = Some(stored);
+                }
+                Some(Output::Answer(id, answer)) => self.answer_controller(now, id, *answer),
+                Some(Output::Send(request)) => self.process.unsent = Some(request),
+                Some(Output::Exit(_)) => self.process.exited = true,
+            }
+        }
+    }
+
+    fn answer_controller(&mut self, now: Instant, id: CallId, answer: LeaseAnswer) {
+        let controller = self.controller.as_mut().unwrap();
+        match controller.handle_answer(id, answer) {
+            Progress::None => {}
+            Progress::Call(id, call) => {
+                self.process.elector.handle_call(both_clocks(now), id, call)
+            }
+            Progress::LeaderRefused => self.findings.push(Finding::DeposedControllerRefused),
+            Progress::Leads => {
+                let term = &self.stored.as_ref().expect("a success outside any term").term;
+                let first_term = controller.first_term.get_or_insert_with(|| term.clone());
+                if self.stored_term_is_over || first_term != term {
+                    self.findings.push(Finding::Violation(Violation::DeposedControllerAccepted));
+                }
+            }
+        }
+    }
+
+    /// Call after each move of the gate.
+    fn inspect_gate(&mut self, event: Event, now: Instant) {
+        if event == Event::Resumed {
+            self.findings.push(Finding::TermResumed);
+        }
+        let gate = &mut self.process.gate;
+        // Nothing in the model reads this time, and it would multiply the states to check.
+        gate.recovered_at = None;
+        let gate = *gate;
+        if self.has_write_in_flight() && gate.deadline <= now {
+            self.process.write = AdmittedWrite::OutcomeUnknown;
+        }
+        if gate.is_open() {
+            let record = self.process.elector.election().record().unwrap().clone();
+            self.inspect_opening(event, &record);
+        } else if gate.state == State::Recovering
+            && let Some(Opening { true_term, .. }) = self.last_opening
+        {
+            self.process.held_write.get_or_insert(HeldWrite { arrived_in: gate.term, true_term });
+        }
+    }
+
+    /// The gate is open because the apiserver has stored `record`.
+    fn inspect_opening(&mut self, event: Event, record: &LeaseRecord) {
+        let opening =
+            Opening { term: record.term(), uid: uid_of(record), true_term: true_term_of(record) };
+        if let Some(last) = &self.last_opening {
+            let is_same_term = matches!(event, Event::Renewed { .. }) || last.term == opening.term;
+            if is_same_term && last.true_term != opening.true_term {
+                self.findings.push(Finding::Violation(Violation::ReopenedInAnotherTerm));
+            }
+        }
+        if let Some(held) = self.process.held_write.take()
+            && self.process.gate.admission(held.arrived_in) == Admission::Forward
+        {
+            self.findings.push(if held.true_term == opening.true_term {
+                Finding::HeldWriteSent
+            } else {
+                Finding::Violation(Violation::HeldWriteCrossedTerms)
+            });
+        }
+        if matches!(event, Event::Acquired { .. }) {
+            self.process.write = AdmittedWrite::Finished;
+        }
+        self.last_opening = Some(opening);
+    }
+}
+
+impl Process {
+    fn start(
+        timings: Timings,
+        has_controller: bool,
+        stored: Option<StoredTerm>,
+        now: Instant,
+    ) -> Self {
+        let was_in_term = stored.as_ref().is_some_and(|stored| !stored.ended);
+        let candidate = if has_controller {
+            let name = "model/model".parse().unwrap();
+            Candidate::Controller(
+                VirtualLease::new(name, timings, String::new(), stored, now).into(),
+            )
+        } else {
+            Candidate::Sidecar { identity: "sidecar".to_owned(), exit_on_loss: false }
+        };
+        Self {
+            elector: Elector::new(timings, candidate),
+            gate: GateStatus::default(),
+            unsent: None,
+            write: if was_in_term {
+                AdmittedWrite::OutcomeUnknown
+            } else {
+                AdmittedWrite::Finished
+            },
+            held_write: None,
+            exited: false,
+        }
+    }
+}
+
+fn both_clocks(instant: Instant) -> Now {
+    Now { instant, wall: Timestamp::UNIX_EPOCH + (instant - Instant::ZERO) }
+}

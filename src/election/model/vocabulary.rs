@@ -1,0 +1,59 @@
+//! The faults that the model can inject, and what it looks out for.
+
+/// What becomes of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Delivery {
+    Answered,
+    RequestLost,
+    /// It is served, and the reply is lost.
+    ReplyLost,
+    /// The connection breaks, and the request may still arrive at any later time.
+    Abandoned,
+    SlowRequest,
+    SlowReply,
+}
+
+impl Delivery {
+    pub(super) const ALL: [Self; 6] = [
+        Self::Answered,
+        Self::RequestLost,
+        Self::ReplyLost,
+        Self::Abandoned,
+        Self::SlowRequest,
+        Self::SlowReply,
+    ];
+}
+
+/// A fault that lasts until it is ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Condition {
+    Partitioned,
+    Frozen,
+    ControllerFrozen,
+    /// The sidecar was killed. A new process starts when this ends.
+    Down,
+    /// A write that the gate admitted has not been answered yet.
+    WriteInFlight,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Finding {
+    Violation(Violation),
+    /// Two gates are open because the Lease was deleted, as docs/safety.md allows.
+    OverlapAfterDeletion,
+    Takeover,
+    HeldWriteSent,
+    TermResumed,
+    DeposedControllerRefused,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Violation {
+    TwoGatesOpen,
+    OpenLongAfterDeletion,
+    ReopenedInAnotherTerm,
+    HeldWriteCrossedTerms,
+    /// A controller was told that it leads, after a sidecar process had learnt that its term was
+    /// over, or in another term than the one in which it began to lead.
+    DeposedControllerAccepted,
+}

@@ -1,0 +1,121 @@
+//! Where the gate stands, how it moves, and which writes it admits. There is no I/O here.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::support::clock::Instant;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum State {
+    #[default]
+    Standby,
+    /// The only state in which the gate is open.
+    Leading,
+    /// The term goes on, but the Lease was not renewed in time.
+    Recovering,
+    Ended,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum GateMove {
+    /// Open the gate, or keep it open, until this deadline.
+    OpenUntil(Instant),
+    /// Close the gate, and reset the sockets of the writes in flight.
+    Close(State),
+    /// End the term and admit no more writes. Those in flight may go on until the deadline.
+    Drain,
+}
+
+/// What to do with a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Admission {
+    Forward,
+    /// The gate may reopen in the write's term, so the write may be held, or retried by its client.
+    AwaitRecovery,
+    /// The write's term is over, or there was none.
+    Reject,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct GateStatus {
+    pub(crate) state: State,
+    /// The number of this process's present or last term.
+    pub(crate) term: u64,
+    /// No byte of a write may be sent from this time on.
+    pub(crate) deadline: Instant,
+    /// When the gate last reopened in this term.
+    pub(crate) recovered_at: Option<Instant>,
+}
+
+impl GateStatus {
+    /// The status at `now`. The gate closes at its deadline without waiting for the election.
+    pub(crate) fn at(self, now: Instant) -> Self {
+        if self.state == State::Leading && self.deadline <= now {
+            Self { state: State::Recovering, ..self }
+        } else {
+            self
+        }
+    }
+
+    pub(crate) fn apply(&mut self, gate_move: GateMove, now: Instant) {
+        let before = self.at(now);
+        match gate_move {
+            GateMove::OpenUntil(deadline) => {
+                self.state = State::Leading;
+                self.deadline = deadline;
+            }
+            GateMove::Close(state) => {
+                self.state = state;
+                self.deadline = Instant::ZERO;
+            }
+            GateMove::Drain => self.state = State::Ended,
+        }
+        if self.is_in_term() && !before.is_in_term() {
+            self.term += 1;
+            self.recovered_at = None;
+        }
+        if self.is_open() && before.state == State::Recovering {
+            self.recovered_at = Some(now);
+        }
+    }
+
+    /// A write is only ever sent in the term in which it arrived: another replica may have led
+    /// between two terms, and the controller decided on the write without knowing that.
+    pub(crate) fn admission(&self, arrived_in: u64) -> Admission {
+        match self.state {
+            _ if self.term != arrived_in => Admission::Reject,
+            State::Leading => Admission::Forward,
+            State::Recovering => Admission::AwaitRecovery,
+            State::Standby | State::Ended => Admission::Reject,
+        }
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.state == State::Leading
+    }
+
+    fn is_in_term(&self) -> bool {
+        matches!(self.state, State::Leading | State::Recovering)
+    }
+}
+
+impl State {
+    pub(crate) const ALL: [Self; 4] = [Self::Standby, Self::Leading, Self::Recovering, Self::Ended];
+
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Standby => "standby",
+            Self::Leading => "leading",
+            Self::Recovering => "recovering",
+            Self::Ended => "ended",
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
