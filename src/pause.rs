@@ -66,7 +66,8 @@ impl Gate {
 
     /// Whether the gate was open when the sidecar last answered. It may close at any moment.
     pub fn is_open(&self) -> bool {
-        *self.0.borrow()
+        let is_polling = self.0.has_changed().is_ok();
+        is_polling && *self.0.borrow()
     }
 
     /// Waits until the gate is open; returns at once if it is. Cancel safe.
@@ -81,9 +82,10 @@ impl Gate {
 
     async fn reaches(&self, wanted_open: bool) {
         let mut changes = self.0.clone();
-        let runtime_has_ended = changes.wait_for(|&open| open == wanted_open).await.is_err();
-        // The task that polls the sidecar has ended with its runtime, so the gate stays closed.
-        if runtime_has_ended && wanted_open {
+        let _ = changes.wait_for(|&open| open == wanted_open).await;
+        let polling_has_ended = changes.has_changed().is_err();
+        // The task that polls the sidecar has ended, so the gate counts as closed for good.
+        if polling_has_ended && wanted_open {
             std::future::pending().await
         }
     }
