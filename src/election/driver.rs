@@ -134,7 +134,7 @@ impl Driver {
         };
         let driver = Self {
             timings,
-            elector: Elector::new(timings, candidate),
+            elector: Elector::new(timings, candidate, Instant::now()),
             gate: control,
             client: Arc::new(LeaseClient::new(name, timings, upstream)),
             attempt: Fuse::terminated(),

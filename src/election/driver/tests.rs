@@ -88,7 +88,7 @@ impl Fixture {
     }
 
     fn start(&self, mode: Mode) -> Running {
-        let [lease, renew, retry] = [3600_000, 3000, 200].map(Duration::from_millis);
+        let [lease, renew, retry] = [3_600_000, 3000, 200].map(Duration::from_millis);
         let timings = Timings::new(lease, renew, retry, Recovery::Unlimited).unwrap();
         let config = LeaseConfig { name: "ns/name".parse().unwrap(), timings, mode };
         let state_dir = StateDir::open(self.folder.path().to_owned()).unwrap();

@@ -76,7 +76,7 @@ enum SessionState {
     /// Left when the term ends.
     Leading(Heartbeat),
     /// The sidecar restarted in this term, and the controller has not renewed since. Left by its
-    /// next renewal, or when the term ends.
+    /// next renewal, by its silence, or by a read that shows the term to be over.
     Restarted(Heartbeat, Term),
 }
 
@@ -140,6 +140,11 @@ impl ControllerSession {
 
     pub(super) fn is_claiming(&self) -> bool {
         matches!(self.state, SessionState::Claiming(_))
+    }
+
+    /// Whether the sidecar restarted in a term that the controller has not renewed since.
+    pub(super) fn is_restarted(&self) -> bool {
+        matches!(self.state, SessionState::Restarted(..))
     }
 
     /// Whether the controller leads and is, as far as we can tell, still running.
@@ -214,6 +219,9 @@ impl ControllerSession {
         self.finish_claim(election, now);
         match &self.state {
             SessionState::Leading(_) if election.term().is_none() => self.depose(),
+            SessionState::Restarted(_, term) if election.observed_end_of(term).is_some() => {
+                self.depose();
+            }
             SessionState::Leading(heartbeat) | SessionState::Restarted(heartbeat, _) => {
                 let expiry = heartbeat.expiry();
                 if expiry.at <= now {

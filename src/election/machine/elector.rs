@@ -57,6 +57,9 @@ pub(crate) struct Elector {
     election: Election,
     candidate: Candidate,
     app_is_healthy: bool,
+    /// After a restart in mid-term, the controller's calls wait for our first read of the Lease,
+    /// which may show that the term is over. In an outage they wait only until this time.
+    first_read_deadline: Option<Instant>,
     phase: Phase,
 }
 
@@ -71,9 +74,17 @@ enum Phase {
 }
 
 impl Elector {
-    pub(crate) fn new(timings: Timings, candidate: Candidate) -> Self {
-        let election = Election::new(timings);
-        Self { timings, election, candidate, app_is_healthy: true, phase: Phase::Running }
+    pub(crate) fn new(timings: Timings, candidate: Candidate, now: Instant) -> Self {
+        let is_restarted =
+            matches!(&candidate, Candidate::Controller(lease) if lease.session().is_restarted());
+        Self {
+            timings,
+            election: Election::new(timings),
+            candidate,
+            app_is_healthy: true,
+            first_read_deadline: is_restarted.then(|| now + timings.first_read_wait()),
+            phase: Phase::Running,
+        }
     }
 
     pub(crate) fn election(&self) -> &Election {
@@ -103,7 +114,7 @@ impl Elector {
 
     /// While this is false, the driver leaves the controller's calls waiting.
     pub(crate) fn accepts_calls(&self) -> bool {
-        !self.is_exiting()
+        self.first_read_deadline.is_none() && !self.is_exiting()
     }
 
     pub(crate) fn is_exiting(&self) -> bool {
@@ -118,6 +129,7 @@ impl Elector {
 
     pub(crate) fn handle_reply(&mut self, now: Instant, reply: Reply) {
         self.election.handle_reply(now, reply);
+        self.first_read_deadline = None;
     }
 
     pub(crate) fn handle_call(&mut self, now: Now, id: CallId, call: LeaseCall) {
@@ -160,7 +172,9 @@ impl Elector {
             return Some(deadline);
         }
         let session = self.virtual_lease().and_then(|lease| lease.session().wake_at());
-        [self.election.wake_at(), session, self.drain_deadline()].into_iter().flatten().min()
+        let times =
+            [self.election.wake_at(), session, self.drain_deadline(), self.first_read_deadline];
+        times.into_iter().flatten().min()
     }
 
     /// `writes` must have been read from the gate after the previous output was carried out.
@@ -170,6 +184,7 @@ impl Elector {
             return drain_is_over(deadline).then_some(Output::Exit(result));
         }
 
+        self.first_read_deadline.take_if(|deadline| *deadline <= now.instant);
         self.follow_candidate(now);
         if let Some(output) = self.poll_queued_output() {
             return Some(output);

@@ -94,6 +94,11 @@ impl Timings {
         (gap / 2).max(Duration::from_millis(250))
     }
 
+    /// How long a restarted sidecar may keep the controller waiting while it reads the Lease.
+    pub(super) fn first_read_wait(&self) -> Duration {
+        self.attempt_timeout().min(SECOND)
+    }
+
     /// An election that has begun no attempt for this long is stuck.
     pub(crate) fn stalled_after(&self) -> Duration {
         self.lease_duration + self.attempt_timeout() + self.retry_period

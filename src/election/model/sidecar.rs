@@ -297,7 +297,7 @@ impl Process {
             Candidate::Sidecar { identity: "sidecar".to_owned(), exit_on_loss: false }
         };
         Self {
-            elector: Elector::new(timings, candidate),
+            elector: Elector::new(timings, candidate, now),
             gate: GateStatus::default(),
             unsent: None,
             write: if was_in_term {
