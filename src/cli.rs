@@ -4,6 +4,7 @@ mod frontend;
 mod inject;
 mod injector;
 mod kubelet_proxy;
+mod log;
 mod node_lifecycle;
 pub(crate) mod proxy;
 mod status;

@@ -6,7 +6,6 @@
 mod config;
 mod driver;
 mod machine;
-mod now;
 mod objects;
 mod token_bucket;
 

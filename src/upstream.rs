@@ -33,9 +33,7 @@ pub(crate) use self::{
     pool::{Pool, SendError, Stream},
 };
 use crate::{
-    k8s::kubeconfig::{
-        Source, {self},
-    },
+    k8s::kubeconfig::{self, Source},
     support::{
         sync::lock,
         telemetry::{ErrorChain, LogThrottle},

@@ -2,7 +2,8 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use crate::{proxy::frontend::Config, support::telemetry::LogOptions};
+use super::log::LogOptions;
+use crate::proxy::frontend::Config;
 
 pub(super) const DEFAULT_ADMIN: &str = "127.0.0.1:16444";
 

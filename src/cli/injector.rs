@@ -2,12 +2,11 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use super::inject::SidecarOptions;
+use super::{inject::SidecarOptions, log::LogOptions};
 use crate::{
     BoxError,
     inject::webhook::{CertificateSource, Config, Webhook},
     k8s::duration,
-    support::telemetry::LogOptions,
 };
 
 #[derive(Debug, clap::Args)]

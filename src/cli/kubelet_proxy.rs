@@ -7,7 +7,7 @@ use crate::{
     BoxError,
     k8s::{feature_gates::FeatureGates, lease::LeaseName},
     kubelet_proxy::{Config, KubeletProxy},
-    support::server,
+    support::signals,
 };
 
 #[derive(Debug, clap::Args)]
@@ -41,7 +41,7 @@ pub(super) async fn run(options: Options) -> Result<(), BoxError> {
         absorbed_lease: if options.enable_node_lease { None } else { Some(options.node_name) },
         frontend: options.frontend.config()?,
     };
-    let termination = server::termination()?;
+    let termination = signals::termination()?;
     let proxy = KubeletProxy::bind(config).await?;
     options.frontend.log.init();
     proxy.serve(termination).await

@@ -9,15 +9,13 @@ use std::{
 use http::{HeaderValue, header::USER_AGENT};
 use tracing::{info, warn};
 
+use super::log::LogOptions;
 use crate::{
     BoxError,
     k8s::{duration, feature_gates::FeatureGates, kubeconfig},
     node_lifecycle::{self, Config, LivenessSource, TokenBucket},
     pause::Gate,
-    support::{
-        server::{self, Server},
-        telemetry::LogOptions,
-    },
+    support::{server::Server, signals},
 };
 
 const USER_AGENT_VALUE: &str = concat!("writegate-node-lifecycle/", env!("CARGO_PKG_VERSION"));
@@ -121,7 +119,7 @@ impl Cli {
         let cluster = self.cluster()?;
         self.log.init();
         super::block_on(async {
-            let terminated = server::termination()?;
+            let terminated = signals::termination()?;
             let admin = Server::bind("--admin-listen", self.admin_listen)?;
             let gate = self.gate_url.as_deref().map(Gate::connect).transpose()?;
             let client = kube::Client::try_from(cluster)?;

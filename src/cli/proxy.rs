@@ -14,7 +14,7 @@ use crate::{
     k8s::{duration, feature_gates::FeatureGates, lease::LeaseName},
     proxy::{Rules, WritePolicy},
     sidecar::{Config, Sidecar},
-    support::server,
+    support::signals,
 };
 
 #[derive(Debug, clap::Parser)]
@@ -112,7 +112,7 @@ enum OnLoss {
 
 pub(super) async fn run(options: Options) -> Result<(), BoxError> {
     let config = options.config()?;
-    let termination = server::termination()?;
+    let termination = signals::termination()?;
     let sidecar = Sidecar::bind(config).await?;
     options.frontend.log.init();
     sidecar.serve(termination).await

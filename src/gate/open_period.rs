@@ -2,9 +2,7 @@
 //! of that time. They take no byte after the deadline, and are reset when the period closes.
 
 use std::{
-    io::{
-        IoSlice, {self},
-    },
+    io::{self, IoSlice},
     pin::Pin,
     sync::{Arc, Mutex, Weak},
     task::{Context, Poll, Waker},
@@ -17,9 +15,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::support::{
-    clock::{
-        Instant, {self},
-    },
+    clock::{self, Instant},
     sync::lock,
 };
 

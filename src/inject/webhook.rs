@@ -25,8 +25,8 @@ use crate::{
     inject::pod::Settings,
     k8s::kubeconfig::Source,
     support::{
-        server::{self, BindError, Server},
-        tls,
+        server::{BindError, Server},
+        signals, tls,
     },
 };
 
@@ -85,7 +85,7 @@ impl Webhook {
     /// exits if one of them ends or panics.
     pub(crate) async fn serve(self) -> Result<(), BoxError> {
         let Self { server, admission, renewal } = self;
-        let termination = server::termination()?;
+        let termination = signals::termination()?;
         info!(address = %server.address(), "listening");
 
         let accept = server.serve(|| {

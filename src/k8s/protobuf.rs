@@ -5,9 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::{
     api::coordination::v1 as api,
     apimachinery::pkg::apis::meta::v1 as meta,
-    jiff::{
-        Timestamp, {self},
-    },
+    jiff::{self, Timestamp},
 };
 use prost::Message;
 

@@ -30,13 +30,12 @@ use self::{client::Client, events::Recorder, metrics::Metrics};
 use super::{
     config::Config,
     machine::{Call, Failure, Machine, Reply, Report},
-    now::Now,
     token_bucket::TokenBucket,
 };
 use crate::{
     pause::Gate,
     support::{
-        clock::{self, Instant},
+        clock::{self, Instant, Now},
         server::Server,
         telemetry::{ErrorChain, LogThrottle},
     },

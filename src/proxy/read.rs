@@ -8,13 +8,9 @@ use hyper::body::Incoming;
 
 use super::{
     Exchange, Proxy,
-    body::{
-        Body, {self},
-    },
+    body::{self, Body},
     metrics::GaugeGuard,
-    relay::{
-        REDIAL_INTERVAL, {self},
-    },
+    relay::{self, REDIAL_INTERVAL},
 };
 use crate::{
     BoxError,

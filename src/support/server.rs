@@ -23,7 +23,6 @@ use prometheus::{Registry, TextEncoder};
 use rustls::pki_types::CertificateDer;
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
-    signal::unix::{SignalKind, signal},
     sync::Semaphore,
     task::JoinHandle,
 };
@@ -221,16 +220,4 @@ pub(crate) fn metrics(registry: &Registry) -> Response<Full<Bytes>> {
 /// A response of one line of text.
 pub(crate) fn text(status: StatusCode, line: impl Display) -> Response<Full<Bytes>> {
     respond(status, "text/plain; charset=utf-8", format!("{line}\n"))
-}
-
-/// Starts to listen for SIGTERM and SIGINT; the future resolves at the first of them.
-pub(crate) fn termination() -> io::Result<impl Future<Output = ()>> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
 }

@@ -10,12 +10,8 @@
 //! Both JSON files carry a `version`, and every later release must be able to read them.
 
 use std::{
-    fs::{
-        DirBuilder, File, Permissions, TryLockError, {self},
-    },
-    io::{
-        Read, Write, {self},
-    },
+    fs::{self, DirBuilder, File, Permissions, TryLockError},
+    io::{self, Read, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,

@@ -1,48 +1,10 @@
 //! Logging and metrics, shared by every daemon.
 
-use std::{error::Error, fmt, io::IsTerminal, sync::Mutex, time::Duration};
+use std::{error::Error, fmt, sync::Mutex, time::Duration};
 
 use prometheus::{Registry, core::Collector};
-use tracing::Level;
-use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::support::{clock::Instant, sync::lock};
-
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Logging")]
-pub(crate) struct LogOptions {
-    /// How log lines are written to standard error
-    #[arg(long, env = "WRITEGATE_LOG_FORMAT", value_enum, default_value_t = LogFormat::Text)]
-    log_format: LogFormat,
-
-    /// The least severe level that is logged: error, warn, info or debug
-    #[arg(long, env = "WRITEGATE_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
-    log_level: Level,
-}
-
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
-}
-
-impl LogOptions {
-    pub(crate) fn init(&self) {
-        // Libraries stay at warnings whatever the level: their debug output can hold headers.
-        let filter = Targets::new()
-            .with_default(self.log_level.min(Level::WARN))
-            .with_target("writegate", self.log_level);
-        let lines = tracing_subscriber::fmt::layer()
-            .with_writer(std::io::stderr)
-            .log_internal_errors(false)
-            .with_target(false);
-        let lines = match self.log_format {
-            LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
-            LogFormat::Json => lines.json().flatten_event(true).boxed(),
-        };
-        tracing_subscriber::registry().with(lines.with_filter(filter)).init();
-    }
-}
 
 /// Shows an error followed by its causes, on one line.
 pub(crate) struct ErrorChain<'a>(pub(crate) &'a (dyn Error + 'static));

@@ -13,13 +13,12 @@ use super::client::{self, Client, JSON, MERGE_PATCH};
 use crate::{
     node_lifecycle::{
         machine::{Event, EventKind, Failure},
-        now::Now,
         objects::Time,
         token_bucket::TokenBucket,
     },
     pause::Gate,
     support::{
-        clock::{self, Instant},
+        clock::{self, Instant, Now},
         telemetry::{ErrorChain, LogThrottle},
     },
 };

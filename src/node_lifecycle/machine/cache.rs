@@ -9,11 +9,8 @@ use super::{
     state::Machine,
 };
 use crate::{
-    node_lifecycle::{
-        now::Now,
-        objects::{Lease, Name, Node, Pod},
-    },
-    support::clock::Instant,
+    node_lifecycle::objects::{Lease, Name, Node, Pod},
+    support::clock::{Instant, Now},
 };
 
 impl Machine {

@@ -21,10 +21,9 @@ use super::{
 use crate::{
     node_lifecycle::{
         config::{Config, LivenessSource},
-        now::Now,
         objects::Time,
     },
-    support::clock::Instant,
+    support::clock::{Instant, Now},
 };
 
 pub(super) const PERIOD: u64 = 5;

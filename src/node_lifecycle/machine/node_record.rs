@@ -11,10 +11,9 @@ use super::{
 use crate::{
     node_lifecycle::{
         config::{Config, LivenessSource},
-        now::Now,
         objects::{Condition, Name, Node, Reason, Status, Time, Version},
     },
-    support::clock::Instant,
+    support::clock::{Instant, Now},
 };
 
 /// A Ready condition is stale once it has missed this many of the kubelet's reports.

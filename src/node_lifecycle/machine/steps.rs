@@ -11,10 +11,12 @@ use super::{
     state::Machine,
     taints::{self, NoExecuteAction},
 };
-use crate::node_lifecycle::{
-    config::LivenessSource,
-    now::Now,
-    objects::{Name, PodMeta, Time, Version},
+use crate::{
+    node_lifecycle::{
+        config::LivenessSource,
+        objects::{Name, PodMeta, Time, Version},
+    },
+    support::clock::Now,
 };
 
 /// How often one pass tries to mark a node Unknown, if each patch meets a conflict.

@@ -8,12 +8,12 @@ use super::{
     fake_cluster::{FakeCluster, GRACE, PERIOD, Resource, SOURCE_LABEL, STARTUP_GRACE, config},
     request::Failure,
 };
-use crate::node_lifecycle::{
-    config::{
+use crate::{
+    node_lifecycle::config::{
         Config,
         LivenessSource::{self, External, Kubelet},
     },
-    now::Now,
+    support::clock::Now,
 };
 
 /// `a1` is the node under test, and the healthy `z` keeps the cluster out of total outage.

@@ -6,9 +6,7 @@
 //! not, and must not use this.
 
 use std::{
-    io::{
-        IoSlice, {self},
-    },
+    io::{self, IoSlice},
     pin::Pin,
     task::{Context, Poll, ready},
 };
