@@ -53,7 +53,7 @@ pub fn node_lifecycle() -> ExitCode {
     finish(node_lifecycle::Cli::parse().run())
 }
 
-/// Runs a command on one thread, and does not wait for stray blocking work such as a DNS lookup.
+/// Runs a command on one thread, and returns without waiting for a DNS lookup that is still blocked.
 fn block_on(command: impl Future<Output = Result<(), BoxError>>) -> Result<(), BoxError> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(command);

@@ -133,14 +133,20 @@ impl Gate {
         }
     }
 
+    /// Waits until the gate is open, and returns the period in which it is. Cancel safe.
+    pub(crate) async fn open_period(&self) -> OpenPeriod {
+        loop {
+            self.wait_for(GateStatus::is_open).await;
+            if let Some(period) = self.shared.borrow().period.clone() {
+                return period;
+            }
+        }
+    }
+
     /// Resets the sockets of each open period at its deadline, even if the election is stuck.
     pub(crate) async fn enforce_deadline(self) -> Infallible {
         loop {
-            self.wait_for(GateStatus::is_open).await;
-            let period = self.shared.borrow().period.clone();
-            if let Some(period) = period {
-                period.close_at_deadline().await;
-            }
+            self.open_period().await.close_at_deadline().await;
         }
     }
 }

@@ -7,3 +7,4 @@ pub(crate) mod lease;
 pub(crate) mod protobuf;
 pub(crate) mod request;
 pub(crate) mod status;
+pub(crate) mod watch;

@@ -1,7 +1,7 @@
 //! The request path. [`Client::handle`] classifies each request, and passes it to one of:
 //!
 //! - [`local_lease`], for the calls on a Lease that this process answers itself;
-//! - [`read`], for reads and watches, which always pass;
+//! - [`read`] and [`watch`], for requests that always pass;
 //! - [`write`], for writes, which [`admission`] lets through, holds or rejects.
 
 pub(crate) mod admin;
@@ -13,8 +13,12 @@ mod local_lease;
 mod local_secrets;
 mod metrics;
 mod observer;
+mod pools;
 mod read;
+mod refused_tokens;
 mod relay;
+mod stale_caches;
+mod watch;
 mod write;
 
 use std::{
@@ -28,6 +32,7 @@ use std::{
 use http::{HeaderValue, Method, Request, Response, header::AUTHORIZATION, request::Parts};
 use hyper::body::Incoming;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::{
     admission::{WriteGate, WritePolicy},
@@ -38,7 +43,9 @@ pub(crate) use self::{
 };
 use self::{
     body::{Body, RequestGuards},
-    relay::TrafficClass,
+    pools::Pools,
+    refused_tokens::RefusedTokens,
+    stale_caches::{StaleCaches, Validity},
 };
 use crate::{
     k8s::{
@@ -58,6 +65,8 @@ use crate::{
 const MAX_READS: usize = 2_000;
 const MAX_WATCHES: usize = 16_000;
 const MAX_WRITES: usize = 12_000;
+/// The memory for the copies of writes in flight, from which a write can be sent again.
+const RESEND_BYTES: usize = 32 << 20;
 
 pub(crate) struct Settings {
     pub(crate) upstream: Arc<Upstream>,
@@ -77,11 +86,10 @@ pub(crate) struct Proxy {
     local_lease: Option<LocalLease>,
     observer: Arc<Observer>,
     metrics: Metrics,
-    reads: TrafficClass,
-    /// Writes that the gate admitted, on sockets that it can reset.
-    gated_writes: TrafficClass,
-    /// Writes that pass whether the gate is open or not.
-    exempt_writes: TrafficClass,
+    pools: Pools,
+    refused_tokens: RefusedTokens,
+    stale_caches: StaleCaches,
+    resend_budget: Arc<Semaphore>,
     open_reads: Arc<Semaphore>,
     open_watches: Arc<Semaphore>,
     open_writes: Arc<Semaphore>,
@@ -95,6 +103,8 @@ struct Client {
     may_call_lease: AtomicBool,
     /// Whether its client certificate, if it has one, is the sidecar's own.
     has_sidecar_certificate: OnceCell<bool>,
+    /// Whether etcd has been restored since the client connected.
+    caches: Validity,
 }
 
 /// One request on its way to the apiserver.
@@ -102,6 +112,9 @@ struct Exchange {
     request: Request<Payload>,
     identity: Identity,
     upgrade: bool,
+    is_list: bool,
+    /// Its success stands in for a health check of the connection.
+    needs_etcd: bool,
     guards: RequestGuards,
 }
 
@@ -110,9 +123,10 @@ impl Proxy {
         let Settings { upstream, local_token, write_gate, local_lease, observer, metrics } =
             settings;
         Self {
-            reads: TrafficClass::new(&upstream),
-            gated_writes: TrafficClass::new(&upstream),
-            exempt_writes: TrafficClass::new(&upstream),
+            pools: Pools::new(upstream.clone()),
+            refused_tokens: RefusedTokens::default(),
+            stale_caches: StaleCaches::default(),
+            resend_budget: Arc::new(Semaphore::new(RESEND_BYTES)),
             open_reads: Arc::new(Semaphore::new(MAX_READS)),
             open_watches: Arc::new(Semaphore::new(MAX_WATCHES)),
             open_writes: Arc::new(Semaphore::new(MAX_WRITES)),
@@ -135,6 +149,7 @@ impl Proxy {
                 id: ConnectionId(connections),
                 may_call_lease: AtomicBool::new(false),
                 has_sidecar_certificate: OnceCell::new(),
+                caches: self.stale_caches.validity(),
             });
             move |request| {
                 let client = client.clone();
@@ -142,6 +157,15 @@ impl Proxy {
             }
         };
         server.serve(on_connection).await
+    }
+
+    /// Checks the connections' health, and acts on a restore of etcd. Both need a Lease.
+    async fn monitor_upstream(self: Arc<Self>) -> Infallible {
+        let Some(gate) = &self.write_gate else { return std::future::pending().await };
+        tokio::select! {
+            never = self.pools.check_health(gate) => never,
+            never = self.stale_caches.expire_after_each_restore(&gate.lease) => never,
+        }
     }
 
     /// Counts a request against the limit on open requests of its class.
@@ -153,6 +177,12 @@ impl Proxy {
         };
         let slot = limit.clone().try_acquire_owned();
         slot.map_err(|_| Failure::too_many_requests("too many requests of this kind are open"))
+    }
+
+    /// The pod's own token never counts as refused, so that the controller's requests stay on
+    /// connections that have health checks.
+    fn is_refused(&self, token: &HeaderValue) -> bool {
+        self.refused_tokens.contains(token) && !self.upstream.is_own(token.as_bytes())
     }
 
     fn is_local_token(&self, authorization: &HeaderValue) -> bool {
@@ -200,12 +230,38 @@ impl Client {
         {
             return Err(Failure::bad_request("this is an apiserver's address, not an HTTP proxy"));
         }
-        let exchange = Exchange { request, identity, upgrade: info.upgrade, guards };
-        match info.class {
-            Class::Read => proxy.read(exchange).await,
-            Class::Watch => proxy.watch(exchange).await,
-            Class::Write => proxy.write(exchange, &info).await,
+        let callers_token = match identity {
+            Identity::Sidecar => None,
+            _ => request.headers().get(AUTHORIZATION).cloned(),
+        };
+        let exchange = Exchange {
+            request,
+            identity,
+            upgrade: info.upgrade,
+            is_list: info.is_list(&uri),
+            needs_etcd: info.needs_etcd(&uri),
+            guards,
+        };
+        if exchange.is_list {
+            self.caches.wait_if_about_to_expire().await;
         }
+        let response = match info.class {
+            Class::Read => proxy.read(exchange).await?,
+            Class::Watch => proxy.watch(exchange, self.cache_expiry_for_new_watch()).await?,
+            Class::Write => proxy.write(exchange, &info).await?,
+        };
+        if let Some(token) = callers_token {
+            proxy.refused_tokens.note_answer(token, response.status());
+        }
+        Ok(response)
+    }
+
+    /// A client is told once to list again, and its later watches last until the next restore.
+    fn cache_expiry_for_new_watch(&self) -> CancellationToken {
+        if self.caches.expired.is_cancelled() {
+            return self.proxy.stale_caches.validity().expired;
+        }
+        self.caches.expired.clone()
     }
 
     /// A request goes out with the sidecar's credentials if it has the local token, or if its
@@ -213,7 +269,9 @@ impl Client {
     async fn identity(&self, head: &Parts) -> Result<Identity, Failure> {
         match (head.headers.get(AUTHORIZATION), head.extensions.get()) {
             (Some(token), _) if self.proxy.is_local_token(token) => Ok(Identity::Sidecar),
-            (Some(_), _) | (None, None) => Ok(Identity::Caller),
+            (Some(token), _) if self.proxy.is_refused(token) => Ok(Identity::UnauthenticatedCaller),
+            (Some(_), _) => Ok(Identity::Caller),
+            (None, None) => Ok(Identity::UnauthenticatedCaller),
             (None, Some(ClientCertificate(certificate))) => {
                 let compare = || self.proxy.upstream.presents(certificate);
                 if *self.has_sidecar_certificate.get_or_init(compare).await {

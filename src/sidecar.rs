@@ -65,9 +65,9 @@ impl Sidecar {
         let audit = config.writes.audit;
         let metrics = proxy::Metrics::new(&registry)?;
         let proxy = Proxy::new(proxy::Settings {
-            upstream,
+            upstream: upstream.clone(),
             local_token: frontend.token().to_owned(),
-            write_gate: Some(WriteGate::new(lease.clone(), config.writes, &registry)?),
+            write_gate: Some(WriteGate::new(lease.clone(), config.writes, upstream, &registry)?),
             local_lease,
             observer: observer.clone(),
             metrics: metrics.clone(),

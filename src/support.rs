@@ -7,5 +7,6 @@ pub(crate) mod signals;
 pub(crate) mod state_dir;
 pub(crate) mod supervisor;
 pub(crate) mod sync;
+pub(crate) mod tcp;
 pub(crate) mod telemetry;
 pub(crate) mod tls;

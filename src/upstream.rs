@@ -1,13 +1,26 @@
 //! The way to the apiserver: its address, our credentials for it, and connections to it.
+//!
+//! A request takes a [`Stream`] from a [`Pool`]. Pools make connections through one [`Dialer`], and
+//! a [`HealthChecker`] replaces those that lead to an apiserver that does not work.
 
+mod connection;
 mod credentials;
 mod dial;
 mod endpoint;
 mod exec;
+mod handshake;
+mod health;
 mod payload;
 mod pool;
+mod read_health;
+mod registry;
+mod resolver;
+mod round_trip;
+mod socket;
 #[cfg(test)]
 pub(crate) mod testing;
+#[cfg(test)]
+mod tests;
 mod trust;
 
 use std::{
@@ -25,12 +38,24 @@ use http::{HeaderMap, header::AUTHORIZATION};
 use rustls::pki_types::CertificateDer;
 use tracing::{info, warn};
 
-use self::credentials::{Credentials, Loader};
 pub(crate) use self::{
-    dial::{DialError, SocketPolicy},
+    connection::{SendError, Stream},
+    dial::DialError,
     endpoint::Endpoint,
-    payload::Payload,
-    pool::{Pool, SendError, Stream},
+    handshake::Windows,
+    health::{CheckTimings, HealthChecker, is_useful_answer},
+    payload::{MAX_BODY, Payload},
+    pool::Pool,
+    read_health::ReadHealth,
+    socket::SocketPolicy,
+};
+use self::{
+    credentials::{CredentialLoader, Credentials},
+    dial::Dialer,
+    endpoint::{host, port},
+    registry::Registry,
+    resolver::Resolver,
+    round_trip::RoundTrip,
 };
 use crate::{
     k8s::kubeconfig::{self, Source},
@@ -70,15 +95,22 @@ pub(crate) enum Identity {
     /// With the caller's own `Authorization`, if any, and never with a client certificate, which
     /// would outrank it.
     Caller,
+    /// Like `Caller`, for one who has no token or whose token was refused. The apiserver closes a
+    /// connection after each such request, so these get connections of their own.
+    UnauthenticatedCaller,
 }
 
 pub(crate) struct Upstream {
     endpoint: Endpoint,
     namespace: Option<String>,
     credentials: Mutex<Arc<Credentials>>,
-    loader: tokio::sync::Mutex<Loader>,
+    loader: tokio::sync::Mutex<CredentialLoader>,
     /// The apiserver answered 401 to our credentials.
     rejected: AtomicBool,
+    dialer: Dialer,
+    connections: Registry,
+    pub(crate) round_trip: RoundTrip,
+    pub(crate) read_health: ReadHealth,
 }
 
 impl Upstream {
@@ -86,14 +118,19 @@ impl Upstream {
     pub(crate) async fn load(source: Source) -> Result<Self, Error> {
         let profile = source.profile()?;
         let endpoint = Endpoint::new(&profile.cluster)?;
-        let mut loader = Loader::new(source, &profile.cluster);
+        let mut loader = CredentialLoader::new(source, &profile.cluster);
         let credentials = loader.load(false).await?;
+        let resolver = Resolver::new(host(endpoint.first_hop()), port(endpoint.first_hop()));
         Ok(Self {
             endpoint,
             namespace: profile.namespace,
             credentials: Mutex::new(credentials),
             loader: loader.into(),
             rejected: AtomicBool::new(false),
+            dialer: Dialer::new(resolver),
+            connections: Registry::default(),
+            round_trip: RoundTrip::default(),
+            read_health: ReadHealth::default(),
         })
     }
 
@@ -125,12 +162,15 @@ impl Upstream {
     /// Whether `certificate` is the one that the sidecar itself presents. A kubelet starts to use
     /// a new one as soon as it has stored it, so the files are read again before saying no.
     pub(crate) async fn presents(&self, certificate: &CertificateDer<'_>) -> bool {
-        let presents = || self.credentials().tls.presents(certificate);
-        presents() || (Box::pin(self.reload()).await.is_ok() && presents())
+        if self.credentials().tls.presents(certificate) {
+            return true;
+        }
+        let reloaded = Box::pin(self.reload()).await;
+        reloaded.is_ok() && self.credentials().tls.presents(certificate)
     }
 
     /// Has a credential plugin run again, although its last answer has not expired.
-    pub(crate) fn note_rejected(&self) {
+    fn note_rejected(&self) {
         self.rejected.store(true, Ordering::Relaxed);
     }
 
@@ -156,6 +196,10 @@ impl Upstream {
             info!("reloaded the upstream credentials");
         }
         Ok(())
+    }
+
+    fn has_certificate(&self) -> bool {
+        self.credentials().tls.inputs.cert.is_some()
     }
 
     fn credentials(&self) -> Arc<Credentials> {

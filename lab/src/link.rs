@@ -86,6 +86,11 @@ impl Link {
         self.state.send_modify(|state| state.blackholed = first..state.accepted);
     }
 
+    /// Silences all connections but the `first` few, including those that are yet to be made.
+    pub fn blackhole_all_from(&self, first: u64) {
+        self.state.send_modify(|state| state.blackholed = first..u64::MAX);
+    }
+
     /// How many connections have been made so far.
     pub fn connections(&self) -> u64 {
         self.state.borrow().accepted

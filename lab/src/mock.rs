@@ -13,6 +13,7 @@ use hyper_util::{
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::{either::Either, task::AbortOnDropHandle};
 
 use super::Pem;
@@ -26,6 +27,17 @@ pub fn reply(status: u16, body: impl Into<Bytes>) -> Response<Body> {
 
 pub fn streamed(chunks: impl Stream<Item = Bytes> + Send + 'static) -> Response<Body> {
     Response::new(StreamBody::new(chunks.map(|chunk| Ok(Frame::data(chunk)))).boxed_unsync())
+}
+
+/// The server's side of TLS, with `pem` as its certificate and one protocol, such as `h2`.
+pub fn tls_acceptor(pem: &Pem, protocol: &str) -> TlsAcceptor {
+    let cert = CertificateDer::from_pem_slice(pem.cert.as_bytes()).unwrap();
+    let key = PrivateKeyDer::from_pem_slice(pem.key.as_bytes()).unwrap();
+    let config = rustls::ServerConfig::builder_with_provider(super::pki::provider());
+    let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let mut config = config.with_single_cert(vec![cert], key).unwrap();
+    config.alpn_protocols = vec![protocol.into()];
+    TlsAcceptor::from(Arc::new(config))
 }
 
 pub struct Mock {
@@ -42,16 +54,7 @@ impl Mock {
     where
         F: Future<Output = Response<Body>> + Send + 'static,
     {
-        let tls = tls.map(|(pem, protocol)| {
-            let cert = CertificateDer::from_pem_slice(pem.cert.as_bytes()).unwrap();
-            let key = PrivateKeyDer::from_pem_slice(pem.key.as_bytes()).unwrap();
-            let config = rustls::ServerConfig::builder_with_provider(super::pki::provider());
-            let config =
-                config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-            let mut config = config.with_single_cert(vec![cert], key).unwrap();
-            config.alpn_protocols = vec![protocol.into()];
-            tokio_rustls::TlsAcceptor::from(Arc::new(config))
-        });
+        let tls = tls.map(|(pem, protocol)| tls_acceptor(pem, protocol));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let handler = Arc::new(handler);

@@ -76,8 +76,8 @@ pub(super) struct Options {
     #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
     pause_writes: bool,
 
-    /// How long writes to node status stay rejected after a recovery
-    #[arg(long, env = "WRITEGATE_NODE_STATUS_SETTLE", default_value = "20s")]
+    /// How long writes to node status stay rejected after a recovery, or after reads stalled
+    #[arg(long, env = "WRITEGATE_NODE_STATUS_SETTLE", default_value = "50s")]
     #[arg(value_name = "DURATION", value_parser = duration::parse, help_heading = "Writes")]
     node_status_settle: Duration,
 

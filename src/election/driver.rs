@@ -21,7 +21,8 @@ use self::{
     term_file::TermFile,
 };
 use super::machine::{
-    CallId, Candidate, Elector, Output, Reply, TermEnded, Timings, VirtualLease, gate_move,
+    CallId, Candidate, Elector, EndReason, Event, Output, Reply, TermEnded, Timings, VirtualLease,
+    gate_move,
 };
 use crate::{
     BoxError,
@@ -60,6 +61,8 @@ pub(crate) struct LeaseHandle {
     pub(crate) gate: Gate,
     /// With `--controller-lease`, where to send the controller's calls on the Lease.
     pub(crate) calls: Option<mpsc::Sender<LeaseMessage>>,
+    /// Changes each time that a term ends because etcd was restored.
+    pub(crate) restores: watch::Receiver<()>,
     report: watch::Receiver<Report>,
 }
 
@@ -79,7 +82,8 @@ impl LeaseHandle {
         let name: LeaseName = "test/test".parse().unwrap();
         let (control, gate) = gate::new();
         let (_, report) = Reporter::new(&name, &Registry::new()).unwrap();
-        (control, Self { name, timings, gate, calls: None, report })
+        let (_, restores) = watch::channel(());
+        (control, Self { name, timings, gate, calls: None, restores, report })
     }
 }
 
@@ -88,6 +92,8 @@ pub(crate) struct Driver {
     timings: Timings,
     elector: Elector,
     gate: GateControl,
+    restores: watch::Sender<()>,
+    upstream: Arc<Upstream>,
     client: Arc<LeaseClient>,
     /// The request for the real Lease that is in flight.
     attempt: Fuse<BoxFuture<'static, Result<Reply, Problem>>>,
@@ -112,7 +118,9 @@ impl Driver {
         let (control, gate) = gate::new();
         let (call_sender, calls) = mpsc::channel(CALL_QUEUE);
         let (reporter, report) = Reporter::new(&name, registry)?;
-        let mut handle = LeaseHandle { name: name.clone(), timings, gate, calls: None, report };
+        let (restore_sender, restores) = watch::channel(());
+        let mut handle =
+            LeaseHandle { name: name.clone(), timings, gate, calls: None, restores, report };
         let term_file = TermFile::new(state_dir);
 
         let (candidate, app_health) = match mode {
@@ -136,7 +144,9 @@ impl Driver {
             timings,
             elector: Elector::new(timings, candidate, Instant::now()),
             gate: control,
-            client: Arc::new(LeaseClient::new(name, timings, upstream)),
+            restores: restore_sender,
+            client: Arc::new(LeaseClient::new(name, timings, upstream.clone())),
+            upstream,
             attempt: Fuse::terminated(),
             reporter,
             term_file,
@@ -152,8 +162,10 @@ impl Driver {
     pub(crate) async fn run(mut self, shutdown: CancellationToken) -> Result<(), TermEnded> {
         let (health_sender, healthy) = watch::channel(self.app_health.is_none());
         let health_probes = app_health::probe(self.app_health.take(), self.timings, health_sender);
+        let client = self.client.clone();
         tokio::select! {
             result = self.run_elector(shutdown, healthy) => result,
+            never = client.check_connection() => match never {},
             never = health_probes => match never {},
         }
     }
@@ -166,6 +178,7 @@ impl Driver {
         let mut shutdown = pin!(shutdown.cancelled().fuse());
         loop {
             self.elector.handle_app_health(*healthy.borrow_and_update());
+            self.elector.handle_read_health(self.upstream.read_health.unconfirmed_since());
             if let Some(result) = self.carry_out_outputs() {
                 return result;
             }
@@ -194,6 +207,11 @@ impl Driver {
                     self.reporter.publish(&self.elector);
                     self.gate.apply(gate_move(event));
                     self.reporter.log_event(event, &self.elector);
+                    if event == Event::Lost
+                        && self.elector.end_reason() == Some(EndReason::EtcdRestored)
+                    {
+                        self.restores.send_replace(());
+                    }
                 }
                 Output::Store(term) => self.term_file.save(term),
                 Output::Answer(id, answer) => {

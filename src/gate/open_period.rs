@@ -6,6 +6,7 @@ use std::{
     pin::Pin,
     sync::{Arc, Mutex, Weak},
     task::{Context, Poll, Waker},
+    time::Duration,
 };
 
 use tokio::{
@@ -17,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::support::{
     clock::{self, Instant},
     sync::lock,
+    tcp::set_user_timeout,
 };
 
 /// Once it is closed or past its deadline, a period never opens again.
@@ -36,6 +38,17 @@ struct SocketSlot {
     socket: Option<TcpStream>,
     /// The task that last used the socket. Dropping a socket wakes no task, so we must.
     waker: Waker,
+    /// How long past the deadline the kernel may retransmit, if we are stopped and cannot reset it.
+    overrun: Duration,
+}
+
+impl SocketSlot {
+    /// The kernel's limit is a duration and not a time, so it must be set before each write.
+    fn limit_retransmission(&self, deadline: Instant) -> io::Result<()> {
+        let Some(socket) = &self.socket else { return Ok(()) };
+        let time_left = deadline - Instant::now();
+        set_user_timeout(socket, time_left + self.overrun)
+    }
 }
 
 impl OpenPeriod {
@@ -63,11 +76,11 @@ impl OpenPeriod {
     }
 
     /// Ties `socket` to this period. It is reset when the period closes or the process dies.
-    pub(crate) fn attach(&self, socket: TcpStream) -> io::Result<GatedSocket> {
+    pub(crate) fn attach(&self, socket: TcpStream, overrun: Duration) -> io::Result<GatedSocket> {
         // With zero linger, closing a socket drops its queued data instead of sending it.
         socket.set_zero_linger()?;
-        let slot =
-            Arc::new(Mutex::new(SocketSlot { socket: Some(socket), waker: Waker::noop().clone() }));
+        let slot = SocketSlot { socket: Some(socket), waker: Waker::noop().clone(), overrun };
+        let slot = Arc::new(Mutex::new(slot));
         let mut sockets = lock(&self.0.sockets);
         if !self.is_open() {
             return Err(gate_closed());
@@ -80,11 +93,16 @@ impl OpenPeriod {
     /// Moves the deadline unless it has passed, and returns whether it did.
     pub(super) fn try_extend(&self, new: Instant) -> bool {
         let mut deadline = lock(&self.0.deadline);
-        let open = Instant::now() < *deadline;
-        if open {
-            *deadline = new;
+        if *deadline <= Instant::now() {
+            return false;
         }
-        open
+        *deadline = new;
+        drop(deadline);
+        for slot in lock(&self.0.sockets).iter().filter_map(Weak::upgrade) {
+            // If this fails, the socket keeps the limit from its last write, which is safe too.
+            let _ = lock(&slot).limit_retransmission(new);
+        }
+        true
     }
 
     /// Resets the sockets. When this returns, the kernel has dropped whatever they had queued.
@@ -130,7 +148,7 @@ impl GatedSocket {
         cx: &mut Context<'_>,
         operation: impl FnOnce(Pin<&mut TcpStream>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        let SocketSlot { socket, waker } = &mut *lock(&self.slot);
+        let SocketSlot { socket, waker, .. } = &mut *lock(&self.slot);
         let Some(socket) = socket else { return Poll::Ready(Err(gate_closed())) };
         waker.clone_from(cx.waker());
         operation(Pin::new(socket), cx)
@@ -161,6 +179,8 @@ impl AsyncWrite for GatedSocket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        let deadline = self.period.deadline();
+        lock(&self.slot).limit_retransmission(deadline)?;
         // Check the clock at every write. A process that was stopped wakes up with requests in its
         // buffers, and could send them before any timer has fired.
         if !self.period.is_open() {

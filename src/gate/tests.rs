@@ -24,7 +24,7 @@ async fn write_in_flight(
     let socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
     open(control, LONG);
     let permit = gate.admit(1).unwrap();
-    let gated = permit.period().attach(socket).unwrap();
+    let gated = permit.period().attach(socket, Duration::from_secs(1)).unwrap();
     open(control, time);
     (permit, gated, listener.accept().await.unwrap().0)
 }

@@ -25,7 +25,7 @@ use crate::{
     inject::pod::Settings,
     k8s::kubeconfig::Source,
     support::{
-        server::{BindError, Server},
+        server::{BindError, Limits, Server},
         signals, tls,
     },
 };
@@ -66,7 +66,9 @@ impl Webhook {
     /// Does all that can fail because of `config`. Nothing is served yet.
     pub(crate) fn bind(config: Config) -> Result<Self, BoxError> {
         let certificate = Arc::new(ServedCertificate::default());
-        let server = bind_port(config.listen)?.tls(tls::server_config(certificate.clone())?);
+        let server = bind_port(config.listen)?
+            .tls(tls::server_config(certificate.clone())?)
+            .limits(Limits::WEBHOOK);
         let renewal = match config.certificate {
             CertificateSource::Folder(folder) => {
                 Renewal::Files(CertificateFiles::load(folder, certificate)?)

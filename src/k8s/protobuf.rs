@@ -1,4 +1,5 @@
-//! Decodes the protobuf form of a Lease, which Go clients send. They accept JSON in return.
+//! The little of Kubernetes' protobuf that we need: a Lease, which Go clients send although they
+//! accept JSON in return, and the `ERROR` event of a watch.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +9,8 @@ use k8s_openapi::{
     jiff::{self, Timestamp},
 };
 use prost::Message;
+
+use super::status::Failure;
 
 const MAGIC: &[u8] = b"k8s\0";
 
@@ -55,10 +58,59 @@ pub(crate) fn decode_lease(body: &[u8]) -> Result<api::Lease, Error> {
     })
 }
 
+pub(super) fn encode_error_event(failure: &Failure) -> Vec<u8> {
+    let status = Status {
+        status: "Failure".to_owned(),
+        message: failure.message.clone(),
+        reason: failure.reason.to_owned(),
+        code: failure.code.as_u16().into(),
+    };
+    let type_meta = TypeMeta { api_version: "v1".to_owned(), kind: "Status".to_owned() };
+    let envelope = Unknown { type_meta: Some(type_meta), raw: status.encode_to_vec() };
+    let object = RawExtension { raw: [MAGIC, &envelope.encode_to_vec()].concat() };
+    WatchEvent { kind: "ERROR".to_owned(), object: Some(object) }.encode_to_vec()
+}
+
 #[derive(Message)]
 struct Unknown {
+    #[prost(message, tag = "1")]
+    type_meta: Option<TypeMeta>,
     #[prost(bytes, tag = "2")]
     raw: Vec<u8>,
+}
+
+#[derive(Message)]
+struct TypeMeta {
+    #[prost(string, tag = "1")]
+    api_version: String,
+    #[prost(string, tag = "2")]
+    kind: String,
+}
+
+#[derive(Message)]
+struct WatchEvent {
+    #[prost(string, tag = "1")]
+    kind: String,
+    #[prost(message, tag = "2")]
+    object: Option<RawExtension>,
+}
+
+#[derive(Message)]
+struct RawExtension {
+    #[prost(bytes, tag = "1")]
+    raw: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Status {
+    #[prost(string, tag = "2")]
+    status: String,
+    #[prost(string, tag = "3")]
+    message: String,
+    #[prost(string, tag = "4")]
+    reason: String,
+    #[prost(int32, tag = "6")]
+    code: i32,
 }
 
 #[derive(Message)]
@@ -133,7 +185,7 @@ mod tests {
 
     fn encode(spec: LeaseSpec) -> Vec<u8> {
         let raw = Lease { metadata: None, spec: Some(spec) }.encode_to_vec();
-        [MAGIC, &Unknown { raw }.encode_to_vec()].concat()
+        [MAGIC, &Unknown { type_meta: None, raw }.encode_to_vec()].concat()
     }
 
     proptest! {

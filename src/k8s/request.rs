@@ -92,6 +92,30 @@ impl<'a> RequestInfo<'a> {
         self.target.is_some_and(|t| (t.group, t.resource, t.subresource) == ("", "nodes", "status"))
     }
 
+    /// Whether the answer may hold a whole collection: a list, or a watch that begins with one.
+    pub(crate) fn is_list(&self, uri: &Uri) -> bool {
+        match self.class {
+            Class::Read => self.target.is_some_and(|target| target.name.is_empty()),
+            Class::Watch => {
+                parameter(uri, "sendInitialEvents").is_some_and(|value| value == "true")
+            }
+            Class::Write => false,
+        }
+    }
+
+    /// Whether the apiserver needs etcd for this to succeed. If in doubt, false: it answers some
+    /// reads from its cache, and passes some groups on to other servers.
+    pub(crate) fn needs_etcd(&self, uri: &Uri) -> bool {
+        let Some(target) = self.target else { return false };
+        let is_built_in = matches!(target.group, "" | "apps" | "batch" | "coordination.k8s.io");
+        let bypasses_cache = match self.class {
+            Class::Read => !target.name.is_empty() && parameter(uri, "resourceVersion").is_none(),
+            Class::Watch => false,
+            Class::Write => parameter(uri, "dryRun").is_none(),
+        };
+        is_built_in && bypasses_cache
+    }
+
     /// The target, if this is a plain call on a Lease or on a namespace's Leases.
     pub(crate) fn lease(&self) -> Option<Target<'a>> {
         if self.class == Class::Watch || self.upgrade {

@@ -5,15 +5,15 @@ use std::fmt::Display;
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header::RETRY_AFTER};
 use http_body_util::Full;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::server;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Failure {
-    code: StatusCode,
-    reason: &'static str,
-    message: String,
+    pub(super) code: StatusCode,
+    pub(super) reason: &'static str,
+    pub(super) message: String,
     /// The response has `Retry-After`, on which client-go sends the request again.
     retry: bool,
     gate_closed: bool,
@@ -45,6 +45,11 @@ impl Failure {
     /// 429 is the only status after which an informer resumes its watch instead of listing again.
     pub(crate) fn too_many_requests(message: impl Display) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "TooManyRequests", message).invite_retry(true)
+    }
+
+    /// An informer whose watch gets this lists everything again.
+    pub(crate) fn expired(message: impl Display) -> Self {
+        Self::new(StatusCode::GONE, "Expired", message)
     }
 
     pub(crate) fn bad_request(message: impl Display) -> Self {
@@ -84,7 +89,7 @@ impl Failure {
         Self { retry, ..self }
     }
 
-    pub(crate) fn into_response(self) -> Response<Full<Bytes>> {
+    pub(super) fn to_json(&self) -> Value {
         let mut status = json!({
             "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
             "message": self.message, "reason": self.reason, "code": self.code.as_u16(),
@@ -96,7 +101,12 @@ impl Failure {
         if self.retry {
             status["details"]["retryAfterSeconds"] = 1.into();
         }
-        let mut response = server::respond(self.code, "application/json", status.to_string());
+        status
+    }
+
+    pub(crate) fn into_response(self) -> Response<Full<Bytes>> {
+        let status = self.to_json().to_string();
+        let mut response = server::respond(self.code, "application/json", status);
         if self.gate_closed {
             response.headers_mut().insert("x-write-gate", HeaderValue::from_static("closed"));
         }

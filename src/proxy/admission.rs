@@ -1,6 +1,6 @@
 //! Decides whether a write is let through, held until the gate reopens, or rejected.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use http::Request;
 use hyper::body::Body as _;
@@ -9,15 +9,15 @@ use tracing::warn;
 
 use super::{
     allow::Rules,
-    body::{self, MAX_BODY},
+    body,
     metrics::{GateMetrics, GaugeGuard},
 };
 use crate::{
     election::driver::LeaseHandle,
-    gate::{Admission, GateStatus, WritePermit},
+    gate::{Admission, GateStatus, OpenPeriod, WritePermit},
     k8s::{request::RequestInfo, status::Failure},
     support::telemetry::LogThrottle,
-    upstream::Payload,
+    upstream::{MAX_BODY, Payload, SocketPolicy, Upstream},
 };
 
 /// The memory that all held writes may take up together.
@@ -40,6 +40,7 @@ pub(crate) struct WriteGate {
     pub(super) lease: LeaseHandle,
     pub(super) policy: WritePolicy,
     pub(super) metrics: GateMetrics,
+    upstream: Arc<Upstream>,
     held_bytes: Semaphore,
     rejection_log: LogThrottle,
 }
@@ -69,12 +70,14 @@ impl WriteGate {
     pub(crate) fn new(
         lease: LeaseHandle,
         policy: WritePolicy,
+        upstream: Arc<Upstream>,
         registry: &prometheus::Registry,
     ) -> prometheus::Result<Self> {
         Ok(Self {
             metrics: GateMetrics::new(registry, &lease.name.name)?,
             lease,
             policy,
+            upstream,
             held_bytes: Semaphore::new(HELD_BYTES),
             rejection_log: LogThrottle::default(),
         })
@@ -84,16 +87,24 @@ impl WriteGate {
         self.policy.audit || self.lease.gate.status().is_open()
     }
 
+    /// The policy for the sockets that carry the writes of `period`.
+    pub(super) fn socket_policy(&self, period: OpenPeriod) -> SocketPolicy {
+        SocketPolicy::Gated { period, overrun: self.lease.timings.retransmit_overrun() }
+    }
+
     pub(super) fn arrive(&self, info: &RequestInfo<'_>) -> PendingWrite<'_> {
         let arrived_in = self.lease.gate.status().term;
         PendingWrite { gate: self, arrived_in, is_node_status: info.is_node_status(), held: None }
     }
 
-    /// A node controller that lives through an outage finds every heartbeat overdue. So it may not
-    /// write node status until the kubelets have had time to report again.
+    /// A node controller that lives through an outage, or whose watches have stalled, finds every
+    /// heartbeat overdue. So it may not write node status until the kubelets have had time to
+    /// report again.
     fn is_node_status_settling(&self) -> bool {
+        let settle_time = self.policy.node_status_settle;
         let recovered_at = self.lease.gate.status().recovered_at;
-        recovered_at.is_some_and(|at| at.elapsed() < self.policy.node_status_settle)
+        let just_recovered = recovered_at.is_some_and(|at| at.elapsed() < settle_time);
+        just_recovered || self.upstream.read_health.was_suspect_within(settle_time)
     }
 }
 

@@ -2,18 +2,16 @@
 
 use std::{
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
     time::Duration,
 };
 
 use bytes::Bytes;
+use futures::{StreamExt, stream::BoxStream};
 use http::Response;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
-use tokio::{
-    sync::OwnedSemaphorePermit,
-    time::{Instant, Sleep},
-};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
     gate::WritePermit,
@@ -21,11 +19,8 @@ use crate::{
     upstream::{Payload, Stream},
 };
 
-/// The apiserver's own limit on a write.
-pub(super) const MAX_BODY: usize = 3 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-/// client-go relists if a watch ends within a second and without an event.
-const MIN_WATCH: Duration = Duration::from_millis(1200);
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Reads a request's body into memory, where it stays for whoever sends the request on.
 pub(super) async fn buffer(payload: &mut Payload, limit: usize) -> Result<Bytes, Failure> {
@@ -40,7 +35,8 @@ pub(super) async fn buffer(payload: &mut Payload, limit: usize) -> Result<Bytes,
     let collect = async {
         let mut bytes = Vec::new();
         while let Some(frame) = payload.frame().await {
-            bytes.extend_from_slice(&frame.map_err(|_| broken())?.into_data().unwrap_or_default());
+            let frame = frame.map_err(|_| broken())?;
+            bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
             if bytes.len() > limit {
                 return Err(Failure::too_large(limit));
             }
@@ -56,19 +52,22 @@ pub(super) async fn buffer(payload: &mut Payload, limit: usize) -> Result<Bytes,
 /// reset instead of our answer.
 pub(super) async fn discard(payload: &mut Payload) {
     let drain = async { while let Some(Ok(_)) = payload.frame().await {} };
-    let _ = tokio::time::timeout(Duration::from_secs(1), drain).await;
+    let _ = tokio::time::timeout(DISCARD_TIMEOUT, drain).await;
 }
 
 /// What an exchange keeps until its response, or its tunnel, has ended.
 pub(super) struct RequestGuards {
-    _room: OwnedSemaphorePermit,
+    /// Its place among the open requests of its class.
+    _slot: OwnedSemaphorePermit,
+    /// Its place among the lists that have a large window.
+    pub(super) distant_list: Option<OwnedSemaphorePermit>,
     pub(super) stream: Option<Stream>,
     pub(super) permit: Option<WritePermit>,
 }
 
 impl RequestGuards {
-    pub(super) fn new(room: OwnedSemaphorePermit) -> Self {
-        Self { _room: room, stream: None, permit: None }
+    pub(super) fn new(slot: OwnedSemaphorePermit) -> Self {
+        Self { _slot: slot, distant_list: None, stream: None, permit: None }
     }
 }
 
@@ -79,23 +78,12 @@ pub(super) enum Body {
         body: Incoming,
         _guards: RequestGuards,
     },
-    /// If the upstream breaks, this ends cleanly, so that the client resumes where it was.
-    Watch {
-        body: Incoming,
-        _guards: RequestGuards,
-        not_before: Instant,
-    },
-    Ending(Pin<Box<Sleep>>),
+    Watch(BoxStream<'static, Bytes>),
 }
 
 impl Body {
     pub(super) fn refusal(failure: Failure) -> Response<Self> {
         failure.into_response().map(Self::Local)
-    }
-
-    pub(super) fn into_watch(self) -> Self {
-        let Self::Relayed { body, _guards } = self else { return self };
-        Self::Watch { body, _guards, not_before: Instant::now() + MIN_WATCH }
     }
 }
 
@@ -110,22 +98,17 @@ impl hyper::body::Body for Body {
         match &mut *self {
             Self::Local(body) => Pin::new(body).poll_frame(cx).map_err(|never| match never {}),
             Self::Relayed { body, .. } => Pin::new(body).poll_frame(cx),
-            Self::Watch { body, not_before, .. } => match ready!(Pin::new(body).poll_frame(cx)) {
-                Some(Err(_)) => {
-                    *self = Self::Ending(Box::pin(tokio::time::sleep_until(*not_before)));
-                    self.poll_frame(cx)
-                }
-                frame => Poll::Ready(frame),
-            },
-            Self::Ending(sleep) => sleep.as_mut().poll(cx).map(|()| None),
+            Self::Watch(chunks) => {
+                chunks.poll_next_unpin(cx).map(|chunk| chunk.map(Frame::data).map(Ok))
+            }
         }
     }
 
     fn is_end_stream(&self) -> bool {
         match self {
             Self::Local(body) => body.is_end_stream(),
-            Self::Relayed { body, .. } | Self::Watch { body, .. } => body.is_end_stream(),
-            Self::Ending(_) => false,
+            Self::Relayed { body, .. } => body.is_end_stream(),
+            Self::Watch(_) => false,
         }
     }
 
@@ -133,7 +116,7 @@ impl hyper::body::Body for Body {
         match self {
             Self::Local(body) => body.size_hint(),
             Self::Relayed { body, .. } => body.size_hint(),
-            Self::Watch { .. } | Self::Ending(_) => SizeHint::default(),
+            Self::Watch(_) => SizeHint::default(),
         }
     }
 }

@@ -22,7 +22,7 @@ use crate::{
     BoxError,
     k8s::kubeconfig::{Profile, Source},
     support::{
-        server::Server,
+        server::{Limits, Server},
         state_dir::{self, StateDir},
         supervisor::Supervisor,
     },
@@ -73,7 +73,8 @@ impl Frontend {
         };
         let damaged = |_| state_dir::Error::Damaged(state_dir.path(local_secrets::FILE));
         let tls = secrets.server_config(config.listen).map_err(damaged)?;
-        if upstream.endpoint().is(config.listen) || upstream.trusts(&secrets.ca_cert) {
+        if upstream.endpoint().reaches_listener(config.listen) || upstream.trusts(&secrets.ca_cert)
+        {
             return Err(format!(
                 "the upstream {} is this proxy itself; point --kubeconfig at the real apiserver, \
                  and give the generated kubeconfig to the controller alone",
@@ -101,7 +102,7 @@ impl Frontend {
         let admin = Server::bind("--admin-listen", self.config.admin_listen)?;
         let mode = if self.config.shared_state { state_dir::PUBLIC } else { state_dir::PRIVATE };
         self.state_dir.write("kubeconfig", self.kubeconfig(api.address())?.as_bytes(), mode)?;
-        let api = api.tls(self.tls).max_connections(connection_limit());
+        let api = api.tls(self.tls).limits(Limits::apiserver(connection_limit()));
         Ok(BoundFrontend { upstream: self.upstream, state_dir: self.state_dir, api, admin })
     }
 
@@ -144,10 +145,12 @@ impl BoundFrontend {
         if let Some(error) = state_dir.lock_error() {
             warn!(%error, "cannot lock the state folder; make sure that no other sidecar uses it");
         }
+        let proxy = Arc::new(proxy);
+        supervisor.spawn("the upstream's health checks", proxy.clone().monitor_upstream());
         supervisor.spawn("the proxy", async move {
             // The state folder stays locked for as long as we serve.
             let _locked = state_dir;
-            Arc::new(proxy).serve(api).await
+            proxy.serve(api).await
         });
         supervisor.spawn("the admin server", admin.serve(move || admin_routes.clone()));
         supervisor

@@ -12,14 +12,14 @@ use http::{
 };
 use http_body_util::{BodyExt, Full, Limited};
 use serde_json::{Value, json};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
 
-use super::{Client, Proxy, body};
+use super::{Client, Proxy, body, read::Read};
 use crate::{
     BoxError,
     k8s::{
         lease::{Change, ConnectionId, LeaseAnswer, LeaseCall, LeaseMessage, LeaseName},
-        request::{self, Target},
+        request::{self, Class, Target},
         status::Failure,
     },
     support::{server, sync::lock, telemetry::ErrorChain, tls},
@@ -29,12 +29,17 @@ use crate::{
 /// Twice what the apiserver allows for annotations, which are all that can make a Lease large.
 const MAX_LEASE: usize = 512 << 10;
 const REMEMBERED_TOKENS: usize = 8;
+/// The limit on open calls from callers that are known to be authorized, and again from all others.
+const MAX_OPEN_CALLS: usize = 256;
 
 pub(crate) struct LocalLease {
     name: LeaseName,
     calls: mpsc::Sender<LeaseMessage>,
     /// Tokens that may call the Lease, so that a new connection need not wait for the apiserver.
     accepted_tokens: Mutex<VecDeque<HeaderValue>>,
+    open_authorized_calls: Semaphore,
+    /// Limited separately, so that they cannot crowd out the controller's renewals.
+    open_other_calls: Semaphore,
 }
 
 /// The apiserver's answer to whether a token may update the real Lease.
@@ -47,7 +52,13 @@ enum Access {
 impl LocalLease {
     /// Whoever receives from `calls` answers them.
     pub(crate) fn new(name: LeaseName, calls: mpsc::Sender<LeaseMessage>) -> Self {
-        Self { name, calls, accepted_tokens: Mutex::default() }
+        Self {
+            name,
+            calls,
+            accepted_tokens: Mutex::default(),
+            open_authorized_calls: Semaphore::new(MAX_OPEN_CALLS),
+            open_other_calls: Semaphore::new(MAX_OPEN_CALLS),
+        }
     }
 
     /// Returns `None` if the request is not about this Lease, and must be forwarded.
@@ -64,6 +75,12 @@ impl LocalLease {
         if target.namespace != self.name.namespace || !may_be_ours {
             return Ok(None);
         }
+        let token = request.headers().get(AUTHORIZATION).cloned();
+        let is_authorized = identity == Identity::Sidecar || self.is_known(client, token.as_ref());
+        // The create of another Lease is an ordinary write, and must have the room of one.
+        let _create_slot =
+            is_create.then(|| client.proxy.open_request(Class::Write)).transpose()?;
+        let _call_slot = if is_create { None } else { Some(self.open_call(is_authorized)?) };
         let change = read_change(request).await?;
         if is_create && change.as_ref().and_then(Change::name) != Some(&self.name.name) {
             return Ok(None);
@@ -71,11 +88,12 @@ impl LocalLease {
 
         // A call makes the sidecar write the real Lease with its own credentials, so the caller
         // must have the right to do that itself.
-        if identity == Identity::Caller {
-            self.authorize(client, request.headers().get(AUTHORIZATION)).await?;
+        if !is_authorized {
+            self.authorize(&client.proxy, token.as_ref()).await?;
         }
         client.may_call_lease.store(true, Relaxed);
         client.proxy.observer.saw_expected_lease();
+        client.proxy.pools.connect_ahead(identity);
 
         let dry_run = request::parameter(request.uri(), "dryRun").is_some();
         let answer = self.call(LeaseCall { change, dry_run, connection: client.id }).await;
@@ -101,17 +119,26 @@ impl LocalLease {
         answered.await.map_err(|_| shutting_down())?
     }
 
-    async fn authorize(&self, client: &Client, token: Option<&HeaderValue>) -> Result<(), Failure> {
+    fn open_call(&self, is_authorized: bool) -> Result<SemaphorePermit<'_>, Failure> {
+        let limit =
+            if is_authorized { &self.open_authorized_calls } else { &self.open_other_calls };
+        limit
+            .try_acquire()
+            .map_err(|_| Failure::too_many_requests("too many calls on the Lease are open"))
+    }
+
+    /// Whether the caller is authorized without a review. A token may rotate during an outage,
+    /// when no review is possible, so a connection that was authorized once stays authorized.
+    fn is_known(&self, client: &Client, token: Option<&HeaderValue>) -> bool {
+        token.is_some_and(|token| client.may_call_lease.load(Relaxed) || self.was_accepted(token))
+    }
+
+    async fn authorize(&self, proxy: &Proxy, token: Option<&HeaderValue>) -> Result<(), Failure> {
         let Some(token) = token else {
             return Err(Failure::unauthorized("calls on the controller's Lease need a token"));
         };
-        // A token may rotate during an outage, when no review is possible. So a connection that
-        // was authorized once stays authorized.
-        if client.may_call_lease.load(Relaxed) || self.was_accepted(token) {
-            return Ok(());
-        }
-        if !client.proxy.upstream.is_own(token.as_bytes()) {
-            match self.review(&client.proxy, token).await {
+        if !proxy.upstream.is_own(token.as_bytes()) {
+            match self.review(proxy, token).await {
                 Ok(Access::Allowed) => {}
                 Ok(Access::Forbidden) => {
                     let message = format!("you may not update Lease {}", self.name);
@@ -148,7 +175,8 @@ impl LocalLease {
             .header(AUTHORIZATION, token)
             .header(CONTENT_TYPE, "application/json")
             .body(review.to_string().into())?;
-        let (response, _stream) = proxy.fetch(request, Identity::Caller, false).await?;
+        let pool = proxy.pools.reads.pool(Identity::UnauthenticatedCaller);
+        let (response, _stream) = proxy.fetch(&Read { request, pool, upgrade: false }).await?;
         match response.status() {
             StatusCode::UNAUTHORIZED => Ok(Access::InvalidToken),
             StatusCode::FORBIDDEN => Ok(Access::Forbidden),

@@ -1,107 +1,93 @@
-//! Reads and watches, which pass whatever the gate says.
-
-use std::time::Duration;
+//! Reads, which pass whatever the gate says.
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode};
-use hyper::body::Incoming;
+use http::{Request, Response};
+use hyper::{body::Incoming, upgrade::OnUpgrade};
 
 use super::{
     Exchange, Proxy,
-    body::{self, Body},
-    metrics::GaugeGuard,
-    relay::{self, REDIAL_INTERVAL},
+    body::{self, Body, RequestGuards},
+    relay::{self, Resends},
 };
 use crate::{
     BoxError,
-    k8s::{request, status::Failure},
+    k8s::status::Failure,
     support::telemetry::ErrorChain,
-    upstream::{Identity, Payload, SendError, SocketPolicy, Stream},
+    upstream::{Payload, Pool, SendError, SocketPolicy, Stream},
 };
 
-/// How long a watch waits for the apiserver before the client is told to ask again.
-const WATCH_WAIT: Duration = Duration::from_secs(60);
-/// Slower than redialling, since here there is a server to spare.
-const REASK: Duration = Duration::from_secs(1);
 /// No read needs a body, but some clients send one.
 const MAX_READ_BODY: usize = 16 << 10;
 
+/// A request that has no effect, and so may be sent any number of times.
+pub(super) struct Read<'a> {
+    pub(super) request: Request<Bytes>,
+    pub(super) pool: &'a Pool,
+    pub(super) upgrade: bool,
+}
+
 impl Proxy {
-    pub(super) async fn read(&self, mut exchange: Exchange) -> Result<Response<Body>, Failure> {
-        let body = body::buffer(exchange.request.body_mut(), MAX_READ_BODY).await?;
-        let client = exchange.take_upgrade();
-        let Exchange { request, identity, upgrade, mut guards } = exchange;
-        let (response, stream) = (self.fetch(request.map(|_| body), identity, upgrade).await)
-            .map_err(|error| Failure::unavailable(ErrorChain(&*error)).invite_retry(true))?;
+    pub(super) async fn read(&self, exchange: Exchange) -> Result<Response<Body>, Failure> {
+        let needs_etcd = exchange.needs_etcd;
+        let (read, client, mut guards) = self.prepare_read(exchange).await?;
+        let (response, stream) = match self.fetch(&read).await {
+            Ok(answer) => answer,
+            Err(error) => return Err(Failure::unavailable(ErrorChain(&*error)).invite_retry(true)),
+        };
+        if needs_etcd && response.status().is_success() {
+            stream.note_useful_answer();
+        }
         guards.stream = Some(stream);
         Ok(relay::respond(response, client, guards))
     }
 
-    /// An informer that is told 502 or 503 lists everything again, so a watch waits instead.
-    pub(super) async fn watch(&self, mut exchange: Exchange) -> Result<Response<Body>, Failure> {
-        let body = body::buffer(exchange.request.body_mut(), MAX_READ_BODY).await?;
-        let client = exchange.take_upgrade();
-        let Exchange { request, identity, upgrade, mut guards } = exchange;
-        let request = request.map(|_| body);
-        let asked =
-            request::parameter(request.uri(), "timeoutSeconds").and_then(|s| s.parse().ok());
-        let asked = asked.filter(|&seconds| seconds > 0).map(Duration::from_secs);
-        let patience = asked.map_or(WATCH_WAIT, |asked| asked.min(WATCH_WAIT));
-
-        let _waiting = GaugeGuard::new(&self.metrics.watches_waiting);
-        let mut problem = "the apiserver does not answer".to_owned();
-        let attempts = async {
-            loop {
-                let pause = match self.fetch(request.clone(), identity, upgrade).await {
-                    Ok((response, _)) if is_away(response.status()) => {
-                        problem = format!("the apiserver answers {}", response.status());
-                        REASK
-                    }
-                    Ok(answer) => return answer,
-                    Err(error) => {
-                        problem = ErrorChain(&*error).to_string();
-                        REDIAL_INTERVAL
-                    }
-                };
-                tokio::time::sleep(pause).await;
-            }
+    /// Reads the request's body in, and chooses its pool. Also returns the client's side of the
+    /// tunnel, if it asked for one.
+    pub(super) async fn prepare_read(
+        &self,
+        exchange: Exchange,
+    ) -> Result<(Read<'_>, Option<OnUpgrade>, RequestGuards), Failure> {
+        let Exchange { mut request, identity, upgrade, is_list, mut guards, .. } = exchange;
+        let body = body::buffer(request.body_mut(), MAX_READ_BODY).await?;
+        let client = request.extensions_mut().remove();
+        self.pools.expect_more_from(identity);
+        if is_list {
+            guards.distant_list = self.pools.open_distant_list();
+        }
+        let class = match guards.distant_list {
+            Some(_) => &self.pools.distant_lists,
+            None => &self.pools.reads,
         };
-        let Ok((response, stream)) = tokio::time::timeout(patience, attempts).await else {
-            return Err(Failure::too_many_requests(problem));
-        };
-        guards.stream = Some(stream);
-        let response = relay::respond(response, client, guards);
-        Ok(if response.status().is_success() { response.map(Body::into_watch) } else { response })
+        let read = Read { request: request.map(|_| body), pool: class.pool(identity), upgrade };
+        Ok((read, client, guards))
     }
 
-    /// Sends a request that has no effect, on the connections for reads.
+    /// Keep the stream until the response's body has ended.
     pub(super) async fn fetch(
         &self,
-        request: Request<Bytes>,
-        identity: Identity,
-        upgrade: bool,
+        read: &Read<'_>,
     ) -> Result<(Response<Incoming>, Stream), BoxError> {
-        let pool = self.reads.pool(identity);
-        let mut request = request.map(Payload::Buffered);
-        let mut tries = 0;
-        let outcome = loop {
-            let stream = match relay::connect(pool, upgrade, &SocketPolicy::default()).await {
-                Ok(stream) => stream,
-                Err(error) => break Err(error.into()),
-            };
-            match pool.send(&stream, request).await {
-                Ok(response) => break Ok((response, stream)),
-                Err(SendError::Unsent(unsent)) if tries < relay::MAX_UNSENT => request = *unsent,
-                Err(error) => break Err(error.into()),
-            }
-            tries += 1;
-        };
-        self.metrics.upstream_up.set(outcome.is_ok().into());
-        outcome
+        let result = read.send().await;
+        self.metrics.upstream_up.set(result.is_ok().into());
+        result
     }
 }
 
-/// What a load balancer says when it has no apiserver behind it.
-fn is_away(status: StatusCode) -> bool {
-    matches!(status, StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE)
+impl Read<'_> {
+    async fn send(&self) -> Result<(Response<Incoming>, Stream), BoxError> {
+        let mut resends = Resends::default();
+        loop {
+            let stream = relay::connect(self.pool, self.upgrade, &SocketPolicy::Ordinary).await?;
+            let result = tokio::select! {
+                biased;
+                result = stream.send(self.request.clone().map(Payload::Buffered)) => result,
+                () = stream.retired() => Err(SendError::NotProcessed),
+            };
+            match result {
+                Ok(response) => return Ok((response, stream)),
+                Err(SendError::NotProcessed) if resends.wait_for_next().await => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
 }

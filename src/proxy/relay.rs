@@ -1,43 +1,39 @@
 //! The mechanics of passing a request up and its response, or its tunnel, back down.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, Response, StatusCode, header};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tracing::debug;
 
-use super::{
-    Exchange,
-    body::{Body, RequestGuards},
-};
+use super::body::{Body, RequestGuards};
 use crate::{
     BoxError,
-    upstream::{DialError, Identity, Pool, SocketPolicy, Stream, Upstream},
+    upstream::{DialError, Pool, SocketPolicy, Stream},
 };
 
-/// How many connections a request may find closed before we give up on it.
-pub(super) const MAX_UNSENT: u32 = 3;
 /// How often a request that waits for the apiserver tries to reach it.
 pub(super) const REDIAL_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The connections for one kind of traffic, with and without the sidecar's client certificate.
-pub(super) struct TrafficClass {
-    sidecar: Pool,
-    caller: Pool,
-}
+/// Counts and paces the tries of a request that the apiserver closes connections on.
+#[derive(Default)]
+pub(super) struct Resends(u32);
 
-impl TrafficClass {
-    pub(super) fn new(upstream: &Arc<Upstream>) -> Self {
-        let pool = |identity| Pool::new(upstream.clone(), identity);
-        Self { sidecar: pool(Identity::Sidecar), caller: pool(Identity::Caller) }
-    }
+impl Resends {
+    /// Go's limit.
+    const LIMIT: u32 = 7;
+    /// Each pause is this much longer than the last. There is none before the first resend.
+    const PAUSE_STEP: Duration = Duration::from_millis(20);
 
-    pub(super) fn pool(&self, identity: Identity) -> &Pool {
-        match identity {
-            Identity::Sidecar => &self.sidecar,
-            Identity::Caller => &self.caller,
+    /// Returns false if the request has had all its tries.
+    pub(super) async fn wait_for_next(&mut self) -> bool {
+        if self.0 == Self::LIMIT {
+            return false;
         }
+        tokio::time::sleep(Self::PAUSE_STEP * self.0).await;
+        self.0 += 1;
+        true
     }
 }
 
@@ -47,14 +43,7 @@ pub(super) async fn connect(
     upgrade: bool,
     policy: &SocketPolicy,
 ) -> Result<Stream, DialError> {
-    if upgrade { pool.upgradable(policy).await } else { pool.stream(policy).await }
-}
-
-impl Exchange {
-    /// The client's side of the tunnel, if it asked for one.
-    pub(super) fn take_upgrade(&mut self) -> Option<OnUpgrade> {
-        self.request.extensions_mut().remove()
-    }
+    if upgrade { pool.tunnel(policy).await } else { pool.stream(policy).await }
 }
 
 /// Turns the upstream's response into ours. On a 101 the two sides are joined.
@@ -64,8 +53,7 @@ pub(super) fn respond(
     guards: RequestGuards,
 ) -> Response<Body> {
     let client = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
-    strip_hop_headers(response.headers_mut(), client.is_some());
-    *response.version_mut() = http::Version::default();
+    prepare_response(&mut response, client.is_some());
     let Some(client) = client else {
         return response.map(|body| Body::Relayed { body, _guards: guards });
     };
@@ -73,8 +61,14 @@ pub(super) fn respond(
     response.map(|_| Body::Local(Default::default()))
 }
 
+/// Removes from the upstream's response what applies only to the upstream's connection.
+pub(super) fn prepare_response(response: &mut Response<Incoming>, upgrade: bool) {
+    strip_hop_headers(response.headers_mut(), upgrade);
+    *response.version_mut() = http::Version::default();
+}
+
 async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, mut guards: RequestGuards) {
-    // A tunnel has no outcome to wait for, so it must not hold up the settling of writes.
+    // A tunnel has no outcome to wait for, so it must not delay the release of the Lease.
     let period = guards.permit.take().map(|permit| permit.period().clone());
     let copy = async {
         let (client, upstream) = tokio::try_join!(client, upstream)?;
@@ -91,7 +85,7 @@ async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, mut guards: RequestGuard
     }
 }
 
-/// Removes the headers that speak of one connection only. An upgrade needs its two.
+/// Removes the hop-by-hop headers. An upgrade keeps `Connection` and `Upgrade`.
 pub(super) fn strip_hop_headers(headers: &mut HeaderMap, upgrade: bool) {
     const HOP: [HeaderName; 7] = [
         header::EXPECT,
@@ -110,7 +104,9 @@ pub(super) fn strip_hop_headers(headers: &mut HeaderMap, upgrade: bool) {
         headers.remove(name);
     }
     if !upgrade {
-        let listed: Vec<HeaderName> = (headers.get_all(header::CONNECTION).iter())
+        let listed: Vec<HeaderName> = headers
+            .get_all(header::CONNECTION)
+            .iter()
             .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
             .filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok())
             .collect();

@@ -1,14 +1,15 @@
-//! Sends writes to the apiserver.
+//! Sends writes to the apiserver. A write is sent again only if it provably was not processed.
 
 use std::time::Duration;
 
-use http::{Response, StatusCode, Uri};
+use http::{Request, Response, StatusCode, Uri};
+use hyper::body::Incoming;
 
 use super::{
     Exchange, Proxy,
     admission::WriteGate,
     body::{self, Body},
-    relay::{self, MAX_UNSENT, REDIAL_INTERVAL, TrafficClass},
+    relay::{self, REDIAL_INTERVAL, Resends},
 };
 use crate::{
     k8s::{
@@ -17,14 +18,30 @@ use crate::{
         status::Failure,
     },
     support::{clock::Instant, telemetry::ErrorChain},
-    upstream::{DialError, SendError, SocketPolicy},
+    upstream::{DialError, Payload, Pool, SendError, SocketPolicy, Stream},
 };
+
+/// How long a write on a retired connection may still wait for its answer. Admission webhooks get
+/// as long by default.
+const RETIRED_WRITE_WAIT: Duration = Duration::from_secs(10);
 
 /// How one try at sending a write went.
 enum Outcome {
-    Answered(Result<Response<Body>, Failure>),
-    /// The apiserver has not processed the write, so it may be sent again.
-    NotSent(Box<Exchange>, Option<DialError>),
+    Answered(Response<Incoming>, Stream),
+    /// The write must not be sent again.
+    Failed(Failure),
+    NotProcessed(NotProcessed),
+    /// The write was not processed, but only its client can send it again.
+    BodyNotKept,
+}
+
+/// Why the apiserver has certainly not processed a write.
+#[derive(Debug, thiserror::Error)]
+enum NotProcessed {
+    #[error(transparent)]
+    Unreachable(DialError),
+    #[error("the apiserver keeps closing connections")]
+    ConnectionClosed,
 }
 
 impl Proxy {
@@ -52,130 +69,165 @@ impl Proxy {
         mut exchange: Exchange,
         info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
-        let mut tries = 0;
+        let pool = self.pools.exempt_writes.pool(exchange.identity);
+        let mut resends = Resends::default();
         loop {
-            exchange =
-                match self.send(&self.exempt_writes, exchange, &SocketPolicy::default()).await {
-                    Outcome::Answered(answer) => return answer,
-                    Outcome::NotSent(exchange, None) if tries < MAX_UNSENT => *exchange,
-                    Outcome::NotSent(exchange, error) => {
-                        return Err(unsent(*exchange, error, info).await);
-                    }
-                };
-            tries += 1;
+            match self.try_write(pool, &SocketPolicy::Ordinary, &mut exchange).await {
+                Outcome::Answered(response, stream) => {
+                    return Ok(exchange.respond(response, stream));
+                }
+                Outcome::Failed(failure) => return Err(failure),
+                Outcome::BodyNotKept => {
+                    return Err(exchange.give_up(NotProcessed::ConnectionClosed, info).await);
+                }
+                Outcome::NotProcessed(NotProcessed::ConnectionClosed)
+                    if resends.wait_for_next().await => {}
+                Outcome::NotProcessed(cause) => return Err(exchange.give_up(cause, info).await),
+            }
         }
     }
 
+    /// Each try must be admitted, and goes out on a socket of the period that admitted it.
     async fn write_gated(
         &self,
         gate: &WriteGate,
         mut exchange: Exchange,
         info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
+        let pool = self.pools.gated_writes.pool(exchange.identity);
         let mut pending = gate.arrive(info);
-        let mut tries = 0;
+        let mut resends = Resends::default();
         loop {
             let permit = pending.admit(&mut exchange.request).await?;
             let period = permit.period().clone();
-            let policy = SocketPolicy {
-                retransmit_limit: Some(gate.lease.timings.retransmit_limit()),
-                period: Some(period.clone()),
-            };
+            let policy = gate.socket_policy(period.clone());
             exchange.guards.permit = Some(permit);
-            let error;
-            (exchange, error) = match self.send(&self.gated_writes, exchange, &policy).await {
-                Outcome::Answered(answer) => return answer,
-                Outcome::NotSent(exchange, error) => (*exchange, error),
+            let cause = match self.try_write(pool, &policy, &mut exchange).await {
+                Outcome::Answered(response, stream) => {
+                    return Ok(exchange.respond(response, stream));
+                }
+                Outcome::Failed(failure) => return Err(failure),
+                Outcome::BodyNotKept => {
+                    return Err(exchange.give_up(NotProcessed::ConnectionClosed, info).await);
+                }
+                Outcome::NotProcessed(cause) => cause,
             };
             exchange.guards.permit = None;
-            tries += 1;
-            if !period.is_open() || (error.is_none() && tries <= MAX_UNSENT) {
-                continue;
+            match cause {
+                // The gate decides whether the write is held or rejected.
+                _ if !period.is_open() => {}
+                NotProcessed::ConnectionClosed if resends.wait_for_next().await => {}
+                _ if pending.hold(&mut exchange.request).await? => {
+                    tokio::time::sleep(REDIAL_INTERVAL).await;
+                }
+                cause => return Err(exchange.give_up(cause, info).await),
             }
-            if !pending.hold(&mut exchange.request).await? {
-                return Err(unsent(exchange, error, info).await);
-            }
-            tokio::time::sleep(REDIAL_INTERVAL).await;
         }
     }
 
-    async fn send(
+    async fn try_write(
         &self,
-        class: &TrafficClass,
-        mut exchange: Exchange,
+        pool: &Pool,
         policy: &SocketPolicy,
+        exchange: &mut Exchange,
     ) -> Outcome {
-        let pool = class.pool(exchange.identity);
-        let connecting = relay::connect(pool, exchange.upgrade, policy);
-        let connected = match &policy.period {
-            Some(period) => period.run(connecting).await,
-            None => Some(connecting.await),
-        };
-        let stream = match connected {
+        let stream = match policy.while_open(relay::connect(pool, exchange.upgrade, policy)).await {
             Some(Ok(stream)) => stream,
-            failed => return Outcome::NotSent(Box::new(exchange), failed.and_then(Result::err)),
+            Some(Err(error)) => return Outcome::NotProcessed(NotProcessed::Unreachable(error)),
+            None => return Outcome::NotProcessed(NotProcessed::ConnectionClosed),
         };
-        if let Some(period) = &policy.period
-            && self.write_gate.as_ref().is_some_and(|gating| gating.policy.cap_timeout)
-            && !exchange.upgrade
-            && let Err(failure) =
-                cap_timeout(exchange.request.uri_mut(), period.deadline() - Instant::now())
-        {
-            return Outcome::Answered(Err(failure));
-        }
+        let request = match self.request_to_send(exchange, policy) {
+            Ok(request) => request,
+            Err(failure) => return Outcome::Failed(failure),
+        };
 
-        let client = exchange.take_upgrade();
-        let Exchange { request, identity, upgrade, mut guards } = exchange;
-        let mut set_in_doubt =
-            |doubt| guards.permit.iter_mut().for_each(|p| p.set_outcome_unknown(doubt));
-        set_in_doubt(true);
-        match pool.send(&stream, request).await {
+        exchange.set_outcome_unknown(true);
+        let abandoned = async {
+            stream.retired().await;
+            tokio::time::sleep(RETIRED_WRITE_WAIT).await;
+        };
+        let result = tokio::select! {
+            biased;
+            result = stream.send(request) => result,
+            () = abandoned => Err(SendError::Broken("it failed its health check".into())),
+        };
+        match result {
             Ok(response) => {
-                set_in_doubt(is_inconclusive(response.status()));
-                guards.stream = Some(stream);
-                Outcome::Answered(Ok(relay::respond(response, client, guards)))
+                exchange.set_outcome_unknown(is_inconclusive(response.status()));
+                Outcome::Answered(response, stream)
             }
-            Err(SendError::Unsent(mut request)) => {
-                set_in_doubt(false);
-                if let Some(client) = client {
-                    request.extensions_mut().insert(client);
+            Err(SendError::NotProcessed) => {
+                exchange.set_outcome_unknown(false);
+                if exchange.request.body().is_whole() {
+                    return Outcome::NotProcessed(NotProcessed::ConnectionClosed);
                 }
-                Outcome::NotSent(
-                    Box::new(Exchange { request: *request, identity, upgrade, guards }),
-                    None,
-                )
+                Outcome::BodyNotKept
             }
             Err(error) => {
                 self.metrics.writes_cut.inc();
-                Outcome::Answered(Err(match &policy.period {
+                Outcome::Failed(match policy.period() {
                     Some(period) if !period.is_open() => {
                         Failure::outcome_unknown("the gate closed")
                     }
                     _ => Failure::outcome_unknown(ErrorChain(&error)),
-                }))
+                })
             }
         }
     }
+
+    /// A copy of the client's request, so that the original can serve for another try.
+    fn request_to_send(
+        &self,
+        exchange: &mut Exchange,
+        policy: &SocketPolicy,
+    ) -> Result<Request<Payload>, Failure> {
+        let original = &mut exchange.request;
+        let mut request = Request::new(original.body_mut().copy(&self.resend_budget));
+        request.method_mut().clone_from(original.method());
+        request.uri_mut().clone_from(original.uri());
+        request.headers_mut().clone_from(original.headers());
+
+        let caps_timeout = self.write_gate.as_ref().is_some_and(|gate| gate.policy.cap_timeout);
+        if let Some(period) = policy.period()
+            && caps_timeout
+            && !exchange.upgrade
+        {
+            cap_timeout(request.uri_mut(), period.deadline() - Instant::now())?;
+        }
+        Ok(request)
+    }
 }
 
-/// The answer to a write that is known not to have left.
-async fn unsent(
-    mut exchange: Exchange,
-    error: Option<DialError>,
-    info: &RequestInfo<'_>,
-) -> Failure {
-    body::discard(exchange.request.body_mut()).await;
-    let error = error.map_or("the apiserver keeps closing connections".into(), |e| e.to_string());
-    Failure::unavailable(error).invite_retry(!info.is_node_status())
+impl Exchange {
+    fn set_outcome_unknown(&mut self, unknown: bool) {
+        if let Some(permit) = &mut self.guards.permit {
+            permit.set_outcome_unknown(unknown);
+        }
+    }
+
+    fn respond(mut self, response: Response<Incoming>, stream: Stream) -> Response<Body> {
+        if self.needs_etcd && response.status().is_success() {
+            stream.note_useful_answer();
+        }
+        self.guards.stream = Some(stream);
+        let client = self.request.extensions_mut().remove();
+        relay::respond(response, client, self.guards)
+    }
+
+    async fn give_up(mut self, cause: NotProcessed, info: &RequestInfo<'_>) -> Failure {
+        body::discard(self.request.body_mut()).await;
+        Failure::unavailable(cause).invite_retry(!info.is_node_status())
+    }
 }
 
-/// The apiserver, or something in front of it, gave up waiting. etcd may not have. Even a 503
-/// proves nothing: some load balancers answer so when their own connection breaks.
+/// Whether a write that got `status` may commit all the same. That includes 503, which some load
+/// balancers answer when their own connection to the apiserver breaks.
 fn is_inconclusive(status: StatusCode) -> bool {
     status.is_server_error()
 }
 
-/// Has the apiserver abandon the write within `limit`. Of two values it takes the first.
+/// Has the apiserver abandon the write within `limit`. Our `timeout` parameter goes first in the
+/// query, because the apiserver uses the first of several.
 fn cap_timeout(uri: &mut Uri, limit: Duration) -> Result<(), Failure> {
     let asked = request::parameter(uri, "timeout").and_then(|t| duration::parse(&t).ok());
     if asked.is_some_and(|asked| !asked.is_zero() && asked <= limit) {

@@ -1,11 +1,9 @@
 //! The accept loop behind every port that we serve.
 
 mod coalesce;
+mod connections;
 
-use std::{
-    collections::VecDeque, convert::Infallible, fmt::Display, io, net::SocketAddr, sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, fmt::Display, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -21,16 +19,15 @@ use hyper_util::{
 };
 use prometheus::{Registry, TextEncoder};
 use rustls::pki_types::CertificateDer;
-use tokio::{
-    net::{TcpListener, TcpSocket, TcpStream},
-    sync::Semaphore,
-    task::JoinHandle,
-};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tracing::{debug, warn};
 
-use self::coalesce::Coalesce;
+use self::{
+    coalesce::Coalesce,
+    connections::{Activity, Connections},
+};
 use crate::{BoxError, support::telemetry::LogThrottle};
 
 /// How long a client may take over the TLS handshake.
@@ -38,13 +35,41 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long an HTTP/1.1 connection may sit without a complete request head: the apiserver's own
 /// idle timeout, which clients are built to expect.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
-/// The apiserver's own limit.
-const MAX_HEADER_BYTES: u32 = 1 << 20;
-const MAX_STREAMS: u32 = 32_000;
-/// So small that all streams together cannot fill the connection's window: no request whose
-/// body goes unread can hold up another.
+/// The connection's window is that of all its streams together, so that a request whose body goes
+/// unread cannot hold up another.
 const STREAM_WINDOW: u32 = 65_535;
-const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
+
+/// What the clients of one port may use.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    connections: usize,
+    when_full: WhenFull,
+    /// On one HTTP/2 connection.
+    streams: u32,
+    header_bytes: u32,
+}
+
+#[derive(Clone, Copy)]
+enum WhenFull {
+    RefuseNew,
+    /// So that idle connections cannot crowd out the kubelet's probes or the apiserver's calls.
+    CloseLeastActive,
+}
+
+impl Limits {
+    const ADMIN: Self = Self {
+        connections: 256,
+        when_full: WhenFull::CloseLeastActive,
+        streams: 16,
+        header_bytes: 32 << 10,
+    };
+    pub(crate) const WEBHOOK: Self = Self { streams: 100, ..Self::ADMIN };
+
+    /// For the port that stands in for the apiserver, where a quiet connection may carry watches.
+    pub(crate) fn apiserver(connections: usize) -> Self {
+        Self { connections, when_full: WhenFull::RefuseNew, streams: 32_000, header_bytes: 1 << 20 }
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address}; free that port or change {flag}")]
@@ -63,7 +88,7 @@ pub(crate) struct Server {
     listener: TcpListener,
     address: SocketAddr,
     tls: Option<TlsAcceptor>,
-    max_connections: usize,
+    limits: Limits,
 }
 
 impl Server {
@@ -74,7 +99,7 @@ impl Server {
             socket.set_reuseaddr(true)?;
             socket.bind(address)?;
             let listener = socket.listen(1024)?;
-            Ok(Self { address: listener.local_addr()?, listener, tls: None, max_connections: 256 })
+            Ok(Self { address: listener.local_addr()?, listener, tls: None, limits: Limits::ADMIN })
         };
         bind().map_err(|source| BindError { flag, address, source })
     }
@@ -87,9 +112,9 @@ impl Server {
         Self { tls: Some(TlsAcceptor::from(Arc::new(config))), ..self }
     }
 
-    /// Past this number a new connection is closed at once or, without TLS, the oldest.
-    pub(crate) fn max_connections(self, max_connections: usize) -> Self {
-        Self { max_connections, ..self }
+    /// Replaces the limits of an admin port, which are the default.
+    pub(crate) fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
     }
 
     /// Serves until dropped. `on_connection` makes each connection's request handler, which is
@@ -100,9 +125,8 @@ impl Server {
         F: Future<Output = Response<B>> + Send + 'static,
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let slots = Arc::new(Semaphore::new(self.max_connections));
-        // A port without TLS serves the kubelet's probes, which idle clients must not crowd out.
-        let mut probed = VecDeque::<JoinHandle<()>>::new();
+        let limits = self.limits;
+        let mut connections = Connections::default();
         let throttle = LogThrottle::default();
         let refused = |reason: &dyn Display| {
             if let Some(count) = throttle.count_if_due() {
@@ -119,26 +143,22 @@ impl Server {
                     continue;
                 }
             };
-            let mut slot = slots.clone().try_acquire_owned().ok();
-            probed.retain(|connection| !connection.is_finished());
-            if slot.is_none()
-                && let Some(oldest) = probed.pop_front()
-            {
-                oldest.abort();
-                slot = slots.clone().acquire_owned().await.ok();
+            if connections.has_reached(limits.connections) {
+                match limits.when_full {
+                    WhenFull::CloseLeastActive => connections.close_least_active().await,
+                    WhenFull::RefuseNew => {
+                        refused(&format_args!("the limit of {} is reached", limits.connections));
+                        continue;
+                    }
+                }
             }
-            let Some(slot) = slot else {
-                refused(&format_args!("the limit of {} is reached", self.max_connections));
-                continue;
-            };
-            let (tls, handler) = (self.tls.clone(), on_connection());
-            let connection = tokio::spawn(async move {
-                if let Err(error) = serve_connection(stream, tls, handler).await {
+            let tls = self.tls.clone();
+            let handler = on_connection();
+            connections.spawn(|activity| async move {
+                if let Err(error) = serve_connection(stream, tls, limits, activity, handler).await {
                     debug!(%error, "a client's connection failed");
                 }
-                drop(slot);
             });
-            probed.extend(self.tls.is_none().then_some(connection));
         }
     }
 }
@@ -146,6 +166,8 @@ impl Server {
 async fn serve_connection<H, F, B>(
     stream: TcpStream,
     tls: Option<TlsAcceptor>,
+    limits: Limits,
+    activity: Activity,
     handler: H,
 ) -> Result<(), BoxError>
 where
@@ -175,16 +197,17 @@ where
     http.http1()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_TIMEOUT)
-        .max_buf_size(MAX_HEADER_BYTES as usize);
+        .max_buf_size(limits.header_bytes as usize);
     http.http2()
         .timer(TokioTimer::new())
-        .max_header_list_size(MAX_HEADER_BYTES)
-        .max_concurrent_streams(MAX_STREAMS)
-        .max_pending_accept_reset_streams(MAX_STREAMS as usize)
+        .max_header_list_size(limits.header_bytes)
+        .max_concurrent_streams(limits.streams)
+        .max_pending_accept_reset_streams(limits.streams as usize)
         .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
+        .initial_connection_window_size(limits.streams * STREAM_WINDOW)
         .max_send_buf_size(128 << 10);
     let service = service_fn(move |mut request: Request<Incoming>| {
+        activity.note_request();
         if let Some(certificate) = &certificate {
             request.extensions_mut().insert(certificate.clone());
         }

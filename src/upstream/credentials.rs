@@ -49,7 +49,7 @@ impl Credentials {
 }
 
 /// Reads the kubeconfig, and the files that it names, each time that it is asked.
-pub(super) struct Loader {
+pub(super) struct CredentialLoader {
     source: Source,
     /// The server that the kubeconfig named at startup. Another's credentials must not be sent to it.
     server: Option<String>,
@@ -57,7 +57,7 @@ pub(super) struct Loader {
     last: Option<Arc<Credentials>>,
 }
 
-impl Loader {
+impl CredentialLoader {
     pub(super) fn new(source: Source, cluster: &Cluster) -> Self {
         Self { source, server: cluster.server.clone(), plugin: ExecPlugin::default(), last: None }
     }

@@ -1,103 +1,212 @@
-//! Makes one connection to the apiserver.
+//! Makes connections to the apiserver. All pools share one [`Dialer`], and so one pace of redials.
 
-use std::{io, time::Duration};
+use std::{io, net::SocketAddr, pin::pin, sync::Mutex, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use http::Uri;
-use socket2::{SockRef, TcpKeepalive};
-use tokio::net::TcpStream;
-use tokio_rustls::client::TlsStream;
-
-use super::{
-    Identity,
-    endpoint::{Endpoint, Io, host, port},
-    trust::Tls,
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep, sleep_until, timeout},
 };
-use crate::{BoxError, gate::OpenPeriod, support::telemetry::ErrorChain};
 
-/// The kernel waits a second and more before it repeats a lost SYN; we send a new one sooner.
+use super::resolver::Resolver;
+use crate::support::{sync::lock, telemetry::ErrorChain};
+
+/// client-go's limit.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
+/// The kernel waits a second and more before it repeats a lost SYN, so we send a new one sooner.
 const SYN_INTERVAL: Duration = Duration::from_millis(250);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many SYNs of one dial may await an answer. This covers a round trip of four seconds.
+const MAX_PENDING_SYNS: usize = 16;
+/// If a handshake takes this long, another begins beside it.
+const HANDSHAKE_INTERVAL: Duration = Duration::from_secs(2);
+/// The average pause after a dial that failed.
+const REDIAL_INTERVAL: Duration = Duration::from_millis(250);
 
-/// How a connection's socket treats data that it has not yet delivered.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct SocketPolicy {
-    /// Data is dropped when the socket closes, or goes unacknowledged for this long.
-    pub(crate) retransmit_limit: Option<Duration>,
-    /// The socket is reset when this period closes.
-    pub(crate) period: Option<OpenPeriod>,
-}
-
-/// Nothing was sent. Cloned to everybody who waited for the same connection.
+/// No request was sent. Everybody who waited for the same connection gets a clone.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("cannot reach the apiserver: {message}")]
 pub(crate) struct DialError {
     message: String,
-    /// A server answered, but we could not agree on TLS.
+    /// A server answered, but it did not accept us, or we did not accept it.
     pub(crate) answered: bool,
 }
 
-impl From<BoxError> for DialError {
-    fn from(error: BoxError) -> Self {
+impl DialError {
+    pub(super) fn new(error: &(dyn std::error::Error + 'static)) -> Self {
         let inner = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
         let answered = inner.is_some_and(|inner| inner.is::<rustls::Error>());
-        Self { message: ErrorChain(&*error).to_string(), answered }
+        Self { message: ErrorChain(error).to_string(), answered }
+    }
+
+    pub(super) fn unanswered(message: &str) -> Self {
+        Self { message: message.to_owned(), answered: false }
+    }
+
+    pub(super) fn after_tls_handshake(self) -> Self {
+        Self { answered: true, ..self }
     }
 }
 
-impl Endpoint {
-    pub(super) async fn dial(
+pub(super) struct Dialer {
+    pub(super) resolver: Resolver,
+    /// `None` if the last dial succeeded.
+    last_failure: Mutex<Option<Failure>>,
+    /// After a failure, only the holder of this lock dials.
+    turn: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone)]
+struct Failure {
+    error: DialError,
+    at: Instant,
+}
+
+impl Dialer {
+    pub(super) fn new(resolver: Resolver) -> Self {
+        Self { resolver, last_failure: Mutex::default(), turn: Default::default() }
+    }
+
+    /// Makes TCP connections and runs `handshake` on each, until one handshake ends. Cancel safe.
+    pub(super) async fn dial<T, F>(
         &self,
-        tls: &Tls,
-        identity: Identity,
-        protocols: &[&[u8]],
-        policy: &SocketPolicy,
-    ) -> Result<TlsStream<Box<dyn Io>>, DialError> {
-        let dial = async {
-            let socket = tcp(self.first_hop()).await?;
-            self.handshake(policy.apply(socket)?, tls, identity, protocols).await
+        handshake: impl Fn(TcpStream, SocketAddr) -> F,
+    ) -> Result<T, DialError>
+    where
+        F: Future<Output = Result<T, DialError>>,
+    {
+        let _turn = self.wait_for_turn().await?;
+        let result = match timeout(DIAL_TIMEOUT, self.race_handshakes(handshake)).await {
+            Ok(result) => result,
+            Err(_) => Err(DialError::unanswered("the connection timed out")),
         };
-        // Boxed, or every request's future would be as large as a handshake.
-        let outcome = Box::pin(tokio::time::timeout(DIAL_TIMEOUT, dial)).await;
-        Ok(outcome.unwrap_or_else(|_| Err("the handshake timed out".into()))?)
+        let error = result.as_ref().err().cloned();
+        *lock(&self.last_failure) = error.map(|error| Failure { error, at: Instant::now() });
+        result
     }
-}
 
-impl SocketPolicy {
-    fn apply(&self, socket: TcpStream) -> io::Result<Box<dyn Io>> {
-        // For tunnels and HTTP/1.1, which have no pings.
-        let second = Duration::from_secs(1);
-        let probes =
-            TcpKeepalive::new().with_time(3 * second).with_interval(second).with_retries(4);
-        SockRef::from(&socket).set_tcp_keepalive(&probes)?;
-        if self.retransmit_limit.is_some() {
-            socket.set_zero_linger()?;
-            #[cfg(target_os = "linux")]
-            SockRef::from(&socket).set_tcp_user_timeout(self.retransmit_limit)?;
+    /// While dials fail, they are made one at a time with a pause between them. If one reaches no
+    /// server, then everybody who waited behind it gets its error.
+    async fn wait_for_turn(&self) -> Result<Option<tokio::sync::MutexGuard<'_, ()>>, DialError> {
+        if lock(&self.last_failure).is_none() {
+            return Ok(None);
         }
-        Ok(match &self.period {
-            Some(period) => Box::new(period.attach(socket)?),
-            None => Box::new(socket),
-        })
+        let queued = Instant::now();
+        let turn = self.turn.lock().await;
+        let Some(failure) = lock(&self.last_failure).clone() else { return Ok(None) };
+        if failure.at > queued && !failure.error.answered {
+            return Err(failure.error);
+        }
+        sleep_until(failure.at + jitter(REDIAL_INTERVAL)).await;
+        Ok(Some(turn))
     }
-}
 
-/// Connects to `url`'s host, trying its addresses in turn without waiting for the slow ones.
-pub(crate) async fn tcp(url: &Uri) -> io::Result<TcpStream> {
-    let addresses: Vec<_> = tokio::net::lookup_host((host(url), port(url))).await?.collect();
-    let (mut pending, mut failures) = (FuturesUnordered::new(), 0);
-    let race = async {
-        for address in addresses.iter().cycle() {
-            pending.push(TcpStream::connect(address));
-            match tokio::time::timeout(SYN_INTERVAL, pending.next()).await {
-                Ok(Some(Ok(socket))) => return socket.set_nodelay(true).map(|()| socket),
-                Ok(Some(Err(error))) if failures + 1 >= addresses.len() => return Err(error),
-                Ok(_) => failures += 1,
-                Err(_still_pending) => {}
+    /// A load balancer may accept a connection for a backend that never answers. A slow handshake
+    /// looks the same, so it is not given up, but joined by another.
+    async fn race_handshakes<T, F>(
+        &self,
+        handshake: impl Fn(TcpStream, SocketAddr) -> F,
+    ) -> Result<T, DialError>
+    where
+        F: Future<Output = Result<T, DialError>>,
+    {
+        let next_socket = async |stalled: Option<SocketAddr>| {
+            if let Some(stalled) = stalled {
+                sleep(HANDSHAKE_INTERVAL).await;
+                self.resolver.avoid(stalled);
+            }
+            self.connect().await
+        };
+        let mut connecting = pin!(next_socket(None));
+        let mut handshakes = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                connected = &mut connecting => {
+                    let (socket, address) = connected.map_err(|error| DialError::new(&error))?;
+                    let handshake = handshake(socket, address);
+                    handshakes.push(async move { (handshake.await, address) });
+                    connecting.set(next_socket(Some(address)));
+                }
+                Some((result, address)) = handshakes.next() => {
+                    return result.inspect_err(|_| self.resolver.avoid(address));
+                }
             }
         }
-        Err(io::Error::other("its name has no address"))
-    };
-    tokio::time::timeout(CONNECT_TIMEOUT, race).await?
+    }
+
+    /// Tries the addresses in turn, without waiting for slow ones. Fails once all have refused.
+    async fn connect(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        let syn_timeout = SYN_INTERVAL * MAX_PENDING_SYNS as u32;
+        let mut pending = FuturesUnordered::new();
+        let mut refused = Vec::new();
+        loop {
+            let addresses = self.resolver.addresses().await?;
+            for &address in &addresses {
+                pending.push(async move {
+                    (timeout(syn_timeout, TcpStream::connect(address)).await, address)
+                });
+                match timeout(SYN_INTERVAL, pending.next()).await {
+                    Ok(Some((Ok(Ok(socket)), address))) => return Ok((socket, address)),
+                    Ok(Some((Ok(Err(error)), address))) => {
+                        refused.push(address);
+                        if addresses.iter().all(|address| refused.contains(address)) {
+                            return Err(error);
+                        }
+                    }
+                    _no_answer => {}
+                }
+            }
+        }
+    }
+}
+
+/// `period`, give or take a fifth, so that many sidecars do not all dial at the same moment.
+pub(super) fn jitter(period: Duration) -> Duration {
+    period.mul_f64(0.8 + 0.4 * fastrand::f64())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    use futures::future::join_all;
+    use lab::within;
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    async fn listener() -> (TcpListener, SocketAddr) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        (listener, address)
+    }
+
+    #[tokio::test]
+    async fn a_handshake_that_stalls_is_joined_by_one_to_the_next_address() {
+        let (_first, stalled) = listener().await;
+        let (_second, healthy) = listener().await;
+        let dialer = Dialer::new(Resolver::fixed(&[stalled, healthy]));
+        let dial = dialer.dial(async |_, address| {
+            if address == stalled {
+                std::future::pending::<()>().await;
+            }
+            Ok(address)
+        });
+        assert_eq!(within("the dial ends", dial).await.unwrap(), healthy);
+    }
+
+    #[tokio::test]
+    async fn after_a_failure_a_crowd_makes_one_dial() {
+        let (_listener, address) = listener().await;
+        let dialer = Dialer::new(Resolver::fixed(&[address]));
+        let handshakes = AtomicUsize::new(0);
+        let dial = || {
+            dialer.dial(async |_, _| {
+                handshakes.fetch_add(1, Relaxed);
+                Err::<(), _>(DialError::unanswered("planted"))
+            })
+        };
+        assert!(dial().await.is_err());
+        assert!(join_all((0..50).map(|_| dial())).await.iter().all(Result::is_err));
+        assert_eq!(handshakes.load(Relaxed), 2);
+    }
 }

@@ -55,7 +55,7 @@ impl Endpoint {
     }
 
     /// Whether connections to this endpoint would arrive at our own `listener`.
-    pub(crate) fn is(&self, listener: SocketAddr) -> bool {
+    pub(crate) fn reaches_listener(&self, listener: SocketAddr) -> bool {
         let same_host = match host(&self.url).parse::<IpAddr>() {
             // A connection to 0.0.0.0 or :: goes to this machine.
             Ok(ip) => ip.is_unspecified() || ip == listener.ip(),

@@ -1,240 +1,199 @@
-//! Connections for one kind of traffic. Pools share nothing, so none can starve another.
+//! Connections for one kind of traffic. Pools share none, so that none can starve another.
 //!
 //! Unlike hyper-util's pool, this one never sends a request twice, and it opens another HTTP/2
 //! connection when the streams run out, as they do under a large controller's watches.
 
 use std::{
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use http::{HeaderValue, Request, Response, StatusCode, Uri, Version, header::HOST, uri::Scheme};
-use hyper::{
-    body::Incoming,
-    client::conn::{TrySendError, http1, http2},
+use futures::FutureExt;
+use tokio::{
+    sync::{Notify, SetOnce},
+    time::Instant,
 };
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{DialError, Identity, Payload, SocketPolicy, Upstream, trust::Tls};
-use crate::{
-    BoxError,
-    support::{clock::Instant, sync::lock},
+use super::{
+    DialError, Identity, SocketPolicy, Stream, Upstream, Windows,
+    connection::{Connection, ConnectionSpec},
 };
+use crate::support::sync::lock;
 
-/// The apiserver's default. A server that allows fewer says so, and is obeyed.
-const MAX_STREAMS: usize = 100;
-/// What a slow reader can leave in our memory. The connection's window covers all streams, so
-/// that such a reader holds up nobody else.
-const STREAM_WINDOW: u32 = 512 << 10;
-/// A silent connection is pinged, and is dead if the answer takes too long.
-const PING_AFTER: Duration = Duration::from_secs(2);
-const PING_TIMEOUT: Duration = Duration::from_secs(4);
 /// Spare connections are closed after this.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum SendError {
-    /// The connection had closed; here is the request as it was given, to send on another.
-    #[error("the connection to the apiserver closed")]
-    Unsent(Box<Request<Payload>>),
-    /// The apiserver may have seen the request.
-    #[error("the connection to the apiserver broke")]
-    Broken(#[source] BoxError),
-}
-
 pub(crate) struct Pool {
-    upstream: Arc<Upstream>,
-    identity: Identity,
+    pub(super) upstream: Arc<Upstream>,
+    pub(super) identity: Identity,
+    windows: Windows,
+    /// In order of preference.
     connections: Mutex<Vec<Arc<Connection>>>,
-    /// Held while dialling, so that a crowd makes one connection; remembers the last failure.
-    dialler: tokio::sync::Mutex<Option<(Instant, DialError)>>,
+    /// Requests that find no room queue for this lock, so that a crowd makes one connection.
+    dial: tokio::sync::Mutex<Option<Dial>>,
+    replacement_added: Notify,
+    wanted: SetOnce<()>,
 }
 
-struct Connection {
-    sender: Sender,
-    tls: Arc<Tls>,
+/// A dial that is in progress, or that has failed.
+struct Dial {
     policy: SocketPolicy,
-    capacity: Arc<AtomicUsize>,
-    last_used: Mutex<Instant>,
+    state: DialState,
 }
 
-enum Sender {
-    Http1(Mutex<http1::SendRequest<Payload>>),
-    Http2(http2::SendRequest<Payload>),
+enum DialState {
+    /// A task of its own, so that a slow dial goes on when the request that began it gives up.
+    InProgress(AbortOnDropHandle<Result<Arc<Connection>, DialFailure>>),
+    Failed(DialFailure),
 }
 
-/// The right to one request on a connection. Keep it until the response's body has ended.
-pub(crate) struct Stream(Arc<Connection>);
+struct DialFailure {
+    error: DialError,
+    at: Instant,
+}
 
 impl Pool {
-    pub(crate) fn new(upstream: Arc<Upstream>, identity: Identity) -> Self {
-        Self { upstream, identity, connections: Mutex::default(), dialler: Default::default() }
+    pub(crate) fn new(upstream: Arc<Upstream>, identity: Identity, windows: Windows) -> Self {
+        Self {
+            upstream,
+            identity,
+            windows,
+            connections: Mutex::default(),
+            dial: Default::default(),
+            replacement_added: Notify::new(),
+            wanted: SetOnce::new(),
+        }
     }
 
-    /// Finds room on a connection of `policy`'s period, or makes a new one. Cancel safe.
+    /// Finds room on a connection that has `policy`, or makes a new one. Cancel safe.
     pub(crate) async fn stream(&self, policy: &SocketPolicy) -> Result<Stream, DialError> {
-        if let Some(stream) = self.spare(policy) {
-            return Ok(stream);
+        self.expect_requests();
+        match self.reserve(policy) {
+            Some(stream) => Ok(stream),
+            None => Box::pin(self.wait_for_stream(policy)).await,
         }
-        let queued = Instant::now();
-        let mut last_failure = self.dialler.lock().await;
-        if let Some(stream) = self.spare(policy) {
-            return Ok(stream);
-        }
-        if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| *at > queued) {
-            return Err(error.clone());
-        }
-        let dialled = self.connect(policy, &[b"h2", b"http/1.1"]).await;
-        match &dialled {
-            Ok(Stream(connection)) => lock(&self.connections).push(connection.clone()),
-            Err(error) => *last_failure = Some((Instant::now(), error.clone())),
-        }
-        dialled
     }
 
-    /// A connection of its own for an upgrade, which only HTTP/1.1 can carry.
-    pub(crate) async fn upgradable(&self, policy: &SocketPolicy) -> Result<Stream, DialError> {
-        self.connect(policy, &[b"http/1.1"]).await
+    /// Makes a connection that is for one upgrade alone. Cancel safe.
+    pub(crate) async fn tunnel(&self, policy: &SocketPolicy) -> Result<Stream, DialError> {
+        let spec = ConnectionSpec { is_tunnel: true, ..self.spec(policy) };
+        Ok(spec.dial().await?.first_stream())
     }
 
-    /// Stops using the present connections. Each closes when its last request has ended.
-    pub(crate) fn clear(&self) {
-        lock(&self.connections).clear();
-    }
-
-    /// Sends a request that has only a path for its URI, and waits for the response's head.
-    pub(crate) async fn send(
-        &self,
-        Stream(connection): &Stream,
-        mut request: Request<Payload>,
-    ) -> Result<Response<Incoming>, SendError> {
-        let original = request.uri().clone();
-        self.address(&mut request, &connection.sender).map_err(|e| SendError::Broken(e.into()))?;
-        if self.identity == Identity::Sidecar {
-            self.upstream.authorize(request.headers_mut());
+    /// Begins to dial if there is no connection, so that the first request need not wait for one.
+    pub(crate) fn connect_ahead(&self) {
+        if self.usable(&SocketPolicy::Ordinary).is_empty() {
+            // The dial goes on when this future is dropped.
+            let _ = self.stream(&SocketPolicy::Ordinary).now_or_never();
         }
-        let outcome = match &connection.sender {
-            Sender::Http2(sender) => sender.clone().try_send_request(request).await,
-            Sender::Http1(sender) => {
-                let sending = lock(sender).try_send_request(request);
-                sending.await
-            }
-        };
-        let response =
-            outcome.map_err(|mut error: TrySendError<_>| match error.take_message() {
-                Some(mut request) => {
-                    lock(&self.connections).retain(|other| !Arc::ptr_eq(other, connection));
-                    *request.uri_mut() = original;
-                    SendError::Unsent(Box::new(request))
-                }
-                None => SendError::Broken(error.into_error().into()),
-            })?;
-        if self.identity == Identity::Sidecar && response.status() == StatusCode::UNAUTHORIZED {
-            self.upstream.note_rejected();
+    }
+
+    /// From now on, the pool's health checks keep a connection ready.
+    pub(crate) fn expect_requests(&self) {
+        if !self.wanted.initialized() {
+            let _ = self.wanted.set(());
         }
-        Ok(response)
     }
 
-    fn address(&self, request: &mut Request<Payload>, sender: &Sender) -> Result<(), http::Error> {
-        let endpoint = self.upstream.endpoint();
-        let (authority, path) = (endpoint.authority(), endpoint.path(request.uri())?);
-        if let Sender::Http1(_) = sender {
-            request.headers_mut().insert(HOST, HeaderValue::try_from(authority.as_str())?);
-            (*request.version_mut(), *request.uri_mut()) = (Version::HTTP_11, path.into());
-        } else {
-            let uri = Uri::builder().scheme(Scheme::HTTPS).authority(authority.clone());
-            request.headers_mut().remove(HOST);
-            *request.version_mut() = Version::HTTP_2;
-            *request.uri_mut() = uri.path_and_query(path).build()?;
+    pub(super) async fn wait_until_wanted(&self) {
+        self.wanted.wait().await;
+    }
+
+    pub(super) fn spec(&self, policy: &SocketPolicy) -> ConnectionSpec {
+        ConnectionSpec {
+            upstream: self.upstream.clone(),
+            identity: self.identity,
+            windows: self.windows,
+            policy: policy.clone(),
+            is_tunnel: false,
         }
-        Ok(())
     }
 
-    fn spare(&self, policy: &SocketPolicy) -> Option<Stream> {
-        let (tls, now) = (self.upstream.credentials().tls.clone(), Instant::now());
-        let mut found = None;
-        lock(&self.connections).retain(|connection| {
-            // A connection that predates a new certificate or CA only finishes what it has begun.
-            if connection.is_closed() || !Arc::ptr_eq(&connection.tls, &tls) {
-                return false;
-            }
-            // One reference is the pool's, and each of the others is a `Stream`.
-            let streams = Arc::strong_count(connection) - 1;
-            let mut last_used = lock(&connection.last_used);
-            if found.is_none()
-                && connection.policy.period == policy.period
-                && connection.fits(streams)
-            {
-                (found, *last_used) = (Some(Stream(connection.clone())), now);
-            }
-            streams > 0 || now - *last_used < IDLE_TIMEOUT
-        });
-        found
+    /// The connections that take new requests under `policy`, in order of preference.
+    pub(super) fn usable(&self, policy: &SocketPolicy) -> Vec<Arc<Connection>> {
+        let connections = self.pruned();
+        connections.iter().filter(|connection| connection.spec.policy == *policy).cloned().collect()
     }
 
-    async fn connect(
-        &self,
-        policy: &SocketPolicy,
-        protocols: &[&[u8]],
-    ) -> Result<Stream, DialError> {
+    /// Adds a connection that has passed a health check, ahead of all others.
+    pub(super) fn add_replacement(&self, connection: Arc<Connection>) {
+        lock(&self.connections).insert(0, connection);
+        self.replacement_added.notify_one();
+    }
+
+    fn reserve(&self, policy: &SocketPolicy) -> Option<Stream> {
+        let connections = self.pruned();
+        let matching = || connections.iter().filter(|connection| connection.spec.policy == *policy);
+        let healthy = matching().filter(|connection| !connection.is_suspect());
+        let suspect = matching().filter(|connection| connection.is_suspect());
+        healthy.chain(suspect).find_map(Connection::reserve)
+    }
+
+    /// Locks the list, and drops from it the connections that are closed, outdated or spare.
+    fn pruned(&self) -> std::sync::MutexGuard<'_, Vec<Arc<Connection>>> {
         let tls = self.upstream.credentials().tls.clone();
-        let connect = async {
-            let io = self.upstream.endpoint().dial(&tls, self.identity, protocols, policy).await?;
-            let http2 = io.get_ref().1.alpn_protocol() == Some(b"h2");
-            let capacity = Arc::new(AtomicUsize::new(if http2 { MAX_STREAMS } else { 1 }));
-            let sender = handshake(TokioIo::new(io), http2, capacity.clone()).await;
-            Ok::<_, DialError>((sender.map_err(BoxError::from)?, capacity))
-        };
-        let (sender, capacity) = Box::pin(connect).await?;
-        let (policy, last_used) = (policy.clone(), Mutex::new(Instant::now()));
-        Ok(Stream(Arc::new(Connection { sender, tls, policy, capacity, last_used })))
+        let mut connections = lock(&self.connections);
+        connections.retain(|connection| connection.is_usable(&tls));
+        if let Some(first) = connections.first().map(|connection| connection.generation) {
+            connections
+                .retain(|other| other.generation == first || !other.is_idle_for(IDLE_TIMEOUT));
+        }
+        connections
     }
-}
 
-async fn handshake(
-    io: impl hyper::rt::Read + hyper::rt::Write + Send + Unpin + 'static,
-    http2: bool,
-    capacity: Arc<AtomicUsize>,
-) -> hyper::Result<Sender> {
-    if !http2 {
-        let (sender, connection) = http1::handshake(io).await?;
-        tokio::spawn(connection.with_upgrades());
-        return Ok(Sender::Http1(Mutex::new(sender)));
-    }
-    let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
-        .timer(TokioTimer::new())
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(STREAM_WINDOW * 2 * MAX_STREAMS as u32)
-        .max_frame_size(128 << 10)
-        .max_header_list_size(1 << 20)
-        .keep_alive_interval(PING_AFTER)
-        .keep_alive_timeout(PING_TIMEOUT)
-        .keep_alive_while_idle(true)
-        .handshake(io)
-        .await?;
-    tokio::spawn(std::future::poll_fn(move |cx| {
-        capacity.store(connection.current_max_send_streams().clamp(1, MAX_STREAMS), Relaxed);
-        std::pin::Pin::new(&mut connection).poll(cx)
-    }));
-    Ok(Sender::Http2(sender))
-}
-
-impl Connection {
-    fn is_closed(&self) -> bool {
-        match &self.sender {
-            Sender::Http1(sender) => lock(sender).is_closed(),
-            Sender::Http2(sender) => sender.is_closed(),
+    async fn wait_for_stream(&self, policy: &SocketPolicy) -> Result<Stream, DialError> {
+        let queued = Instant::now();
+        let mut dial = self.dial.lock().await;
+        dial.take_if(|dial| dial.policy != *policy);
+        loop {
+            if let Some(stream) = self.reserve(policy) {
+                return Ok(stream);
+            }
+            match dial.as_mut().map(|dial| &mut dial.state) {
+                Some(DialState::Failed(failure)) if failure.at > queued => {
+                    return Err(failure.error.clone());
+                }
+                Some(DialState::InProgress(task)) => {
+                    let result = tokio::select! {
+                        result = task => result.unwrap_or_else(|crash| Err(DialError::new(&crash).into())),
+                        () = self.replacement_added.notified() => continue,
+                    };
+                    *dial = None;
+                    match result {
+                        Ok(connection) => return Ok(self.add(connection)),
+                        Err(failure) => {
+                            let state = DialState::Failed(failure);
+                            *dial = Some(Dial { policy: policy.clone(), state });
+                        }
+                    }
+                }
+                // Each HTTP/1.1 request needs a connection to itself, so these dial side by side.
+                _ if self.usable(policy).iter().any(|connection| connection.is_http1()) => {
+                    drop(dial);
+                    return Ok(self.add(self.spec(policy).dial().await?));
+                }
+                _ => *dial = Some(self.begin_dial(policy)),
+            }
         }
     }
 
-    fn fits(&self, streams: usize) -> bool {
-        let ready = match &self.sender {
-            Sender::Http1(sender) => lock(sender).is_ready(),
-            Sender::Http2(_) => true,
-        };
-        ready && streams < self.capacity.load(Relaxed)
+    fn begin_dial(&self, policy: &SocketPolicy) -> Dial {
+        let spec = self.spec(policy);
+        let task = tokio::spawn(async move { Ok(spec.dial().await?) });
+        Dial { policy: policy.clone(), state: DialState::InProgress(AbortOnDropHandle::new(task)) }
+    }
+
+    /// Adds a new connection, and returns its first stream.
+    fn add(&self, connection: Arc<Connection>) -> Stream {
+        let stream = connection.first_stream();
+        lock(&self.connections).push(connection);
+        stream
+    }
+}
+
+impl From<DialError> for DialFailure {
+    fn from(error: DialError) -> Self {
+        Self { error, at: Instant::now() }
     }
 }

@@ -56,7 +56,7 @@ impl Tls {
     pub(super) fn config(&self, identity: Identity, protocols: &[&[u8]]) -> ClientConfig {
         let mut config = match identity {
             Identity::Sidecar => self.sidecar.clone(),
-            Identity::Caller => self.caller.clone(),
+            Identity::Caller | Identity::UnauthenticatedCaller => self.caller.clone(),
         };
         config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         config

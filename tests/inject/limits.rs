@@ -139,3 +139,15 @@ fn aliases_cannot_blow_a_manifest_up() {
     let wide = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), ["*a"; 100].join(","));
     cli::assert_refused(wide, "too large");
 }
+
+#[tokio::test]
+async fn idle_connections_cannot_crowd_the_apiserver_out() {
+    let (_injector, api) = Injector::start().await;
+    let mut idle = Vec::new();
+    for _ in 0..300 {
+        idle.push(api.connect().await.unwrap());
+    }
+    assert_injects(&api.http1(), pod(json!({}))).await;
+    let closed = within("the first is closed", idle[0].read_to_end(&mut Vec::new())).await;
+    assert!(closed.is_err(), "it ends without a TLS close_notify");
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Request;
 use lab::{
-    Fault, Fixture, Replica, holds_for,
+    Balancer, Fault, Fixture, Replica, holds_for,
     http::{Api, Reply},
     mock::Mock,
     until, within,
@@ -151,4 +151,65 @@ async fn readers_that_do_not_read_hold_up_nobody_else() {
     .await;
     println!("{} kB for each", (leader.process.kilobytes("VmHWM") - before) / STALLED_WATCHES);
     assert_eq!(fixture.term().await, term);
+}
+
+#[tokio::test]
+async fn lists_that_are_not_read_share_one_large_window_on_a_slow_link() {
+    const STALLED_LISTS: usize = 16;
+    let fixture = Fixture::shared().await;
+    let data = json!({"padding": "x".repeat(900_000)});
+    for index in 0..10 {
+        let object = json!({"metadata": {"name": format!("large-{index}")}, "data": data});
+        fixture.api.post(&fixture.config_maps(), &object).await.ok();
+    }
+    let balancer = Balancer::to(fixture.cluster.address());
+    balancer.set_round_trip(Duration::from_millis(20));
+    let kubeconfig = fixture.cluster.kubeconfig(&fixture.user, balancer.address());
+    // Filling the window must not count as a stall, even on a busy machine.
+    let timings = [
+        "--leader-elect-lease-duration=2m",
+        "--leader-elect-renew-deadline=1m",
+        "--leader-elect-retry-period=20s",
+    ];
+    let leader = fixture.sidecar_with(&kubeconfig, &timings).await;
+    leader.reaches("leading").await;
+    cap_memory(&leader);
+    let before = leader.process.kilobytes("VmHWM");
+    let megabytes_more = || (leader.process.kilobytes("VmHWM") - before) / 1000;
+
+    // Together they are offered 144 MB.
+    let api = leader.api();
+    let mut stalled = Vec::new();
+    for _ in 0..STALLED_LISTS {
+        stalled.push(api.stream(&fixture.config_maps()).await);
+    }
+    until("the large window fills", async || megabytes_more() > 30).await;
+    holds_for(Duration::from_secs(2), "they take under 80 MB", async || megabytes_more() < 80)
+        .await;
+    println!("{} MB for all", megabytes_more());
+    leader.api().get(&format!("{}/large-0", fixture.config_maps())).await.ok();
+    fixture.can_write(&leader).await;
+}
+
+#[tokio::test]
+async fn calls_on_the_local_lease_are_limited_and_strangers_cannot_crowd_the_controller_out() {
+    let fixture = Fixture::shared().await;
+    let sidecar = fixture.controller_sidecar(&["--leader-elect-lease-duration=1h"]).await;
+    // Each stranger's call waits for a review of its token, which the partition holds up.
+    sidecar.link.partition();
+    let stranger = sidecar.api().with_token(Some("unknown"));
+    let mut calls = send_concurrently(&stranger, 257, "GET", &fixture.lease_path(), &Value::Null);
+    let refusal = next_reply(&mut calls).await;
+    assert_eq!(refusal.status, 429, "{refusal:?}");
+    sidecar.api().get(&fixture.lease_path()).await.ok();
+}
+
+#[tokio::test]
+async fn a_connection_to_the_admin_port_carries_few_polls() {
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&[]).await;
+    let socket = tokio::net::TcpStream::connect(leader.admin()).await.unwrap();
+    let (client, connection) = h2::client::handshake(socket).await.unwrap();
+    tokio::spawn(connection);
+    until("the limit is 16 streams", async || client.current_max_send_streams() == 16).await;
 }

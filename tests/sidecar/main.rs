@@ -1,6 +1,7 @@
 //! `writegate proxy` against a real control plane.
 
 mod allow;
+mod backends;
 mod controller_lease;
 mod credentials;
 mod election;
@@ -10,5 +11,6 @@ mod lab_setup;
 mod outages;
 mod partition;
 mod pause;
+mod resends;
 mod startup;
 mod streams;

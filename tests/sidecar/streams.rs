@@ -101,7 +101,7 @@ async fn a_watch_ends_cleanly_and_the_next_one_waits_for_the_apiserver() {
     });
     assert_eq!(watch.event().await["object"]["metadata"]["name"], "meanwhile");
 
-    // The connection dies without a reset, so only the sidecar's HTTP/2 pings can detect it.
+    // The connection dies without a reset, so only a health check or a ping can detect it.
     leader.link.blackhole_existing();
     assert_eq!(watch.next().await.unwrap(), None);
     assert_eq!(api.stream(&path).await.event().await["type"], "ADDED");

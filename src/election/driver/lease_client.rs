@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    convert::Infallible,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -14,13 +15,17 @@ use k8s_openapi::{
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
 
 use crate::{
     BoxError,
     election::machine::{Acquisition, LeaseRecord, Reply, Request, Timings, WallMicros},
     k8s::lease::LeaseName,
     support::{sync::lock, telemetry::ErrorChain},
-    upstream::{DialError, Identity, Payload, Pool, SocketPolicy, Upstream},
+    upstream::{
+        DialError, HealthChecker, Identity, Payload, Pool, SocketPolicy, Stream, Upstream, Windows,
+        is_useful_answer,
+    },
 };
 
 const USER_AGENT: &str = concat!("writegate/", env!("CARGO_PKG_VERSION"), "/leader-election");
@@ -68,15 +73,28 @@ impl Problem {
 pub(super) struct LeaseClient {
     lease: LeaseName,
     timings: Timings,
+    upstream: Arc<Upstream>,
     pool: Pool,
+    policy: SocketPolicy,
     /// The Lease as last received, so that an update keeps the fields that are not ours.
     document: Mutex<Value>,
 }
 
 impl LeaseClient {
     pub(super) fn new(lease: LeaseName, timings: Timings, upstream: Arc<Upstream>) -> Self {
-        let pool = Pool::new(upstream, Identity::Sidecar);
-        Self { lease, timings, pool, document: Mutex::default() }
+        let pool = Pool::new(upstream.clone(), Identity::Sidecar, Windows::SMALL);
+        let policy = SocketPolicy::Limited(timings.attempt_timeout());
+        Self { lease, timings, upstream, pool, policy, document: Mutex::default() }
+    }
+
+    /// Replaces the connection if it stalls or gets only errors, and a new one does better.
+    pub(super) async fn check_connection(&self) -> Infallible {
+        let mut checker =
+            HealthChecker::new(&self.pool, self.lease.path(), self.timings.checks(), None);
+        loop {
+            checker.wait_for_next_round(&self.policy).await;
+            checker.run_round(&self.policy).await;
+        }
     }
 
     /// Returns within the attempt timeout.
@@ -86,31 +104,44 @@ impl LeaseClient {
         labels: BTreeMap<String, String>,
     ) -> Result<Reply, Problem> {
         let limit = self.timings.attempt_timeout();
-        let problem = match tokio::time::timeout(limit, self.send(&request, labels)).await {
-            Ok(Ok((status, body))) => return self.interpret(&request, status, &body),
-            Ok(Err(problem)) => problem,
-            Err(_) => Problem::Timeout(limit),
+        let deadline = Instant::now() + limit;
+        let stream = timeout_at(deadline, self.pool.stream(&self.policy)).await;
+        let stream = stream.map_err(|_| Problem::Timeout(limit))??;
+        let answer = tokio::select! {
+            biased;
+            answer = timeout_at(deadline, self.send(&stream, &request, labels)) => answer,
+            () = stream.retired() => Ok(Err("the connection failed its health check".into())),
         };
-        // The connection may be dead, and finding that out would use up the next attempt too.
-        self.pool.clear();
-        Err(problem)
+
+        // Health checks only read, so they cannot find an apiserver that fails only writes.
+        let has_server_failed = match &answer {
+            Ok(Ok((status, _))) => status.is_server_error(),
+            Ok(Err(_connection_broke)) => false,
+            Err(_timeout) => true,
+        };
+        if has_server_failed && request != Request::Read {
+            stream.retire_unless_suspect();
+        }
+        let answer = answer.map_err(|_| Problem::Timeout(limit))?;
+        let (status, body) = answer.map_err(Problem::ConnectionBroke)?;
+        self.interpret(&request, status, &body)
     }
 
     async fn send(
         &self,
+        stream: &Stream,
         request: &Request,
         labels: BTreeMap<String, String>,
-    ) -> Result<(StatusCode, Bytes), Problem> {
-        let policy =
-            SocketPolicy { retransmit_limit: Some(self.timings.attempt_timeout()), period: None };
-        let stream = self.pool.stream(&policy).await?;
-        let exchange = async {
-            let response = self.pool.send(&stream, self.http_request(request, labels)?).await?;
-            let status = response.status();
-            let body = Limited::new(response.into_body(), MAX_REPLY).collect().await?;
-            Ok((status, body.to_bytes()))
-        };
-        exchange.await.map_err(Problem::ConnectionBroke)
+    ) -> Result<(StatusCode, Bytes), BoxError> {
+        let sent = Instant::now();
+        let response = stream.send(self.http_request(request, labels)?).await?;
+        let status = response.status();
+        let body = Limited::new(response.into_body(), MAX_REPLY).collect().await?;
+        if is_useful_answer(status) {
+            stream.note_useful_answer();
+            self.upstream.round_trip.add_sample(sent.elapsed());
+        }
+        Ok((status, body.to_bytes()))
     }
 
     fn http_request(

@@ -134,7 +134,10 @@ impl Running {
 
     async fn renew(&self) -> LeaseAnswer {
         let lease = json!({"spec": {"holderIdentity": "controller", "leaseDurationSeconds": 600}});
-        let change = Some(Change::Merge(lease));
+        self.call(Some(Change::Merge(lease))).await
+    }
+
+    async fn call(&self, change: Option<Change>) -> LeaseAnswer {
         let call = LeaseCall { change, dry_run: false, connection: ConnectionId(1) };
         let (answer, answered) = oneshot::channel();
         let calls = self.lease.calls.as_ref().unwrap();
@@ -199,6 +202,13 @@ async fn a_controller_that_has_won_finds_the_gate_open_and_its_term_on_disk() {
     assert!(running.lease.gate.status().is_open());
     assert!(fixture.folder.path().join("term.json").exists());
     assert_eq!(fixture.holder(), "controller");
+}
+
+#[tokio::test]
+async fn a_standbys_first_read_waits_for_the_real_lease() {
+    let fixture = Fixture::new().await;
+    let lease = fixture.start(Mode::ControllerLease).call(None).await.unwrap();
+    assert_eq!(lease.spec.unwrap().holder_identity.unwrap_or_default(), "");
 }
 
 #[tokio::test]

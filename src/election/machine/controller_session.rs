@@ -138,6 +138,10 @@ impl ControllerSession {
         }
     }
 
+    pub(super) fn is_standby(&self) -> bool {
+        matches!(self.state, SessionState::Standby)
+    }
+
     pub(super) fn is_claiming(&self) -> bool {
         matches!(self.state, SessionState::Claiming(_))
     }

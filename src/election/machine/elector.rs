@@ -60,7 +60,16 @@ pub(crate) struct Elector {
     /// After a restart in mid-term, the controller's calls wait for our first read of the Lease,
     /// which may show that the term is over. In an outage they wait only until this time.
     first_read_deadline: Option<Instant>,
+    unconfirmed_reads: Option<UnconfirmedReads>,
     phase: Phase,
+}
+
+/// A health check of the connections for reads that has not passed yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct UnconfirmedReads {
+    since: Instant,
+    /// How many renewals have succeeded meanwhile. In an outage of everything, none does.
+    renewals: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,6 +92,7 @@ impl Elector {
             candidate,
             app_is_healthy: true,
             first_read_deadline: is_restarted.then(|| now + timings.first_read_wait()),
+            unconfirmed_reads: None,
             phase: Phase::Running,
         }
     }
@@ -121,6 +131,12 @@ impl Elector {
         matches!(self.phase, Phase::Exiting { .. })
     }
 
+    /// Why the term has ended, until we stand by for the next.
+    pub(crate) fn end_reason(&self) -> Option<EndReason> {
+        let State::Ended { reason, .. } = self.election.state() else { return None };
+        Some(*reason)
+    }
+
     /// While leading, when the last successful renewal was sent.
     pub(crate) fn renewed_at(&self) -> Option<Instant> {
         let State::Leading { until, .. } = self.election.state() else { return None };
@@ -148,6 +164,20 @@ impl Elector {
         self.app_is_healthy = healthy;
     }
 
+    /// `unconfirmed_since` is when the oldest check of reads that has not passed began.
+    pub(crate) fn handle_read_health(&mut self, unconfirmed_since: Option<Instant>) {
+        if unconfirmed_since != self.unconfirmed_reads.map(|reads| reads.since) {
+            self.unconfirmed_reads =
+                unconfirmed_since.map(|since| UnconfirmedReads { since, renewals: 0 });
+        }
+    }
+
+    /// Whether we have resigned because reads fail, and will not campaign until they work.
+    pub(crate) fn cannot_read(&self) -> bool {
+        let limit = self.timings.max_renewals_without_reads();
+        self.unconfirmed_reads.is_some_and(|reads| reads.renewals > limit)
+    }
+
     pub(crate) fn handle_shutdown(&mut self) {
         if self.phase == Phase::Running {
             self.phase = Phase::Stopping(Ok(()));
@@ -171,7 +201,7 @@ impl Elector {
         if let Phase::Exiting { deadline, .. } = self.phase {
             return Some(deadline);
         }
-        let session = self.virtual_lease().and_then(|lease| lease.session().wake_at());
+        let session = self.virtual_lease().and_then(VirtualLease::wake_at);
         let times =
             [self.election.wake_at(), session, self.drain_deadline(), self.first_read_deadline];
         times.into_iter().flatten().min()
@@ -207,8 +237,13 @@ impl Elector {
 
     /// Campaigns or resigns, as the candidate wants.
     fn follow_candidate(&mut self, now: Now) {
+        let cannot_read = self.cannot_read();
         let election = &mut self.election;
         election.tick(now.instant);
+        election.suspend_claims(cannot_read);
+        if cannot_read {
+            election.resign(EndReason::CannotRead, now.instant);
+        }
         let is_stopping = self.phase != Phase::Running;
         match &mut self.candidate {
             Candidate::Sidecar { identity, exit_on_loss } => {
@@ -242,6 +277,9 @@ impl Elector {
 
     fn poll_queued_output(&mut self) -> Option<Output> {
         if let Some(event) = self.election.poll_event() {
+            if let (Event::Renewed { .. }, Some(reads)) = (event, &mut self.unconfirmed_reads) {
+                reads.renewals += 1;
+            }
             return Some(Output::Event(event));
         }
         let Candidate::Controller(lease) = &mut self.candidate else { return None };

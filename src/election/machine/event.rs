@@ -54,6 +54,10 @@ pub(crate) enum EndReason {
     RenewDeadline,
     #[error("the Lease was not renewed within the recovery deadline")]
     RecoveryDeadline,
+    #[error("the Lease went back in time, so etcd was restored from a backup")]
+    EtcdRestored,
+    #[error("the Lease can be renewed, but the connections for reads keep failing")]
+    CannotRead,
     #[error("the sidecar is shutting down")]
     Shutdown,
     #[error("the application's health check fails")]

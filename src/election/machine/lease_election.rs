@@ -70,6 +70,10 @@ pub(crate) struct Election {
     /// What we observed may be out of date, so the next request is a read.
     must_read: bool,
     last_write_conflicted: bool,
+    /// The `renewTime` of our last acknowledged write, or of a later write if the wall clock has
+    /// gone back since. While the term lasts, the Lease can show no earlier one.
+    earliest_renewal: WallMicros,
+    claims_suspended: bool,
     attempt: Option<Attempt>,
     next_attempt: Instant,
     events: VecDeque<Event>,
@@ -84,6 +88,8 @@ impl Election {
             observed: None,
             must_read: true,
             last_write_conflicted: false,
+            earliest_renewal: WallMicros::MIN,
+            claims_suspended: false,
             attempt: None,
             next_attempt: Instant::ZERO,
             events: VecDeque::new(),
@@ -118,6 +124,20 @@ impl Election {
         recently_read && self.claimable_at().is_some_and(|at| at <= now)
     }
 
+    /// Whether a read might show a standby that it can claim the Lease. False once a read has
+    /// failed, unless none has ever succeeded.
+    pub(super) fn could_gain_from_read(&self, now: Instant) -> bool {
+        let is_in_outage = self.must_read && self.observed.is_some();
+        matches!(self.state, State::Standby { .. }) && !is_in_outage && !self.is_claimable(now)
+    }
+
+    /// Brings a standby's next read forward, unless the last one has failed.
+    pub(super) fn read_at_once(&mut self, now: Instant) {
+        if !self.must_read {
+            self.next_attempt = self.next_attempt.min(now);
+        }
+    }
+
     /// Whether a write to the Lease is in flight.
     pub(super) fn is_writing(&self) -> bool {
         self.attempt.as_ref().is_some_and(|attempt| attempt.writes.is_some())
@@ -126,6 +146,11 @@ impl Election {
     /// Sets the identity under which to claim the Lease. A term in progress is not affected.
     pub(super) fn campaign(&mut self, identity: Option<String>) {
         self.identity = identity;
+    }
+
+    /// While claims are suspended, the Lease never counts as claimable.
+    pub(super) fn suspend_claims(&mut self, suspended: bool) {
+        self.claims_suspended = suspended;
     }
 
     /// Takes up a term that an earlier process held. The gate stays closed until it is renewed.
@@ -205,6 +230,7 @@ impl Election {
         if let State::Standby { claim } = &mut self.state {
             *claim = Some(acquisition.clone());
         }
+        self.earliest_renewal = self.earliest_renewal.min(wall);
         let is_release = acquisition.holder.is_empty();
         let duration = if is_release { RELEASED_DURATION } else { self.timings.lease_duration() };
         let written = |base| LeaseRecord { acquisition, renewed: wall, duration, ..base };
@@ -243,7 +269,12 @@ impl Election {
                 if writes.is_some()
                     && let Some(observed) = &mut self.observed
                 {
-                    observed.give_holder_grace(now, &self.timings);
+                    match failure {
+                        Reply::Unreachable => {
+                            observed.give_holder_remaining_grace(now, &self.timings)
+                        }
+                        _ => observed.give_holder_full_grace(now, &self.timings),
+                    }
                 }
             }
         }
@@ -252,6 +283,7 @@ impl Election {
     /// A claim, a renewal or a release that was sent at `sent` has succeeded.
     fn handle_written(&mut self, record: LeaseRecord, sent: Instant, now: Instant) {
         let term = record.term();
+        self.earliest_renewal = record.renewed;
         self.observe(Some(record), now);
         self.last_write_conflicted = false;
 
@@ -284,7 +316,11 @@ impl Election {
 
     /// A read has succeeded. That never opens the gate: only a write proves that we hold the Lease.
     fn handle_read(&mut self, record: Option<LeaseRecord>, now: Instant) {
+        let is_restored = record.as_ref().is_some_and(|record| self.shows_restore(record));
         self.observe(record, now);
+        if is_restored {
+            return self.lose(EndReason::EtcdRestored, now);
+        }
         let term = match &self.state {
             State::Leading { term, .. }
             | State::Recovering { term, .. }
@@ -302,6 +338,15 @@ impl Election {
             // The Lease is still ours, so the renewal or the release can follow at once.
             (None, _) => self.next_attempt = now,
         }
+    }
+
+    /// Whether a read during our term shows the Lease as it was before a write that succeeded.
+    /// The controller's caches then hold changes that the cluster no longer has.
+    fn shows_restore(&self, record: &LeaseRecord) -> bool {
+        let Some(term) = self.term() else { return false };
+        let has_earlier_version = self.record().is_some_and(|last| record.precedes(last));
+        let has_earlier_renewal = record.term() == *term && record.renewed < self.earliest_renewal;
+        has_earlier_version || has_earlier_renewal
     }
 
     /// Why `term` is over, if the Lease as last seen shows that it is.
@@ -342,7 +387,7 @@ impl Election {
     /// When a standby may claim the Lease, if it stays as last seen.
     fn claimable_at(&self) -> Option<Instant> {
         let State::Standby { claim } = &self.state else { return None };
-        if self.must_read {
+        if self.must_read || self.claims_suspended {
             return None;
         }
         self.observed.as_ref()?.claimable_at(claim.as_ref(), &self.timings)

@@ -3,6 +3,8 @@
 //! As in client-go, expiry depends on how long we have seen the record unchanged on our own clock.
 //! The record's timestamps are never compared with a clock.
 
+use std::time::Duration;
+
 use super::{
     record::{Acquisition, LeaseRecord},
     timings::Timings,
@@ -18,6 +20,9 @@ pub(super) struct ObservedLease {
     unchanged_since: Instant,
     /// After an outage, the holder has until this time to renew before we claim the Lease.
     grace_until: Instant,
+    /// How much of its grace the holder has had since the record last changed. Time in which we
+    /// could not read the Lease does not count.
+    grace_used: Duration,
     /// The holder of a Lease that was deleted may have its gate open until this time.
     deleted_holder_until: Instant,
 }
@@ -29,6 +34,7 @@ impl ObservedLease {
             seen_at: now,
             unchanged_since: now,
             grace_until: Instant::ZERO,
+            grace_used: Duration::ZERO,
             deleted_holder_until: Instant::ZERO,
         }
     }
@@ -47,8 +53,14 @@ impl ObservedLease {
     }
 
     pub(super) fn update(&mut self, record: Option<LeaseRecord>, now: Instant, timings: &Timings) {
-        if !self.is_recent(now, timings) {
-            self.give_holder_grace(now, timings);
+        if !is_same_renewal(self.record.as_ref(), record.as_ref()) {
+            self.unchanged_since = now;
+            self.grace_until = Instant::ZERO;
+            self.grace_used = Duration::ZERO;
+        } else if self.is_recent(now, timings) {
+            self.use_grace(now - self.seen_at, timings);
+        } else {
+            self.give_holder_remaining_grace(now, timings);
         }
         if let Some(old) = &self.record
             && record.as_ref().is_none_or(|new| new.uid != old.uid)
@@ -56,16 +68,27 @@ impl ObservedLease {
             let until = now + old.duration.max(timings.lease_duration());
             self.deleted_holder_until = self.deleted_holder_until.max(until);
         }
-        if !is_same_renewal(self.record.as_ref(), record.as_ref()) {
-            self.unchanged_since = now;
-        }
         self.record = record;
         self.seen_at = now;
     }
 
     /// Lets the holder, whose caches are warm, renew first after an outage that hit us both.
-    pub(super) fn give_holder_grace(&mut self, now: Instant, timings: &Timings) {
-        self.grace_until = now + timings.holder_grace();
+    ///
+    /// Each outage uses up some grace, or a standby whose own network keeps failing would never
+    /// take over from a holder that is dead.
+    pub(super) fn give_holder_remaining_grace(&mut self, now: Instant, timings: &Timings) {
+        self.grace_until = now + (timings.holder_grace() - self.grace_used);
+        self.use_grace(timings.retry_period(), timings);
+    }
+
+    /// For an outage of writes alone, in which the holder could not renew although we could read.
+    pub(super) fn give_holder_full_grace(&mut self, now: Instant, timings: &Timings) {
+        self.grace_used = Duration::ZERO;
+        self.give_holder_remaining_grace(now, timings);
+    }
+
+    fn use_grace(&mut self, time: Duration, timings: &Timings) {
+        self.grace_used = (self.grace_used + time).min(timings.holder_grace());
     }
 
     /// When the Lease may be claimed, if ever.

@@ -46,6 +46,14 @@ impl LeaseRecord {
         Term { uid: self.uid.clone(), acquisition: self.acquisition.clone() }
     }
 
+    /// Whether this is an earlier version of `other`. A `resourceVersion` is an etcd revision.
+    pub(super) fn precedes(&self, other: &Self) -> bool {
+        match (self.version.parse::<u64>(), other.version.parse::<u64>()) {
+            (Ok(version), Ok(other_version)) => self.uid == other.uid && version < other_version,
+            _ => false,
+        }
+    }
+
     /// `None` if the Lease is free.
     pub(crate) fn holder(&self) -> Option<&str> {
         Some(self.acquisition.holder.as_str()).filter(|holder| !holder.is_empty())

@@ -60,7 +60,7 @@ impl Timeline {
             }
             _ => return Reply::Conflict,
         };
-        let version = format!("{}+", stored.version);
+        let version = (stored.version.parse().unwrap_or(0) + 1).to_string();
         Reply::Found(self.lease.insert(LeaseRecord { version, ..stored }).clone())
     }
 
@@ -203,6 +203,56 @@ fn a_standby_that_was_cut_off_lets_the_holder_come_back_first() {
     timeline.outage = None;
     assert_eq!(timeline.run_until(68.999), "standby");
     assert_eq!(timeline.run_until(69.0), "leading");
+}
+
+#[test]
+fn a_standby_whose_network_keeps_failing_still_takes_over_from_a_dead_holder() {
+    for (up, down, takeover_by) in [(6.5, 6.5, 17.0), (3.0, 7.0, 31.0), (0.5, 20.0, 124.0)] {
+        let mut timeline = Timeline::new(Recovery::Unlimited, held_by("rival", 15));
+        let mut time = 0.0;
+        while time + up < takeover_by {
+            timeline.run_until(time + up);
+            timeline.outage = Some(Reply::Unreachable);
+            time += up + down;
+            timeline.run_until(time.min(takeover_by));
+            timeline.outage = None;
+        }
+        timeline.run_until(takeover_by);
+        assert_eq!(timeline.lease.unwrap().acquisition.holder, "us", "{up} s up, {down} s down");
+    }
+}
+
+#[test]
+fn a_lease_from_before_our_last_renewal_ends_the_term_without_a_release() {
+    type Change = fn(&mut LeaseRecord);
+    let changes: [(Change, Option<EndReason>); 3] = [
+        (|lease| lease.version = "4".to_owned(), Some(EndReason::EtcdRestored)),
+        (
+            |lease| (lease.version, lease.renewed) = ("9".to_owned(), 1),
+            Some(EndReason::EtcdRestored),
+        ),
+        (|lease| lease.version = "10".to_owned(), None),
+    ];
+    for (change, reason) in changes {
+        let mut timeline = Timeline::leader(Recovery::Unlimited);
+        timeline.lease.as_mut().unwrap().version = "5".to_owned();
+        timeline.run_until(2.0);
+        change(timeline.lease.as_mut().unwrap());
+        timeline.run_until(4.0);
+        assert_eq!(timeline.ended(), reason);
+        assert_eq!(timeline.lease.unwrap().acquisition.holder, "us");
+    }
+}
+
+#[test]
+fn a_wall_clock_that_goes_back_is_not_taken_for_a_restore() {
+    let mut timeline = Timeline::leader(Recovery::Unlimited);
+    let renewal = timeline.election.poll_request(at(2.0), 1).unwrap();
+    timeline.serve(renewal);
+    timeline.now = at(2.0);
+    timeline.election.handle_reply(timeline.now, Reply::Unreachable);
+    assert_eq!(timeline.run_until(30.0), "leading");
+    assert_eq!(timeline.lease.unwrap().acquisition.transitions, 0);
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::upstream::CheckTimings;
+
 const SECOND: Duration = Duration::from_secs(1);
 
 /// How long a holder that cannot renew keeps trying, with its gate closed.
@@ -84,9 +86,9 @@ impl Timings {
         self.attempt_timeout().min(5 * SECOND)
     }
 
-    /// How long the kernel may go on retransmitting a write: half of the time between the gate's
-    /// closing and the earliest takeover.
-    pub(crate) fn retransmit_limit(&self) -> Duration {
+    /// How long past the gate's deadline the kernel may retransmit a write for a sidecar that is
+    /// stopped: half of the time from then until the earliest takeover.
+    pub(crate) fn retransmit_overrun(&self) -> Duration {
         // client-go compares renewal times in whole seconds. It can miss a renewal within the same
         // second as the last, and then starts to count the lease duration up to a second early.
         let head_start = if self.retry_period < SECOND { SECOND } else { Duration::ZERO };
@@ -94,9 +96,41 @@ impl Timings {
         (gap / 2).max(Duration::from_millis(250))
     }
 
+    /// The period is longer than the retry period, so that renewals stand in for the checks of the
+    /// election's own connection.
+    pub(crate) fn checks(&self) -> CheckTimings {
+        CheckTimings {
+            period: (self.retry_period * 3 / 2).max(SECOND / 2),
+            suspect_after: (self.retry_period / 2).clamp(SECOND / 4, SECOND),
+            retire_after: (self.renew_deadline / 5).min(2 * SECOND),
+            timeout: self.attempt_timeout(),
+        }
+    }
+
+    /// How many renewals in a row may succeed while reads fail. They take about as long as a stock
+    /// controller takes to exit.
+    pub(super) fn max_renewals_without_reads(&self) -> u32 {
+        self.renew_deadline.div_duration_f64(self.retry_period) as u32
+    }
+
+    /// How long a deposed controller is given to exit. It is just short of the next term.
+    pub(crate) fn deposed_controller_exit(&self) -> Duration {
+        self.lease_duration - self.retry_period / 2
+    }
+
     /// How long a restarted sidecar may keep the controller waiting while it reads the Lease.
     pub(super) fn first_read_wait(&self) -> Duration {
         self.attempt_timeout().min(SECOND)
+    }
+
+    /// A standby controller's read is answered from a read of the real Lease that is no older.
+    pub(super) fn fresh_read_age(&self) -> Duration {
+        self.retry_period / 4
+    }
+
+    /// How long such a read may wait. It is just short of client-go's timeout for the call.
+    pub(super) fn standby_read_wait(&self) -> Duration {
+        self.attempt_timeout() * 9 / 10
     }
 
     /// An election that has begun no attempt for this long is stuck.
@@ -109,8 +143,8 @@ impl Timings {
         (3 * self.retry_period).max(self.attempt_timeout())
     }
 
-    /// How long a standby lets the holder renew first after an outage: enough for the holder to
-    /// give up on a hung attempt and make two more.
+    /// How long a standby must have been able to see the holder fail to renew, if there has been an
+    /// outage: enough for the holder to give up on a hung attempt and make two more.
     pub(super) fn holder_grace(&self) -> Duration {
         self.attempt_timeout() + 2 * self.retry_period
     }

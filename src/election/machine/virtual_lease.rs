@@ -46,6 +46,8 @@ pub(crate) struct VirtualLease {
     resource_version: u64,
     /// The call that waits for the real claim.
     pending_claim: Option<CallId>,
+    /// The calls that wait for a read of the real Lease, each with the time at which it came.
+    pending_reads: VecDeque<(CallId, Instant)>,
     answers: VecDeque<(CallId, LeaseAnswer)>,
     /// The term that we last asked the driver to store.
     stored: Option<StoredTerm>,
@@ -73,6 +75,7 @@ impl VirtualLease {
             written: Lease::default(),
             resource_version: 1,
             pending_claim: None,
+            pending_reads: VecDeque::new(),
             answers: VecDeque::new(),
             stored,
             warning: None,
@@ -101,7 +104,14 @@ impl VirtualLease {
         self.session.handle_disconnect(connection);
     }
 
-    /// Follows the election, and answers the controller's claim once the real claim is decided.
+    /// When [`Self::sync`] next has something to do.
+    pub(super) fn wake_at(&self) -> Option<Instant> {
+        let oldest_read = self.pending_reads.front();
+        let read_deadline = oldest_read.map(|&(_, came)| came + self.timings.standby_read_wait());
+        [self.session.wake_at(), read_deadline].into_iter().flatten().min()
+    }
+
+    /// Follows the election, and answers the calls that need wait for it no longer.
     pub(super) fn sync(&mut self, election: &mut Election, now: Now) {
         self.session.sync(election, now.instant);
         if !self.session.is_claiming()
@@ -113,6 +123,22 @@ impl VirtualLease {
             };
             self.answers.push_back((id, answer));
         }
+        while let Some(&(id, came)) = self.pending_reads.front()
+            && !self.must_wait_for_read(election, came, now.instant)
+        {
+            self.pending_reads.pop_front();
+            self.answers.push_back((id, Ok(self.current(election, now))));
+        }
+    }
+
+    /// A standby's read waits for a read of the real Lease, as it would without a sidecar.
+    /// Otherwise it would find a free Lease one of our retry periods late.
+    fn must_wait_for_read(&self, election: &Election, came: Instant, now: Instant) -> bool {
+        let is_fresh = |seen_at| came < seen_at + self.timings.fresh_read_age();
+        self.session.is_standby()
+            && election.could_gain_from_read(now)
+            && !election.last_contact().is_some_and(is_fresh)
+            && now < came + self.timings.standby_read_wait()
     }
 
     /// The controller's term, if it has changed since the last call.
@@ -138,7 +164,12 @@ impl VirtualLease {
         self.sync(election, now);
         let current = self.current(election, now);
         let Some(change) = call.change else {
-            self.answers.push_back((id, Ok(current)));
+            if self.must_wait_for_read(election, now.instant, now.instant) {
+                election.read_at_once(now.instant);
+                self.pending_reads.push_back((id, now.instant));
+            } else {
+                self.answers.push_back((id, Ok(current)));
+            }
             return;
         };
         let answer = match change.apply(&current) {
@@ -264,6 +295,6 @@ impl VirtualLease {
 impl std::hash::Hash for VirtualLease {
     fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
         let holder = self.written.spec.as_ref().map(|spec| &spec.holder_identity);
-        (&self.session, holder, self.pending_claim, &self.stored).hash(hasher);
+        (&self.session, holder, self.pending_claim, &self.pending_reads, &self.stored).hash(hasher);
     }
 }

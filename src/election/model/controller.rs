@@ -61,12 +61,13 @@ impl Controller {
             self.restart(now, false);
         }
         self.next_attempt = now + self.timings.retry_period();
-        let id = call_id(now);
         if self.first_term.is_none() {
+            let id = read_id(now);
             self.awaited = Some(Awaited::Read(id));
             return (id, LeaseCall { change: None, dry_run: false, connection: CONNECTION });
         }
         self.trying_since.get_or_insert(now);
+        let id = write_id(read_id(now));
         self.awaited = Some(Awaited::Write(id));
         (id, self.write(self.identity()))
     }
@@ -74,7 +75,7 @@ impl Controller {
     /// Returns the release that the old process sends before it exits.
     pub(super) fn release_and_restart(&mut self, now: Instant) -> (CallId, LeaseCall) {
         self.restart(now, false);
-        (call_id(now), self.write(String::new()))
+        (write_id(read_id(now)), self.write(String::new()))
     }
 
     pub(super) fn handle_answer(&mut self, id: CallId, answer: LeaseAnswer) -> Progress {
@@ -87,6 +88,7 @@ impl Controller {
                 if !holder.is_empty() && holder != self.identity() {
                     return Progress::None;
                 }
+                let id = write_id(id);
                 self.awaited = Some(Awaited::Write(id));
                 Progress::Call(id, self.write(self.identity()))
             }
@@ -122,6 +124,11 @@ impl Awaited {
 }
 
 /// Unlike a counter, the time does not make two equal states differ by their histories.
-fn call_id(now: Instant) -> CallId {
-    CallId((now - Instant::ZERO).as_nanos() as u64)
+fn read_id(now: Instant) -> CallId {
+    CallId(2 * (now - Instant::ZERO).as_nanos() as u64)
+}
+
+/// Differs from every read's, so that the late answer to a read is not taken for a write's.
+fn write_id(read: CallId) -> CallId {
+    CallId(read.0 + 1)
 }

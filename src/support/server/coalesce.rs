@@ -115,7 +115,7 @@ mod tests {
             let mut io = Coalesce::new(near);
             io.write_all(&sent).await?;
             io.read_u8().await?;
-            io.write_all(b"last words").await?;
+            io.write_all(b"the end").await?;
             io.shutdown().await
         };
         let client = async {
@@ -126,6 +126,6 @@ mod tests {
         };
         let both = async { tokio::try_join!(server, client).unwrap().1 };
         let received = tokio::time::timeout(Duration::from_secs(60), both).await.unwrap();
-        assert!(received == [&sent[..], b"last words"].concat());
+        assert!(received == [&sent[..], b"the end"].concat());
     }
 }

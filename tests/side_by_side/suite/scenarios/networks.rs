@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use futures::future::join_all;
 use lab::until;
 use serde_json::json;
 use tokio::time::sleep;
@@ -47,15 +48,15 @@ pub(crate) async fn long_round_trip(trial: &Trial<'_>) {
 pub(crate) async fn packet_loss_during_a_write(trial: &Trial<'_>) {
     const LOSS_TIME: Duration = Duration::from_millis(3200);
     trial.start_and_warm_up(&[]).await;
-    trial
-        .on_both_sides(async |side| {
-            side.packets.drop_from_clients();
-            let began = Instant::now();
-            let work = side.assign().await;
-            sleep(LOSS_TIME.saturating_sub(began.elapsed())).await;
-            assert!(!side.fixture.is_done(&work).await, "the write got through the loss");
-            side.packets.clear();
-            side.time_work(&[work], began).await;
-        })
-        .await;
+    // Both sides begin together, since TCP's fourth retransmission comes just after the loss ends.
+    let began = Instant::now();
+    trial.sides().iter().for_each(|side| side.packets.drop_from_clients());
+    let work = join_all(trial.sides().map(|side| side.assign())).await;
+    sleep(LOSS_TIME.saturating_sub(began.elapsed())).await;
+    for (side, work) in trial.sides().into_iter().zip(&work) {
+        assert!(!side.fixture.is_done(work).await, "the write got through the loss");
+    }
+    trial.clear_packet_filters();
+    let sides = trial.sides().into_iter().zip(&work);
+    join_all(sides.map(|(side, work)| side.time_work(std::slice::from_ref(work), began))).await;
 }

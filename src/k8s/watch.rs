@@ -1,0 +1,158 @@
+//! The framing of a watch's events, as far as a proxy needs it.
+
+use bytes::{BufMut, Bytes, BytesMut};
+use http::{HeaderMap, header};
+use serde_json::json;
+
+use super::{protobuf, status::Failure};
+
+/// An event that is larger than this is passed on as it comes. etcd stores no such object.
+const MAX_EVENT: usize = 16 << 20;
+const LENGTH_PREFIX: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Framing {
+    /// Each event ends with a newline.
+    Json,
+    /// Each event begins with its length.
+    Protobuf,
+    /// Compressed, or in a format that we cannot split.
+    Opaque,
+}
+
+/// Holds back an event until all of it has come. client-go 0.32 and older list everything again if
+/// a watch ends within an event.
+pub(crate) struct EventBuffer {
+    framing: Framing,
+    /// The start of an event.
+    partial: BytesMut,
+}
+
+impl EventBuffer {
+    /// `headers` are those of the watch's response.
+    pub(crate) fn new(headers: &HeaderMap) -> Self {
+        let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let framing = match content_type.and_then(|value| value.split(';').next()) {
+            _ if headers.contains_key(header::CONTENT_ENCODING) => Framing::Opaque,
+            Some("application/json") => Framing::Json,
+            Some("application/vnd.kubernetes.protobuf") => Framing::Protobuf,
+            _ => Framing::Opaque,
+        };
+        Self { framing, partial: BytesMut::new() }
+    }
+
+    /// Takes the next chunk of the response, and returns the events that are whole by now, if any.
+    pub(crate) fn push(&mut self, mut chunk: Bytes) -> Bytes {
+        if self.partial.is_empty() {
+            let rest = chunk.split_off(self.framing.whole_length(&chunk, 0));
+            self.partial.extend_from_slice(&rest);
+            return chunk;
+        }
+        let known_partial = self.partial.len();
+        self.partial.extend_from_slice(&chunk);
+        if self.partial.len() > MAX_EVENT {
+            self.framing = Framing::Opaque;
+        }
+        let whole_length = self.framing.whole_length(&self.partial, known_partial);
+        if whole_length == 0 {
+            return Bytes::new();
+        }
+        // A new buffer, so that an idle watch does not keep the memory of its largest event.
+        let rest = BytesMut::from(&self.partial[whole_length..]);
+        let mut events = std::mem::replace(&mut self.partial, rest);
+        events.truncate(whole_length);
+        events.freeze()
+    }
+
+    /// What has been held back.
+    pub(crate) fn take_rest(&mut self) -> Bytes {
+        std::mem::take(&mut self.partial).freeze()
+    }
+
+    /// An `ERROR` event in the watch's format, or nothing if we cannot write that format.
+    pub(crate) fn error_event(&self, failure: &Failure) -> Bytes {
+        match self.framing {
+            Framing::Json => {
+                format!("{}\n", json!({"type": "ERROR", "object": failure.to_json()})).into()
+            }
+            Framing::Protobuf => {
+                let event = protobuf::encode_error_event(failure);
+                let mut frame = BytesMut::new();
+                frame.put_u32(event.len() as u32);
+                frame.put_slice(&event);
+                frame.freeze()
+            }
+            Framing::Opaque => Bytes::new(),
+        }
+    }
+}
+
+impl Framing {
+    /// The length of the whole events at the start of `bytes`. No event ends within the first
+    /// `known_partial` bytes.
+    fn whole_length(self, bytes: &[u8], known_partial: usize) -> usize {
+        match self {
+            Self::Json => match bytes[known_partial..].iter().rposition(|&byte| byte == b'\n') {
+                Some(newline) => known_partial + newline + 1,
+                None => 0,
+            },
+            Self::Protobuf => {
+                let mut rest = bytes;
+                while let Some((prefix, after_prefix)) = rest.split_first_chunk::<LENGTH_PREFIX>()
+                    && let Some(after_event) =
+                        after_prefix.get(u32::from_be_bytes(*prefix) as usize..)
+                {
+                    rest = after_event;
+                }
+                bytes.len() - rest.len()
+            }
+            Self::Opaque => bytes.len(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn buffer(headers: &[(&'static str, &str)]) -> EventBuffer {
+        let header = |&(name, value): &(&'static str, &str)| {
+            (header::HeaderName::from_static(name), value.parse().unwrap())
+        };
+        EventBuffer::new(&headers.iter().map(header).collect())
+    }
+
+    #[test]
+    fn however_the_chunks_fall_each_event_passes_as_soon_as_it_is_whole() {
+        let json: [&[u8]; 3] = [b"{}\n", b"{\"a\":1}\n", b"1\n"];
+        let protobuf: [&[u8]; 3] = [b"\0\0\0\x03\n\n\n", b"\0\0\0\0", b"\0\0\0\x01x"];
+        for (content_type, events) in [
+            ("application/json", json),
+            ("application/vnd.kubernetes.protobuf;stream=watch", protobuf),
+        ] {
+            let stream = events.concat();
+            for size in 1..=stream.len() {
+                let mut buffer = buffer(&[("content-type", content_type)]);
+                let mut received = 0;
+                let mut passed = Vec::new();
+                for chunk in stream.chunks(size) {
+                    received += chunk.len();
+                    passed.extend(buffer.push(Bytes::copy_from_slice(chunk)));
+                    let mut prefixes = (0..=events.len()).map(|count| events[..count].concat());
+                    assert_eq!(Some(&passed), prefixes.rfind(|p| p.len() <= received).as_ref());
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_compressed_watch_and_an_oversized_event_are_not_held_back() {
+        let json = ("content-type", "application/json");
+        assert_eq!(buffer(&[json, ("content-encoding", "gzip")]).push("x".into()), "x");
+
+        let mut buffer = buffer(&[json]);
+        assert_eq!(buffer.push(vec![b'x'; MAX_EVENT].into()), "");
+        assert_eq!(buffer.push("x".into()).len(), MAX_EVENT + 1);
+        assert_eq!(buffer.push("y".into()), "y");
+    }
+}

@@ -1,0 +1,90 @@
+//! Starts HTTP on a TLS connection.
+
+use std::{
+    pin::Pin,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+
+use super::{Payload, endpoint::Io};
+use crate::BoxError;
+
+/// The apiserver's default. A server that allows fewer says so, and is obeyed.
+const MAX_STREAMS: usize = 100;
+/// A silent connection is pinged, and is closed if the answer takes as long as client-go allows.
+const PING_AFTER: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
+/// The pause between two looks for the server's settings grows from the first to the second.
+const MIN_POLL_PAUSE: Duration = Duration::from_millis(1);
+const MAX_POLL_PAUSE: Duration = Duration::from_millis(50);
+
+/// HTTP/2's flow-control windows. They limit both what a response can deliver in one round trip,
+/// and what a client that does not read can leave in our memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Windows {
+    stream: u32,
+    connection: u32,
+}
+
+impl Windows {
+    /// The connection's window covers all streams, so that a slow reader holds up nobody else.
+    pub(crate) const SMALL: Self =
+        Self { stream: 512 << 10, connection: (MAX_STREAMS as u32) << 20 };
+    /// Go's stream window is 4 MiB. Ours must be twice that, since h2 reopens a window only when
+    /// half of it is used.
+    pub(crate) const LARGE: Self = Self { stream: 8 << 20, connection: 48 << 20 };
+}
+
+pub(super) enum Sender {
+    Http1(Mutex<http1::SendRequest<Payload>>),
+    Http2 { sender: http2::SendRequest<Payload>, stream_limit: Arc<AtomicUsize> },
+}
+
+pub(super) async fn http1(io: impl Io + 'static) -> Result<Sender, BoxError> {
+    let (sender, connection) = http1::handshake(TokioIo::new(io)).await?;
+    tokio::spawn(connection.with_upgrades());
+    Ok(Sender::Http1(Mutex::new(sender)))
+}
+
+/// Returns once the server has told its limit on streams. A request beyond that limit would wait
+/// for another on the same connection to end, which a watch may never do.
+pub(super) async fn http2(io: impl Io + 'static, windows: Windows) -> Result<Sender, BoxError> {
+    let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .initial_max_send_streams(0)
+        .initial_stream_window_size(windows.stream)
+        .initial_connection_window_size(windows.connection)
+        .max_frame_size(128 << 10)
+        .max_header_list_size(1 << 20)
+        .keep_alive_interval(PING_AFTER)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .keep_alive_while_idle(true)
+        .handshake(TokioIo::new(io))
+        .await?;
+
+    // hyper does not signal the arrival of the server's settings, so we must poll for it.
+    let began = tokio::time::Instant::now();
+    while connection.current_max_send_streams() == 0 {
+        let pause = (began.elapsed() / 16).clamp(MIN_POLL_PAUSE, MAX_POLL_PAUSE);
+        if let Ok(closed) = tokio::time::timeout(pause, &mut connection).await {
+            closed?;
+            return Err("the server closed the connection after the TLS handshake".into());
+        }
+    }
+
+    let stream_limit = Arc::new(AtomicUsize::new(0));
+    let latest_limit = stream_limit.clone();
+    let update_limit = move |limit: usize| latest_limit.store(limit.clamp(1, MAX_STREAMS), Relaxed);
+    update_limit(connection.current_max_send_streams());
+    tokio::spawn(std::future::poll_fn(move |cx| {
+        update_limit(connection.current_max_send_streams());
+        Pin::new(&mut connection).poll(cx)
+    }));
+    Ok(Sender::Http2 { sender, stream_limit })
+}

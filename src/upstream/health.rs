@@ -1,0 +1,255 @@
+//! Checks that a pool's connections lead to an apiserver that works, and replaces those that do not.
+//!
+//! A check is a GET of the Lease, which needs etcd. Pings would prove too little, because an
+//! apiserver that has lost etcd answers them. A connection that fails is retired only once another
+//! has passed: while no apiserver works, closing it would gain nothing.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
+use http::{Request, StatusCode, header};
+use http_body_util::BodyExt;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tracing::warn;
+
+use super::{Identity, Payload, Pool, SocketPolicy, Stream, connection::Connection, dial::jitter};
+use crate::gate::{Gate, State};
+
+const USER_AGENT: &str = concat!("writegate/", env!("CARGO_PKG_VERSION"), "/health-check");
+/// How often a failed check is repeated, and how often a new connection is tried.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// The same once checks have failed for [`LONG_FAILURE`], to spare an apiserver that is in trouble.
+const SLOW_RETRY_INTERVAL: Duration = Duration::from_secs(3);
+const LONG_FAILURE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CheckTimings {
+    /// A connection is checked when it has given no useful answer for this long.
+    pub(crate) period: Duration,
+    /// It is suspect when its check takes this much longer than twice the last one.
+    pub(crate) suspect_after: Duration,
+    /// It is retired no sooner than this after its check began.
+    pub(crate) retire_after: Duration,
+    /// The limit on one request.
+    pub(crate) timeout: Duration,
+}
+
+pub(crate) struct HealthChecker<'a> {
+    pool: &'a Pool,
+    lease_path: String,
+    timings: CheckTimings,
+    /// While this gate is recovering, only the election looks for an apiserver that works.
+    gate: Option<Gate>,
+    /// How long the last round of checks took, if it was not slow.
+    latency: Duration,
+}
+
+/// One round of checks. It lasts until the pool has only connections that work.
+struct Round<'a> {
+    checker: &'a HealthChecker<'a>,
+    policy: &'a SocketPolicy,
+    began: Instant,
+}
+
+impl<'a> HealthChecker<'a> {
+    pub(crate) fn new(
+        pool: &'a Pool,
+        lease_path: String,
+        timings: CheckTimings,
+        gate: Option<Gate>,
+    ) -> Self {
+        Self { pool, lease_path, timings, gate, latency: Duration::ZERO }
+    }
+
+    /// Waits until the pool is in use and can be checked. Cancel safe.
+    pub(crate) async fn wait_until_checkable(&self) {
+        self.pool.wait_until_wanted().await;
+        // A caller's connection has no client certificate, so it needs our token for a check.
+        while self.pool.identity != Identity::Sidecar && self.pool.upstream.has_certificate() {
+            sleep(LONG_FAILURE).await;
+        }
+    }
+
+    /// Waits until the next round is due. Cancel safe.
+    pub(crate) async fn wait_for_next_round(&self, policy: &SocketPolicy) {
+        let connections = self.connections_to_check(policy);
+        let answers = connections.iter().filter_map(|connection| connection.last_useful_answer());
+        let oldest_answer = answers.min().unwrap_or_else(Instant::now);
+        drop(connections);
+        // A busy HTTP/1.1 connection stays overdue, which must not make us spin.
+        let earliest = Instant::now() + self.timings.period / 4;
+        sleep_until(earliest.max(oldest_answer + self.timings.period)).await;
+    }
+
+    /// Returns once the pool has a connection that works, and none that is known not to.
+    /// Cancel safe.
+    pub(crate) async fn run_round(&mut self, policy: &SocketPolicy) {
+        let round = Round { checker: self, policy, began: Instant::now() };
+        while !round.check_or_replace().await {
+            sleep(round.retry_interval()).await;
+        }
+        let latency = round.began.elapsed();
+        self.latency = latency.min(self.timings.retire_after);
+    }
+
+    /// The connections that carry requests, and the one that would get the next.
+    fn connections_to_check(&self, policy: &SocketPolicy) -> Vec<Arc<Connection>> {
+        let mut connections = self.pool.usable(policy);
+        connections.retain(|connection| connection.reserve_for_check().is_some());
+        let first = connections.first().map(|connection| connection.generation);
+        connections.retain(|other| Some(other.generation) == first || other.is_in_use());
+        connections
+    }
+}
+
+impl Round<'_> {
+    /// Returns false if no connection could be made, or if one closed before it had answered.
+    async fn check_or_replace(&self) -> bool {
+        let HealthChecker { pool, timings, .. } = self.checker;
+        let mut connections = self.checker.connections_to_check(self.policy);
+        if connections.is_empty() {
+            let Ok(stream) = pool.stream(self.policy).await else { return false };
+            connections.push(stream.0.clone());
+        }
+        connections.retain(|connection| !connection.has_answered_within(timings.period));
+
+        let checks = connections.iter().map(|connection| self.check_until_answered(connection));
+        tokio::select! {
+            biased;
+            answered = join_all(checks) => !answered.contains(&false),
+            () = self.replace_those_that_fail(&connections) => true,
+        }
+    }
+
+    /// Returns false if the connection closes first.
+    async fn check_until_answered(&self, connection: &Arc<Connection>) -> bool {
+        loop {
+            let next_try = Instant::now() + self.retry_interval();
+            if let Some(stream) = connection.reserve_for_check() {
+                self.check(&stream).await;
+            }
+            if self.has_answered(connection) {
+                return true;
+            }
+            if connection.is_closed() {
+                return false;
+            }
+            sleep_until(next_try).await;
+        }
+    }
+
+    async fn replace_those_that_fail(&self, connections: &[Arc<Connection>]) {
+        let HealthChecker { pool, timings, latency, .. } = self.checker;
+        let upstream = &pool.upstream;
+        let checks_began = Instant::now();
+        let failing = || connections.iter().filter(|connection| !self.has_answered(connection));
+
+        sleep(timings.suspect_after + 2 * upstream.round_trip.estimate().max(*latency)).await;
+        for connection in failing() {
+            connection.mark_suspect();
+            upstream.dialer.resolver.avoid(connection.address);
+        }
+        let last_generation = upstream.connections.last_generation();
+        if !pool.usable(self.policy).iter().any(|connection| self.has_answered(connection)) {
+            pool.add_replacement(self.dial_until_one_passes().await);
+        }
+
+        sleep_until(checks_began + timings.retire_after).await;
+        for connection in failing() {
+            let Connection { address, generation, .. } = **connection;
+            warn!(%address, generation, "retiring a connection that fails while another works");
+            connection.retire();
+            // Some connections are never checked: a standby's, an HTTP/1.1 watch's, and one that
+            // has had a GOAWAY. They may lead to the same apiserver.
+            for other in upstream.connections.open() {
+                if other.address == address
+                    && other.generation <= last_generation
+                    && !other.has_answered_within(timings.timeout)
+                {
+                    other.retire();
+                }
+            }
+        }
+    }
+
+    /// The tries overlap, since a check on an apiserver without etcd hangs instead of failing.
+    async fn dial_until_one_passes(&self) -> Arc<Connection> {
+        let mut checks = FuturesUnordered::new();
+        let mut dial = Box::pin(self.dial_after(Duration::ZERO));
+        loop {
+            tokio::select! {
+                connection = &mut dial => {
+                    checks.extend(connection.map(|connection| self.check_new(connection)));
+                    dial.set(self.dial_after(self.retry_interval()));
+                }
+                Some(passed) = checks.next() => {
+                    if let Some(connection) = passed {
+                        return connection;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn dial_after(&self, pause: Duration) -> Option<Arc<Connection>> {
+        sleep(pause).await;
+        if let Some(gate) = &self.checker.gate {
+            gate.wait_for(|status| status.state != State::Recovering).await;
+        }
+        self.checker.pool.spec(self.policy).dial().await.ok()
+    }
+
+    /// Returns the connection if it passes. Until then, other dials try other addresses first.
+    async fn check_new(&self, connection: Arc<Connection>) -> Option<Arc<Connection>> {
+        let resolver = &self.checker.pool.upstream.dialer.resolver;
+        resolver.avoid(connection.address);
+        self.check(&connection.first_stream()).await;
+        if !self.has_answered(&connection) {
+            return None;
+        }
+        resolver.stop_avoiding(connection.address);
+        Some(connection)
+    }
+
+    /// Sends one check, and records on the connection if it passes.
+    async fn check(&self, stream: &Stream) {
+        let HealthChecker { pool, lease_path, timings, .. } = self.checker;
+        let exchange = async {
+            let request =
+                Request::get(format!("{lease_path}?timeout={}ms", timings.timeout.as_millis()))
+                    .header(header::USER_AGENT, USER_AGENT);
+            let mut request = request.body(Payload::Buffered(Bytes::new())).ok()?;
+            pool.upstream.authorize(request.headers_mut());
+            let sent = Instant::now();
+            let response = stream.send(request).await.ok()?;
+            if is_useful_answer(response.status()) {
+                stream.note_useful_answer();
+                pool.upstream.round_trip.add_sample(sent.elapsed());
+            }
+            // An HTTP/1.1 connection can be used again only after the whole body has been read.
+            let mut body = response.into_body();
+            while let Some(Ok(_)) = body.frame().await {}
+            Some(())
+        };
+        tokio::select! {
+            _ = timeout(timings.timeout, exchange) => {}
+            () = stream.retired() => {}
+        }
+    }
+
+    fn has_answered(&self, connection: &Connection) -> bool {
+        connection.last_useful_answer().is_some_and(|at| at >= self.began)
+    }
+
+    fn retry_interval(&self) -> Duration {
+        let is_long_failure = self.began.elapsed() > LONG_FAILURE;
+        jitter(if is_long_failure { SLOW_RETRY_INTERVAL } else { RETRY_INTERVAL })
+    }
+}
+
+/// Whether an answer to a request for the Lease shows that no other apiserver would do better.
+/// A 401 does not, because an apiserver that has lost etcd cannot check a service account's token.
+pub(crate) fn is_useful_answer(status: StatusCode) -> bool {
+    !status.is_server_error() && status != StatusCode::UNAUTHORIZED
+}

@@ -1,0 +1,65 @@
+//! The options of a TCP connection to the apiserver.
+
+use std::{io, time::Duration};
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+
+use super::endpoint::Io;
+use crate::{gate::OpenPeriod, support::tcp::set_user_timeout};
+
+/// TCP keepalive, for HTTP/1.1 and for tunnels, which have no pings.
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(3);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
+/// An HTTP/1.1 connection is given up after 20 s, as an HTTP/2 one is.
+const KEEPALIVE_PROBES: u32 = 17;
+/// A tunnel cannot be resumed, so it gets the most that Linux allows.
+const TUNNEL_KEEPALIVE_PROBES: u32 = 127;
+
+/// How long the kernel may go on trying to deliver what was written to a socket.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum SocketPolicy {
+    /// As long as it likes.
+    Ordinary,
+    /// Until the socket is closed, and for this long at most.
+    Limited(Duration),
+    /// Until `period` closes. If the process is stopped then, for `overrun` more at most.
+    Gated { period: OpenPeriod, overrun: Duration },
+}
+
+impl SocketPolicy {
+    pub(crate) fn period(&self) -> Option<&OpenPeriod> {
+        match self {
+            Self::Gated { period, .. } => Some(period),
+            Self::Ordinary | Self::Limited(_) => None,
+        }
+    }
+
+    /// Runs `work`, unless the policy's period closes first.
+    pub(crate) async fn while_open<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        match self.period() {
+            Some(period) => period.run(work).await,
+            None => Some(work.await),
+        }
+    }
+
+    pub(super) fn apply(&self, socket: TcpStream, is_tunnel: bool) -> io::Result<Box<dyn Io>> {
+        socket.set_nodelay(true)?;
+        let keepalive = TcpKeepalive::new()
+            .with_time(KEEPALIVE_AFTER)
+            .with_interval(KEEPALIVE_INTERVAL)
+            .with_retries(if is_tunnel { TUNNEL_KEEPALIVE_PROBES } else { KEEPALIVE_PROBES });
+        SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
+        match self {
+            Self::Ordinary => {}
+            Self::Limited(limit) => {
+                socket.set_zero_linger()?;
+                set_user_timeout(&socket, *limit)?;
+            }
+            Self::Gated { period, overrun } => {
+                return Ok(Box::new(period.attach(socket, *overrun)?));
+            }
+        }
+        Ok(Box::new(socket))
+    }
+}

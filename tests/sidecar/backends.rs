@@ -1,0 +1,98 @@
+//! The election works, but what the controller reads is stalled or from a lost future.
+
+use std::time::Duration;
+
+use lab::{Fixture, Replica, controllers::Work, holds_for, unique, until};
+use serde_json::json;
+
+/// A leader whose election has the only connection so far. Its reads have not begun.
+async fn leader(fixture: &Fixture<'_>, args: &[&str]) -> (Replica, u64) {
+    let leader = fixture.leader(&[&["--on-loss=standby"], args].concat()).await;
+    let election_connections = leader.link.connections();
+    (leader, election_connections)
+}
+
+/// The Lease shows a renewal from before the last one, as it would after a restore.
+async fn turn_the_lease_back(fixture: &Fixture<'_>) {
+    fixture.edit_lease(json!({"renewTime": "2020-01-01T00:00:00.000000Z"})).await;
+}
+
+#[tokio::test]
+async fn a_leader_that_renews_but_cannot_read_resigns_and_waits_until_it_can() {
+    let fixture = Fixture::shared().await;
+    let (leader, election_connections) = leader(&fixture, &[]).await;
+    leader.api().get(&fixture.config_maps()).await.ok();
+    leader.link.blackhole_all_from(election_connections);
+
+    until("it releases the Lease", async || fixture.holder().await.is_empty()).await;
+    assert!(leader.leader().await["lastTermEnded"].to_string().contains("reads keep failing"));
+    leader.reaches("standby").await;
+    holds_for(Duration::from_secs(2), "it does not campaign", async || leader.is("standby").await)
+        .await;
+    assert!(leader.leader().await["reason"].to_string().contains("reads keep failing"));
+
+    leader.link.blackhole_existing_from(election_connections);
+    leader.reaches("leading").await;
+    leader.api().get(&fixture.config_maps()).await.ok();
+}
+
+#[tokio::test]
+async fn node_status_is_rejected_while_watches_are_suspect_and_settles_afterwards() {
+    let fixture = Fixture::shared().await;
+    let timings = ["--leader-elect-lease-duration=1m", "--leader-elect-renew-deadline=12s"];
+    let (leader, election_connections) = leader(&fixture, &timings).await;
+    let node = unique("node");
+    fixture.api.post("/api/v1/nodes", &json!({"metadata": {"name": node}})).await.ok();
+    let api = leader.api();
+    let write_status =
+        async || api.patch(&format!("/api/v1/nodes/{node}/status"), &json!({})).await;
+    write_status().await.ok();
+    let election_and_writes = leader.link.connections();
+    assert!(election_and_writes > election_connections);
+
+    let mut watch = api.stream(&fixture.api.watch_path("/api/v1/nodes").await).await;
+    leader.link.blackhole_all_from(election_and_writes);
+    until("node status is rejected", async || write_status().await.is_rejection()).await;
+    fixture.can_write(&leader).await;
+
+    leader.link.blackhole_existing_from(election_and_writes);
+    assert_eq!(watch.next().await.unwrap(), None);
+    api.get(&fixture.config_maps()).await.ok();
+    assert!(write_status().await.text().contains("settling"));
+    assert_eq!(leader.metric("writegate_terms_total").await, 1.0);
+    assert_eq!(leader.metric("writegate_recoveries_total").await, 0.0);
+}
+
+#[tokio::test]
+async fn a_restore_ends_the_term_and_each_watch_with_410_once() {
+    let fixture = Fixture::shared().await;
+    let (leader, _) = leader(&fixture, &[]).await;
+    let api = leader.api();
+    let path = fixture.api.watch_path(&fixture.config_maps()).await;
+    let mut watch = api.stream(&path).await;
+    turn_the_lease_back(&fixture).await;
+    let event = watch.event().await;
+    assert_eq!((&event["type"], &event["object"]["code"]), (&json!("ERROR"), &json!(410)));
+    assert_eq!(watch.next().await.unwrap(), None);
+    assert!(leader.leader().await["lastTermEnded"].to_string().contains("restored"));
+
+    let mut watch = api.stream(&path).await;
+    fixture.create(&fixture.api, "afterwards").await.ok();
+    assert_eq!(watch.event().await["object"]["metadata"]["name"], "afterwards");
+}
+
+#[tokio::test]
+async fn after_a_restore_a_go_client_that_does_not_exit_lists_again() {
+    let fixture = Fixture::shared().await;
+    let (leader, _) = leader(&fixture, &[]).await;
+    let args = ["--leader-elect=false", "--controllers=deployment-controller", "--v=4"];
+    let manager = fixture.cluster.controller_manager(&leader.kubeconfig(), &args);
+    fixture.reconciles(Work::Deployment).await;
+    let lists = || fixture.cluster.lists(&fixture.user.name);
+    let lists_before = lists();
+
+    turn_the_lease_back(&fixture).await;
+    // Its watches are in protobuf, so this shows that client-go can decode our event.
+    manager.logged("etcd was restored from a backup, so list again").await;
+    until("it lists again", async || lists() > lists_before).await;
+}
