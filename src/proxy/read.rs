@@ -76,6 +76,7 @@ impl Proxy {
 impl Read<'_> {
     async fn send(&self) -> Result<(Response<Incoming>, Stream), BoxError> {
         let mut resends = Resends::default();
+        let mut has_broken = false;
         loop {
             let stream = relay::connect(self.pool, self.upgrade, &SocketPolicy::Ordinary).await?;
             let result = tokio::select! {
@@ -86,6 +87,8 @@ impl Read<'_> {
             match result {
                 Ok(response) => return Ok((response, stream)),
                 Err(SendError::NotProcessed) if resends.wait_for_next().await => {}
+                // The server may have closed an idle connection just as we began to use it.
+                Err(SendError::Broken(_)) if !has_broken => has_broken = true,
                 Err(error) => return Err(error.into()),
             }
         }
