@@ -16,7 +16,7 @@ use tokio::sync::watch;
 
 use self::in_flight::InFlightWrites;
 pub(crate) use self::{
-    in_flight::{WritePermit, Writes},
+    in_flight::{WritePermit, WritesStatus},
     open_period::OpenPeriod,
     status::{Admission, GateMove, GateStatus, State},
 };
@@ -54,7 +54,7 @@ impl GateControl {
     }
 
     /// What has become of the writes that the gate admitted.
-    pub(crate) fn writes(&self) -> Writes {
+    pub(crate) fn writes_status(&self) -> WritesStatus {
         self.writes.summary()
     }
 
@@ -105,13 +105,13 @@ impl Gate {
         self.shared.borrow().status.at(Instant::now())
     }
 
-    /// Admits one write that arrived in the term numbered `arrived_in`, or returns the status
+    /// Admits one write that arrived in the term numbered `arrival_term_number`, or returns the status
     /// that keeps it out.
-    pub(crate) fn admit(&self, arrived_in: u64) -> Result<WritePermit, GateStatus> {
+    pub(crate) fn admit(&self, arrival_term_number: u64) -> Result<WritePermit, GateStatus> {
         // The gate cannot move while this borrow lasts, so a drain never misses this write.
         let shared = self.shared.borrow();
         let status = shared.status.at(Instant::now());
-        match (status.admission(arrived_in), &shared.period) {
+        match (status.admission(arrival_term_number), &shared.period) {
             (Admission::Forward, Some(period)) => Ok(self.writes.begin(period.clone())),
             _ => Err(status),
         }

@@ -2,6 +2,14 @@
 //!
 //! The product is the two binaries, `writegate` and `writegate-node-lifecycle`. The library's
 //! supported API is the [`pause`] module alone.
+//!
+//! A *term* is the time from acquiring the Lease until losing or releasing it. The *gate* lets
+//! writes through until one renew deadline after the last successful renewal was sent. If that
+//! time passes, the gate closes but the term goes on in *recovery*, until a renewal reopens the
+//! gate or the term ends.
+//!
+//! To read the source, start at `sidecar`. A write passes `proxy::write`, `proxy::admission`,
+//! `gate` and `upstream`. A term ends in `election::machine::lease_election`, by `lose` or `resign`.
 
 #![cfg_attr(not(test), warn(clippy::unwrap_used))]
 

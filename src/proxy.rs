@@ -57,11 +57,12 @@ use crate::{
         server::{ClientCertificate, Server},
         tls,
     },
-    upstream::{Identity, Payload, Upstream},
+    upstream::{AuthenticateAs, Payload, Upstream},
 };
 
-// The limits on open requests. Each class has its own, so that none can use up another's. Together
-// they stay below the streams of one connection, which leaves room for the controller's renewals.
+// The limits on open requests. Each class has its own, so that none can use up another's. Their
+// sum is below the streams that `Limits::apiserver` allows a client's connection, so a stream is
+// always free for the controller's renewals.
 const MAX_READS: usize = 2_000;
 const MAX_WATCHES: usize = 16_000;
 const MAX_WRITES: usize = 12_000;
@@ -110,10 +111,10 @@ struct Client {
 /// One request on its way to the apiserver.
 struct Exchange {
     request: Request<Payload>,
-    identity: Identity,
+    authenticate_as: AuthenticateAs,
     upgrade: bool,
     is_list: bool,
-    /// Its success stands in for a health check of the connection.
+    /// The apiserver needs etcd to answer it, so a success counts as a passed health check.
     needs_etcd: bool,
     guards: RequestGuards,
 }
@@ -179,8 +180,8 @@ impl Proxy {
         slot.map_err(|_| Failure::too_many_requests("too many requests of this kind are open"))
     }
 
-    /// The pod's own token never counts as refused, so that the controller's requests stay on
-    /// connections that have health checks.
+    /// Whether the apiserver last answered `token` with 401. The pod's own token is exempt, because
+    /// requests with refused tokens use a pool that has no health checks.
     fn is_refused(&self, token: &HeaderValue) -> bool {
         self.refused_tokens.contains(token) && !self.upstream.is_own(token.as_bytes())
     }
@@ -207,7 +208,7 @@ impl Client {
         let uri = head.uri.clone();
         let path = request::decode_path(&uri);
         let info = RequestInfo::new(&head, &path);
-        let identity = self.identity(&head).await?;
+        let authenticate_as = self.authenticate_as(&head).await?;
         proxy.observer.saw_request(&head, &info);
 
         let mut request = Request::from_parts(head, Payload::Streaming(body));
@@ -215,7 +216,8 @@ impl Client {
             && let Some(target) = info.lease()
         {
             // Boxed, so that the futures of all other requests stay small.
-            let answer = Box::pin(lease.answer(self, identity, target, &mut request)).await?;
+            let answer =
+                Box::pin(lease.answer(self, authenticate_as, target, &mut request)).await?;
             if let Some(response) = answer {
                 return Ok(response.map(Body::Local));
             }
@@ -224,19 +226,20 @@ impl Client {
         proxy.metrics.count(info.class);
         let guards = RequestGuards::new(proxy.open_request(info.class)?);
         relay::strip_hop_headers(request.headers_mut(), info.upgrade);
-        // A closed gate rejects a CONNECT like any other write.
+        // A CONNECT is never forwarded. While writes pass it gets 400, and otherwise it goes on to
+        // get the same 503 as any other write.
         if request.method() == Method::CONNECT
             && proxy.write_gate.as_ref().is_none_or(WriteGate::passes_writes)
         {
             return Err(Failure::bad_request("this is an apiserver's address, not an HTTP proxy"));
         }
-        let callers_token = match identity {
-            Identity::Sidecar => None,
+        let callers_token = match authenticate_as {
+            AuthenticateAs::Sidecar => None,
             _ => request.headers().get(AUTHORIZATION).cloned(),
         };
         let exchange = Exchange {
             request,
-            identity,
+            authenticate_as,
             upgrade: info.upgrade,
             is_list: info.is_list(&uri),
             needs_etcd: info.needs_etcd(&uri),
@@ -266,16 +269,18 @@ impl Client {
 
     /// A request goes out with the sidecar's credentials if it has the local token, or if its
     /// client presented the sidecar's own certificate and so has those credentials already.
-    async fn identity(&self, head: &Parts) -> Result<Identity, Failure> {
+    async fn authenticate_as(&self, head: &Parts) -> Result<AuthenticateAs, Failure> {
         match (head.headers.get(AUTHORIZATION), head.extensions.get()) {
-            (Some(token), _) if self.proxy.is_local_token(token) => Ok(Identity::Sidecar),
-            (Some(token), _) if self.proxy.is_refused(token) => Ok(Identity::UnauthenticatedCaller),
-            (Some(_), _) => Ok(Identity::Caller),
-            (None, None) => Ok(Identity::UnauthenticatedCaller),
+            (Some(token), _) if self.proxy.is_local_token(token) => Ok(AuthenticateAs::Sidecar),
+            (Some(token), _) if self.proxy.is_refused(token) => {
+                Ok(AuthenticateAs::UnauthenticatedCaller)
+            }
+            (Some(_), _) => Ok(AuthenticateAs::Caller),
+            (None, None) => Ok(AuthenticateAs::UnauthenticatedCaller),
             (None, Some(ClientCertificate(certificate))) => {
                 let compare = || self.proxy.upstream.presents(certificate);
                 if *self.has_sidecar_certificate.get_or_init(compare).await {
-                    return Ok(Identity::Sidecar);
+                    return Ok(AuthenticateAs::Sidecar);
                 }
                 Err(Failure::unauthorized(
                     "a client certificate cannot be passed on; use the generated kubeconfig, and \

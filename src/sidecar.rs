@@ -48,7 +48,7 @@ pub(crate) struct Sidecar {
 }
 
 impl Sidecar {
-    /// Every mistake in the configuration is found here.
+    /// Reads the kubeconfig and the state folder, and binds both ports. Sends nothing upstream.
     pub(crate) async fn bind(config: Config) -> Result<Self, BoxError> {
         let name = &config.lease.name;
         let default_folder = format!("{}_{}", name.namespace, name.name);

@@ -90,7 +90,7 @@ impl Error {
 
 /// In whose name a request goes out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Identity {
+pub(crate) enum AuthenticateAs {
     Sidecar,
     /// With the caller's own `Authorization`, if any, and never with a client certificate, which
     /// would outrank it.

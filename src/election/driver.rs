@@ -200,7 +200,7 @@ impl Driver {
 
     /// Returns the election's result if the process is to exit.
     fn carry_out_outputs(&mut self) -> Option<Result<(), TermEnded>> {
-        while let Some(output) = self.elector.poll_output(Now::read(), self.gate.writes()) {
+        while let Some(output) = self.elector.poll_output(Now::read(), self.gate.writes_status()) {
             match output {
                 Output::Event(event) => {
                     // The gate's move wakes `/leader`, which must find a report that matches.

@@ -15,7 +15,7 @@ const APISERVER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What has become of the admitted writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Writes {
+pub(crate) enum WritesStatus {
     /// At least one is in flight.
     InFlight,
     /// None is in flight, but one that got no definite answer may still commit.
@@ -26,7 +26,7 @@ pub(crate) enum Writes {
 #[derive(Debug, Default)]
 pub(super) struct InFlightWrites {
     tally: Mutex<Tally>,
-    last_ended: Notify,
+    none_in_flight: Notify,
 }
 
 #[derive(Debug, Default)]
@@ -42,24 +42,24 @@ impl InFlightWrites {
         WritePermit { period, writes: self.clone(), outcome_unknown: false }
     }
 
-    pub(super) fn summary(&self) -> Writes {
+    pub(super) fn summary(&self) -> WritesStatus {
         let tally = lock(&self.tally);
         if tally.in_flight > 0 {
-            Writes::InFlight
+            WritesStatus::InFlight
         } else if Instant::now() < tally.may_commit_until {
-            Writes::OutcomeUnknown
+            WritesStatus::OutcomeUnknown
         } else {
-            Writes::Finished
+            WritesStatus::Finished
         }
     }
 
     pub(super) async fn drained(&self) {
         loop {
-            let last_ended = self.last_ended.notified();
-            if self.summary() != Writes::InFlight {
+            let none_in_flight = self.none_in_flight.notified();
+            if self.summary() != WritesStatus::InFlight {
                 return;
             }
-            last_ended.await;
+            none_in_flight.await;
         }
     }
 
@@ -96,7 +96,7 @@ impl Drop for WritePermit {
         let mut tally = lock(&self.writes.tally);
         tally.in_flight -= 1;
         if tally.in_flight == 0 {
-            self.writes.last_ended.notify_waiters();
+            self.writes.none_in_flight.notify_waiters();
         }
     }
 }

@@ -9,12 +9,14 @@ use crate::support::clock::Instant;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum State {
+    /// No term is in progress.
     #[default]
     Standby,
     /// The only state in which the gate is open.
     Leading,
     /// The term goes on, but the Lease was not renewed in time.
     Recovering,
+    /// The term is over, or the process is exiting. Earlier writes may still be in flight.
     Ended,
 }
 
@@ -24,7 +26,8 @@ pub(crate) enum GateMove {
     OpenUntil(Instant),
     /// Close the gate, and reset the sockets of the writes in flight.
     Close(State),
-    /// End the term and admit no more writes. Those in flight may go on until the deadline.
+    /// Admit no more writes, and report [`State::Ended`]. Those in flight may go on until the
+    /// deadline.
     Drain,
 }
 
@@ -41,8 +44,8 @@ pub(crate) enum Admission {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct GateStatus {
     pub(crate) state: State,
-    /// The number of this process's present or last term.
-    pub(crate) term: u64,
+    /// Counts the terms of this process, and so identifies the present or last one.
+    pub(crate) term_number: u64,
     /// No byte of a write may be sent from this time on.
     pub(crate) deadline: Instant,
     /// When the gate last reopened in this term.
@@ -73,7 +76,7 @@ impl GateStatus {
             GateMove::Drain => self.state = State::Ended,
         }
         if self.is_in_term() && !before.is_in_term() {
-            self.term += 1;
+            self.term_number += 1;
             self.recovered_at = None;
         }
         if self.is_open() && before.state == State::Recovering {
@@ -83,9 +86,9 @@ impl GateStatus {
 
     /// A write is only ever sent in the term in which it arrived: another replica may have led
     /// between two terms, and the controller decided on the write without knowing that.
-    pub(crate) fn admission(&self, arrived_in: u64) -> Admission {
+    pub(crate) fn admission(&self, arrival_term_number: u64) -> Admission {
         match self.state {
-            _ if self.term != arrived_in => Admission::Reject,
+            _ if self.term_number != arrival_term_number => Admission::Reject,
             State::Leading => Admission::Forward,
             State::Recovering => Admission::AwaitRecovery,
             State::Standby | State::Ended => Admission::Reject,

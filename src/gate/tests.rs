@@ -77,10 +77,10 @@ async fn draining_admits_nothing_and_only_an_answered_write_counts_as_finished()
         let (mut permit, mut socket, _peer) = write_in_flight(&mut control, &gate, LONG).await;
         control.apply(GateMove::Drain);
         assert!(gate.admit(1).is_err());
-        assert_eq!(control.writes(), Writes::InFlight);
+        assert_eq!(control.writes_status(), WritesStatus::InFlight);
         socket.write_u8(0).await.unwrap();
         permit.set_outcome_unknown(!answered);
         tokio::join!(control.drained(), async { drop(permit) });
-        assert_eq!(control.writes() == Writes::Finished, answered);
+        assert_eq!(control.writes_status() == WritesStatus::Finished, answered);
     }
 }

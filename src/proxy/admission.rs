@@ -49,7 +49,7 @@ pub(crate) struct WriteGate {
 pub(super) struct PendingWrite<'a> {
     gate: &'a WriteGate,
     /// The number of the term in which it arrived.
-    arrived_in: u64,
+    arrival_term_number: u64,
     is_node_status: bool,
     held: Option<Held<'a>>,
 }
@@ -93,8 +93,13 @@ impl WriteGate {
     }
 
     pub(super) fn arrive(&self, info: &RequestInfo<'_>) -> PendingWrite<'_> {
-        let arrived_in = self.lease.gate.status().term;
-        PendingWrite { gate: self, arrived_in, is_node_status: info.is_node_status(), held: None }
+        let arrival_term_number = self.lease.gate.status().term_number;
+        PendingWrite {
+            gate: self,
+            arrival_term_number,
+            is_node_status: info.is_node_status(),
+            held: None,
+        }
     }
 
     /// A node controller that lives through an outage, or whose watches have stalled, finds every
@@ -120,9 +125,10 @@ impl PendingWrite<'_> {
                 Ok(permit) => return Ok(permit),
                 Err(refusal) => refusal,
             };
-            let arrived_in = self.arrived_in;
-            let is_recovering =
-                |status: &GateStatus| status.admission(arrived_in) == Admission::AwaitRecovery;
+            let arrival_term_number = self.arrival_term_number;
+            let is_recovering = |status: &GateStatus| {
+                status.admission(arrival_term_number) == Admission::AwaitRecovery
+            };
             let may_reopen =
                 matches!(&refusal, Refusal::GateClosed(status) if is_recovering(status));
             if may_reopen && self.hold(request).await? {
@@ -151,12 +157,16 @@ impl PendingWrite<'_> {
         }
         let head = head_size(request);
         let cost = |body: usize| (head + body).max(MIN_HELD_COST);
-        let declared = request.body().size_hint().upper();
-        let reserved = cost(declared.map_or(MAX_BODY, |size| size.min(MAX_BODY as u64) as usize));
+        let largest_body = match request.body().size_hint().upper() {
+            Some(declared) => declared.min(MAX_BODY as u64) as usize,
+            None => MAX_BODY,
+        };
+        let reserved = cost(largest_body);
         let Ok(mut memory) = self.gate.held_bytes.try_acquire_many(reserved as u32) else {
             return Ok(false);
         };
         let body = body::buffer(request.body_mut(), MAX_BODY).await?;
+        // Give back the part of the reservation that the body did not need.
         let unused = memory.split(reserved.saturating_sub(cost(body.len())));
         drop(unused);
         self.held =
@@ -170,7 +180,8 @@ impl PendingWrite<'_> {
     }
 
     fn try_admit(&self) -> Result<WritePermit, Refusal> {
-        let permit = self.gate.lease.gate.admit(self.arrived_in).map_err(Refusal::GateClosed)?;
+        let permit =
+            self.gate.lease.gate.admit(self.arrival_term_number).map_err(Refusal::GateClosed)?;
         if self.is_node_status && self.gate.is_node_status_settling() {
             return Err(Refusal::NodeStatusSettling);
         }
@@ -185,9 +196,10 @@ impl PendingWrite<'_> {
                 (status.state, "the write arrived in an earlier term")
             }
             Refusal::GateClosed(status) => (status.state, "the write gate is closed"),
-            Refusal::NodeStatusSettling => {
-                (lease.gate.status().state, "node status is still settling after a recovery")
-            }
+            Refusal::NodeStatusSettling => (
+                lease.gate.status().state,
+                "node status is still settling after a recovery or a stall of reads",
+            ),
         };
         let method = request.method();
         self.gate.metrics.count_rejection(method);

@@ -60,14 +60,14 @@ pub(super) struct RequestGuards {
     /// Its place among the open requests of its class.
     _slot: OwnedSemaphorePermit,
     /// Its place among the lists that have a large window.
-    pub(super) distant_list: Option<OwnedSemaphorePermit>,
+    pub(super) high_latency_list: Option<OwnedSemaphorePermit>,
     pub(super) stream: Option<Stream>,
     pub(super) permit: Option<WritePermit>,
 }
 
 impl RequestGuards {
     pub(super) fn new(slot: OwnedSemaphorePermit) -> Self {
-        Self { _slot: slot, distant_list: None, stream: None, permit: None }
+        Self { _slot: slot, high_latency_list: None, stream: None, permit: None }
     }
 }
 

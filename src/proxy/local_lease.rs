@@ -23,7 +23,7 @@ use crate::{
         status::Failure,
     },
     support::{server, sync::lock, telemetry::ErrorChain, tls},
-    upstream::{Identity, Payload},
+    upstream::{AuthenticateAs, Payload},
 };
 
 /// Twice what the apiserver allows for annotations, which are all that can make a Lease large.
@@ -65,7 +65,7 @@ impl LocalLease {
     pub(super) async fn answer(
         &self,
         client: &Client,
-        identity: Identity,
+        authenticate_as: AuthenticateAs,
         target: Target<'_>,
         request: &mut Request<Payload>,
     ) -> Result<Option<Response<Full<Bytes>>>, Failure> {
@@ -76,8 +76,10 @@ impl LocalLease {
             return Ok(None);
         }
         let token = request.headers().get(AUTHORIZATION).cloned();
-        let is_authorized = identity == Identity::Sidecar || self.is_known(client, token.as_ref());
-        // The create of another Lease is an ordinary write, and must have the room of one.
+        let is_authorized =
+            authenticate_as == AuthenticateAs::Sidecar || self.is_known(client, token.as_ref());
+        // A create may be for another Lease, so it counts against the limit on writes. Every other
+        // call counts against the limit on Lease calls.
         let _create_slot =
             is_create.then(|| client.proxy.open_request(Class::Write)).transpose()?;
         let _call_slot = if is_create { None } else { Some(self.open_call(is_authorized)?) };
@@ -93,7 +95,7 @@ impl LocalLease {
         }
         client.may_call_lease.store(true, Relaxed);
         client.proxy.observer.saw_expected_lease();
-        client.proxy.pools.connect_ahead(identity);
+        client.proxy.pools.connect_ahead(authenticate_as);
 
         let dry_run = request::parameter(request.uri(), "dryRun").is_some();
         let answer = self.call(LeaseCall { change, dry_run, connection: client.id }).await;
@@ -175,7 +177,7 @@ impl LocalLease {
             .header(AUTHORIZATION, token)
             .header(CONTENT_TYPE, "application/json")
             .body(review.to_string().into())?;
-        let pool = proxy.pools.reads.pool(Identity::UnauthenticatedCaller);
+        let pool = proxy.pools.reads.pool(AuthenticateAs::UnauthenticatedCaller);
         let (response, _stream) = proxy.fetch(&Read { request, pool, upgrade: false }).await?;
         match response.status() {
             StatusCode::UNAUTHORIZED => Ok(Access::InvalidToken),

@@ -8,27 +8,30 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::admission::WriteGate;
 use crate::{
     election::driver::LeaseHandle,
-    upstream::{HealthChecker, Identity, Pool, SocketPolicy, Upstream, Windows},
+    upstream::{
+        AuthenticateAs, CheckTimings, HealthChecker, Pool, SocketPolicy, Upstream, Windows,
+    },
 };
 
-/// From this round trip on, the small window would make a large list noticeably slower.
+/// From this round trip on, a small HTTP/2 flow-control window makes a large list noticeably slower.
 const LONG_ROUND_TRIP: Duration = Duration::from_millis(10);
-/// So few that they fit on one connection, whose window then limits the memory that they take.
-const MAX_DISTANT_LISTS: usize = 99;
+/// One connection has 100 streams, and one is kept for health checks. While these lists fit on one
+/// connection, its flow-control window limits the memory that they take.
+const MAX_HIGH_LATENCY_LISTS: usize = 99;
 
 pub(super) struct Pools {
     upstream: Arc<Upstream>,
     pub(super) reads: TrafficClass,
-    /// Lists, if the apiserver is far away. These connections have large windows.
-    pub(super) distant_lists: TrafficClass,
+    /// Lists, if the round trip is long. These connections have large flow-control windows.
+    pub(super) high_latency_lists: TrafficClass,
     /// Writes that the gate admitted, on sockets that it can reset.
     pub(super) gated_writes: TrafficClass,
     /// Writes that pass whether the gate is open or not.
     pub(super) exempt_writes: TrafficClass,
-    open_distant_lists: Arc<Semaphore>,
+    open_high_latency_lists: Arc<Semaphore>,
 }
 
-/// The connections for one kind of traffic, with a pool for each [`Identity`].
+/// The connections for one kind of traffic, with a pool for each [`AuthenticateAs`].
 pub(super) struct TrafficClass {
     sidecar: Pool,
     caller: Pool,
@@ -37,19 +40,19 @@ pub(super) struct TrafficClass {
 
 impl TrafficClass {
     fn new(upstream: &Arc<Upstream>, windows: Windows) -> Self {
-        let pool = |identity| Pool::new(upstream.clone(), identity, windows);
+        let pool = |authenticate_as| Pool::new(upstream.clone(), authenticate_as, windows);
         Self {
-            sidecar: pool(Identity::Sidecar),
-            caller: pool(Identity::Caller),
-            unauthenticated_caller: pool(Identity::UnauthenticatedCaller),
+            sidecar: pool(AuthenticateAs::Sidecar),
+            caller: pool(AuthenticateAs::Caller),
+            unauthenticated_caller: pool(AuthenticateAs::UnauthenticatedCaller),
         }
     }
 
-    pub(super) fn pool(&self, identity: Identity) -> &Pool {
-        match identity {
-            Identity::Sidecar => &self.sidecar,
-            Identity::Caller => &self.caller,
-            Identity::UnauthenticatedCaller => &self.unauthenticated_caller,
+    pub(super) fn pool(&self, authenticate_as: AuthenticateAs) -> &Pool {
+        match authenticate_as {
+            AuthenticateAs::Sidecar => &self.sidecar,
+            AuthenticateAs::Caller => &self.caller,
+            AuthenticateAs::UnauthenticatedCaller => &self.unauthenticated_caller,
         }
     }
 }
@@ -57,54 +60,56 @@ impl TrafficClass {
 impl Pools {
     pub(super) fn new(upstream: Arc<Upstream>) -> Self {
         Self {
-            reads: TrafficClass::new(&upstream, Windows::SMALL),
-            distant_lists: TrafficClass::new(&upstream, Windows::LARGE),
-            gated_writes: TrafficClass::new(&upstream, Windows::SMALL),
-            exempt_writes: TrafficClass::new(&upstream, Windows::SMALL),
-            open_distant_lists: Arc::new(Semaphore::new(MAX_DISTANT_LISTS)),
+            reads: TrafficClass::new(&upstream, Windows::SMALL_STREAMS),
+            high_latency_lists: TrafficClass::new(&upstream, Windows::LARGE_STREAMS),
+            gated_writes: TrafficClass::new(&upstream, Windows::SMALL_STREAMS),
+            exempt_writes: TrafficClass::new(&upstream, Windows::SMALL_STREAMS),
+            open_high_latency_lists: Arc::new(Semaphore::new(MAX_HIGH_LATENCY_LISTS)),
             upstream,
         }
     }
 
-    /// A client that reads will also list and write. A stock client has its connection ready for
-    /// that, so a leader's health checks make ours ahead of time.
-    pub(super) fn expect_more_from(&self, identity: Identity) {
-        self.gated_writes.pool(identity).expect_requests();
-        if self.is_apiserver_distant() {
-            self.distant_lists.pool(identity).expect_requests();
+    /// Marks the pools for writes and lists as in use, so that the health checks dial them before
+    /// the first such request.
+    pub(super) fn expect_more_from(&self, authenticate_as: AuthenticateAs) {
+        self.gated_writes.pool(authenticate_as).expect_requests();
+        if self.is_round_trip_long() {
+            self.high_latency_lists.pool(authenticate_as).expect_requests();
         }
     }
 
-    /// A stock controller's Lease calls keep its connection ready for the moment when it wins.
-    /// Ours are answered locally, so each of them makes sure of the connections for reads instead.
-    pub(super) fn connect_ahead(&self, identity: Identity) {
-        self.expect_more_from(identity);
-        self.reads.pool(identity).connect_ahead();
-        if self.is_apiserver_distant() {
-            self.distant_lists.pool(identity).connect_ahead();
+    /// Dials the connections for reads now. Without a sidecar, a standby's Lease calls would keep
+    /// its connection open. We answer those calls locally, so nothing else would.
+    pub(super) fn connect_ahead(&self, authenticate_as: AuthenticateAs) {
+        self.expect_more_from(authenticate_as);
+        self.reads.pool(authenticate_as).connect_ahead();
+        if self.is_round_trip_long() {
+            self.high_latency_lists.pool(authenticate_as).connect_ahead();
         }
     }
 
-    /// A place among [`Self::distant_lists`], if a list would gain from one and one is free.
-    pub(super) fn open_distant_list(&self) -> Option<OwnedSemaphorePermit> {
-        if !self.is_apiserver_distant() {
+    /// A place among [`Self::high_latency_lists`], if a list would gain from one and one is free.
+    pub(super) fn open_high_latency_list(&self) -> Option<OwnedSemaphorePermit> {
+        if !self.is_round_trip_long() {
             return None;
         }
-        self.open_distant_lists.clone().try_acquire_owned().ok()
+        self.open_high_latency_lists.clone().try_acquire_owned().ok()
     }
 
     /// Checks every pool that is in use, while the gate is open.
     pub(super) async fn check_health(&self, gate: &WriteGate) -> Infallible {
         let lease = &gate.lease;
         let mut checks = Vec::new();
-        for identity in [Identity::Sidecar, Identity::Caller] {
+        for authenticate_as in [AuthenticateAs::Sidecar, AuthenticateAs::Caller] {
             checks.extend([
-                self.check_reads(self.reads.pool(identity), lease).boxed(),
-                self.check_reads(self.distant_lists.pool(identity), lease).boxed(),
-                check_exempt_writes(self.exempt_writes.pool(identity), lease).boxed(),
+                self.check_reads(self.reads.pool(authenticate_as), lease).boxed(),
+                self.check_reads(self.high_latency_lists.pool(authenticate_as), lease).boxed(),
+                check_exempt_writes(self.exempt_writes.pool(authenticate_as), lease).boxed(),
             ]);
             if !gate.policy.audit {
-                checks.push(check_gated_writes(self.gated_writes.pool(identity), gate).boxed());
+                checks.push(
+                    check_gated_writes(self.gated_writes.pool(authenticate_as), gate).boxed(),
+                );
             }
         }
         select_all(checks).await.0
@@ -123,7 +128,7 @@ impl Pools {
         }
     }
 
-    fn is_apiserver_distant(&self) -> bool {
+    fn is_round_trip_long(&self) -> bool {
         self.upstream.round_trip.estimate() >= LONG_ROUND_TRIP
     }
 }
@@ -153,5 +158,7 @@ async fn check_gated_writes(pool: &Pool, gate: &WriteGate) -> Infallible {
 }
 
 fn checker<'a>(pool: &'a Pool, lease: &LeaseHandle) -> HealthChecker<'a> {
-    HealthChecker::new(pool, lease.name.path(), lease.timings.checks(), Some(lease.gate.clone()))
+    let timings =
+        CheckTimings::for_election(lease.timings.retry_period(), lease.timings.renew_deadline());
+    HealthChecker::new(pool, lease.name.path(), timings, Some(lease.gate.clone()))
 }

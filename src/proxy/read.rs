@@ -47,18 +47,19 @@ impl Proxy {
         &self,
         exchange: Exchange,
     ) -> Result<(Read<'_>, Option<OnUpgrade>, RequestGuards), Failure> {
-        let Exchange { mut request, identity, upgrade, is_list, mut guards, .. } = exchange;
+        let Exchange { mut request, authenticate_as, upgrade, is_list, mut guards, .. } = exchange;
         let body = body::buffer(request.body_mut(), MAX_READ_BODY).await?;
         let client = request.extensions_mut().remove();
-        self.pools.expect_more_from(identity);
+        self.pools.expect_more_from(authenticate_as);
         if is_list {
-            guards.distant_list = self.pools.open_distant_list();
+            guards.high_latency_list = self.pools.open_high_latency_list();
         }
-        let class = match guards.distant_list {
-            Some(_) => &self.pools.distant_lists,
+        let class = match guards.high_latency_list {
+            Some(_) => &self.pools.high_latency_lists,
             None => &self.pools.reads,
         };
-        let read = Read { request: request.map(|_| body), pool: class.pool(identity), upgrade };
+        let read =
+            Read { request: request.map(|_| body), pool: class.pool(authenticate_as), upgrade };
         Ok((read, client, guards))
     }
 
@@ -82,11 +83,12 @@ impl Read<'_> {
             let result = tokio::select! {
                 biased;
                 result = stream.send(self.request.clone().map(Payload::Buffered)) => result,
+                // The apiserver may have processed this read, but it is safe to send it again.
                 () = stream.retired() => Err(SendError::NotProcessed),
             };
             match result {
                 Ok(response) => return Ok((response, stream)),
-                Err(SendError::NotProcessed) if resends.wait_for_next().await => {}
+                Err(SendError::NotProcessed) if resends.remain() => resends.wait_for_next().await,
                 // The server may have closed an idle connection just as we began to use it.
                 Err(SendError::Broken(_)) if !has_broken => has_broken = true,
                 Err(error) => return Err(error.into()),

@@ -26,14 +26,13 @@ impl Resends {
     /// Each pause is this much longer than the last. There is none before the first resend.
     const PAUSE_STEP: Duration = Duration::from_millis(20);
 
-    /// Returns false if the request has had all its tries.
-    pub(super) async fn wait_for_next(&mut self) -> bool {
-        if self.0 == Self::LIMIT {
-            return false;
-        }
+    pub(super) fn remain(&self) -> bool {
+        self.0 < Self::LIMIT
+    }
+
+    pub(super) async fn wait_for_next(&mut self) {
         tokio::time::sleep(Self::PAUSE_STEP * self.0).await;
         self.0 += 1;
-        true
     }
 }
 

@@ -31,8 +31,6 @@ enum Outcome {
     /// The write must not be sent again.
     Failed(Failure),
     NotProcessed(NotProcessed),
-    /// The write was not processed, but only its client can send it again.
-    BodyNotKept,
 }
 
 /// Why the apiserver has certainly not processed a write.
@@ -42,6 +40,8 @@ enum NotProcessed {
     Unreachable(DialError),
     #[error("the apiserver keeps closing connections")]
     ConnectionClosed,
+    #[error("the write gate closed")]
+    GateClosed,
 }
 
 impl Proxy {
@@ -69,21 +69,21 @@ impl Proxy {
         mut exchange: Exchange,
         info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
-        let pool = self.pools.exempt_writes.pool(exchange.identity);
+        let pool = self.pools.exempt_writes.pool(exchange.authenticate_as);
         let mut resends = Resends::default();
         loop {
-            match self.try_write(pool, &SocketPolicy::Ordinary, &mut exchange).await {
+            let cause = match self.try_write(pool, &SocketPolicy::Ordinary, &mut exchange).await {
                 Outcome::Answered(response, stream) => {
                     return Ok(exchange.respond(response, stream));
                 }
                 Outcome::Failed(failure) => return Err(failure),
-                Outcome::BodyNotKept => {
-                    return Err(exchange.give_up(NotProcessed::ConnectionClosed, info).await);
-                }
-                Outcome::NotProcessed(NotProcessed::ConnectionClosed)
-                    if resends.wait_for_next().await => {}
-                Outcome::NotProcessed(cause) => return Err(exchange.give_up(cause, info).await),
+                Outcome::NotProcessed(cause) => cause,
+            };
+            let may_resend = exchange.is_whole() && cause.is_worth_resending() && resends.remain();
+            if !may_resend {
+                return Err(exchange.give_up(cause, info).await);
             }
+            resends.wait_for_next().await;
         }
     }
 
@@ -94,7 +94,7 @@ impl Proxy {
         mut exchange: Exchange,
         info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
-        let pool = self.pools.gated_writes.pool(exchange.identity);
+        let pool = self.pools.gated_writes.pool(exchange.authenticate_as);
         let mut pending = gate.arrive(info);
         let mut resends = Resends::default();
         loop {
@@ -107,21 +107,26 @@ impl Proxy {
                     return Ok(exchange.respond(response, stream));
                 }
                 Outcome::Failed(failure) => return Err(failure),
-                Outcome::BodyNotKept => {
-                    return Err(exchange.give_up(NotProcessed::ConnectionClosed, info).await);
-                }
                 Outcome::NotProcessed(cause) => cause,
             };
             exchange.guards.permit = None;
-            match cause {
-                // The gate decides whether the write is held or rejected.
-                _ if !period.is_open() => {}
-                NotProcessed::ConnectionClosed if resends.wait_for_next().await => {}
-                _ if pending.hold(&mut exchange.request).await? => {
-                    tokio::time::sleep(REDIAL_INTERVAL).await;
-                }
-                cause => return Err(exchange.give_up(cause, info).await),
+            if !exchange.is_whole() {
+                return Err(exchange.give_up(cause, info).await);
             }
+            if !period.is_open() {
+                // `admit` decides whether the write is held or rejected.
+                continue;
+            }
+            if cause.is_worth_resending() && resends.remain() {
+                resends.wait_for_next().await;
+                continue;
+            }
+            // With `--pause-writes`, wait for the apiserver although the gate is still open.
+            let is_held = pending.hold(&mut exchange.request).await?;
+            if !is_held {
+                return Err(exchange.give_up(cause, info).await);
+            }
+            tokio::time::sleep(REDIAL_INTERVAL).await;
         }
     }
 
@@ -134,7 +139,7 @@ impl Proxy {
         let stream = match policy.while_open(relay::connect(pool, exchange.upgrade, policy)).await {
             Some(Ok(stream)) => stream,
             Some(Err(error)) => return Outcome::NotProcessed(NotProcessed::Unreachable(error)),
-            None => return Outcome::NotProcessed(NotProcessed::ConnectionClosed),
+            None => return Outcome::NotProcessed(NotProcessed::GateClosed),
         };
         let request = match self.request_to_send(exchange, policy) {
             Ok(request) => request,
@@ -158,10 +163,7 @@ impl Proxy {
             }
             Err(SendError::NotProcessed) => {
                 exchange.set_outcome_unknown(false);
-                if exchange.request.body().is_whole() {
-                    return Outcome::NotProcessed(NotProcessed::ConnectionClosed);
-                }
-                Outcome::BodyNotKept
+                Outcome::NotProcessed(NotProcessed::ConnectionClosed)
             }
             Err(error) => {
                 self.metrics.writes_cut.inc();
@@ -198,7 +200,19 @@ impl Proxy {
     }
 }
 
+impl NotProcessed {
+    /// Whether another try at once is likely to do better.
+    fn is_worth_resending(&self) -> bool {
+        matches!(self, Self::ConnectionClosed)
+    }
+}
+
 impl Exchange {
+    /// False if a part of the body has been sent and not kept. Only the client can resend it then.
+    fn is_whole(&self) -> bool {
+        self.request.body().is_whole()
+    }
+
     fn set_outcome_unknown(&mut self, unknown: bool) {
         if let Some(permit) = &mut self.guards.permit {
             permit.set_outcome_unknown(unknown);

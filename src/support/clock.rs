@@ -14,7 +14,8 @@ const CLOCK: ClockId = ClockId::Boottime;
 #[cfg(not(target_os = "linux"))]
 const CLOCK: ClockId = ClockId::Monotonic;
 
-/// A point in time. State machines take one as an argument; only drivers call [`Instant::now`].
+/// A point in time. The pure state machines take one as an argument, and never call
+/// [`Instant::now`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Instant(Duration);
 

@@ -13,7 +13,7 @@ use tokio::{net::TcpStream, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    DialError, Identity, Payload, SocketPolicy, Upstream,
+    AuthenticateAs, DialError, Payload, SocketPolicy, Upstream,
     handshake::{self, Sender, Windows},
     trust::Tls,
 };
@@ -33,7 +33,7 @@ pub(crate) enum SendError {
 #[derive(Clone)]
 pub(super) struct ConnectionSpec {
     pub(super) upstream: Arc<Upstream>,
-    pub(super) identity: Identity,
+    pub(super) authenticate_as: AuthenticateAs,
     pub(super) windows: Windows,
     pub(super) policy: SocketPolicy,
     /// It is for an upgrade, which only HTTP/1.1 can carry.
@@ -86,7 +86,7 @@ impl ConnectionSpec {
         let io = self.policy.apply(socket, self.is_tunnel).map_err(|e| DialError::new(&e))?;
 
         let began = Instant::now();
-        let io = upstream.endpoint().handshake(io, &tls, self.identity, protocols).await;
+        let io = upstream.endpoint().handshake(io, &tls, self.authenticate_as, protocols).await;
         let io = io.map_err(|error| DialError::new(&*error))?;
         upstream.round_trip.add_sample(began.elapsed());
 
@@ -153,8 +153,12 @@ impl Connection {
         self.reserve_below(self.stream_limit())
     }
 
-    /// The first stream of a connection that nobody else has seen yet.
-    pub(super) fn first_stream(self: &Arc<Self>) -> Stream {
+    pub(super) fn has_room_for_check(&self) -> bool {
+        self.has_room_below(self.stream_limit())
+    }
+
+    /// Takes a stream without looking for room, which a new connection always has.
+    pub(super) fn take_stream(self: &Arc<Self>) -> Stream {
         lock(&self.usage).streams += 1;
         Stream(self.clone())
     }
@@ -188,18 +192,17 @@ impl Connection {
         }
     }
 
+    fn has_room_below(&self, limit: usize) -> bool {
+        let is_ready = match &self.sender {
+            Sender::Http1(sender) => lock(sender).is_ready(),
+            Sender::Http2 { .. } => true,
+        };
+        is_ready && lock(&self.usage).streams < limit
+    }
+
+    /// Only one thread uses a pool, so nobody takes the room between these two steps.
     fn reserve_below(self: &Arc<Self>, limit: usize) -> Option<Stream> {
-        if let Sender::Http1(sender) = &self.sender
-            && !lock(sender).is_ready()
-        {
-            return None;
-        }
-        let mut usage = lock(&self.usage);
-        if usage.streams >= limit {
-            return None;
-        }
-        usage.streams += 1;
-        Some(Stream(self.clone()))
+        self.has_room_below(limit).then(|| self.take_stream())
     }
 
     /// Gives a request that has only a path the apiserver's name, as this protocol wants it.
@@ -228,9 +231,9 @@ impl Stream {
         mut request: Request<Payload>,
     ) -> Result<Response<Incoming>, SendError> {
         let connection = &self.0;
-        let ConnectionSpec { upstream, identity, .. } = &connection.spec;
+        let ConnectionSpec { upstream, authenticate_as, .. } = &connection.spec;
         connection.add_authority(&mut request).map_err(|error| SendError::Broken(error.into()))?;
-        if *identity == Identity::Sidecar {
+        if *authenticate_as == AuthenticateAs::Sidecar {
             upstream.authorize(request.headers_mut());
         }
         let result = match &connection.sender {
@@ -241,13 +244,17 @@ impl Stream {
             }
         };
         let response = result.map_err(|error| {
-            if error.message().is_some() || is_refusal(error.error()) {
+            // hyper hands the request back if it never left.
+            let was_never_sent = error.message().is_some();
+            if was_never_sent || is_refusal(error.error()) {
                 SendError::NotProcessed
             } else {
                 SendError::Broken(error.into_error().into())
             }
         })?;
-        if *identity == Identity::Sidecar && response.status() == StatusCode::UNAUTHORIZED {
+        if *authenticate_as == AuthenticateAs::Sidecar
+            && response.status() == StatusCode::UNAUTHORIZED
+        {
             upstream.note_rejected();
         }
         Ok(response)

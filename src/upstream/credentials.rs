@@ -7,6 +7,7 @@ use encoding_rs::UTF_8;
 use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION};
 use kube::config::{AuthInfo, Cluster};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use rustls::pki_types::CertificateDer;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
@@ -44,7 +45,8 @@ impl Credentials {
 
     pub(super) fn trusts(&self, pem: &str) -> bool {
         let bundle = self.tls.inputs.ca.as_deref().unwrap_or_default();
-        String::from_utf8_lossy(bundle).contains(pem.trim())
+        let trusted = tls::pem_blocks::<CertificateDer<'_>>(bundle);
+        tls::pem_blocks(pem.as_bytes()).iter().any(|certificate| trusted.contains(certificate))
     }
 }
 

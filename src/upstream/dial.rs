@@ -52,7 +52,7 @@ pub(super) struct Dialer {
     /// `None` if the last dial succeeded.
     last_failure: Mutex<Option<Failure>>,
     /// After a failure, only the holder of this lock dials.
-    turn: tokio::sync::Mutex<()>,
+    redial_lock: tokio::sync::Mutex<()>,
 }
 
 #[derive(Clone)]
@@ -63,7 +63,7 @@ struct Failure {
 
 impl Dialer {
     pub(super) fn new(resolver: Resolver) -> Self {
-        Self { resolver, last_failure: Mutex::default(), turn: Default::default() }
+        Self { resolver, last_failure: Mutex::default(), redial_lock: Default::default() }
     }
 
     /// Makes TCP connections and runs `handshake` on each, until one handshake ends. Cancel safe.
@@ -74,7 +74,7 @@ impl Dialer {
     where
         F: Future<Output = Result<T, DialError>>,
     {
-        let _turn = self.wait_for_turn().await?;
+        let _redial_guard = self.pace_redial().await?;
         let result = match timeout(DIAL_TIMEOUT, self.race_handshakes(handshake)).await {
             Ok(result) => result,
             Err(_) => Err(DialError::unanswered("the connection timed out")),
@@ -86,18 +86,18 @@ impl Dialer {
 
     /// While dials fail, they are made one at a time with a pause between them. If one reaches no
     /// server, then everybody who waited behind it gets its error.
-    async fn wait_for_turn(&self) -> Result<Option<tokio::sync::MutexGuard<'_, ()>>, DialError> {
+    async fn pace_redial(&self) -> Result<Option<tokio::sync::MutexGuard<'_, ()>>, DialError> {
         if lock(&self.last_failure).is_none() {
             return Ok(None);
         }
         let queued = Instant::now();
-        let turn = self.turn.lock().await;
+        let guard = self.redial_lock.lock().await;
         let Some(failure) = lock(&self.last_failure).clone() else { return Ok(None) };
         if failure.at > queued && !failure.error.answered {
             return Err(failure.error);
         }
         sleep_until(failure.at + jitter(REDIAL_INTERVAL)).await;
-        Ok(Some(turn))
+        Ok(Some(guard))
     }
 
     /// A load balancer may accept a connection for a backend that never answers. A slow handshake

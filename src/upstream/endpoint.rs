@@ -21,7 +21,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tower::Service;
 
-use super::{Error, Identity, credentials::non_empty, trust::Tls};
+use super::{AuthenticateAs, Error, credentials::non_empty, trust::Tls};
 use crate::{
     BoxError,
     k8s::kubeconfig::{Login, Proxy},
@@ -87,13 +87,13 @@ impl Endpoint {
         &self,
         mut io: Box<dyn Io>,
         tls: &Tls,
-        identity: Identity,
+        authenticate_as: AuthenticateAs,
         protocols: &[&[u8]],
     ) -> Result<TlsStream<Box<dyn Io>>, BoxError> {
         if let Some(proxy) = &self.proxy {
             io = self.tunnel(io, proxy, tls).await?;
         }
-        let connector = TlsConnector::from(Arc::new(tls.config(identity, protocols)));
+        let connector = TlsConnector::from(Arc::new(tls.config(authenticate_as, protocols)));
         Ok(connector.connect(self.server_name(&self.url)?, io).await?)
     }
 
@@ -113,7 +113,7 @@ impl Endpoint {
         if proxy_url.scheme() == Some(&Scheme::HTTPS) {
             // Like client-go, offer the proxy the client certificate. The apiserver never sees it
             // there, because it has a TLS connection of its own inside the tunnel.
-            let connector = TlsConnector::from(Arc::new(tls.config(Identity::Sidecar, &[])));
+            let connector = TlsConnector::from(Arc::new(tls.config(AuthenticateAs::Sidecar, &[])));
             io = Box::new(connector.connect(self.server_name(&proxy_url)?, io).await?);
         }
         // hyper-util's proxy clients dial through a connector. This one yields our connection.

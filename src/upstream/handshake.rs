@@ -34,11 +34,11 @@ pub(crate) struct Windows {
 
 impl Windows {
     /// The connection's window covers all streams, so that a slow reader holds up nobody else.
-    pub(crate) const SMALL: Self =
-        Self { stream: 512 << 10, connection: (MAX_STREAMS as u32) << 20 };
+    pub(crate) const SMALL_STREAMS: Self =
+        Self { stream: 512 << 10, connection: 2 * MAX_STREAMS as u32 * (512 << 10) };
     /// Go's stream window is 4 MiB. Ours must be twice that, since h2 reopens a window only when
     /// half of it is used.
-    pub(crate) const LARGE: Self = Self { stream: 8 << 20, connection: 48 << 20 };
+    pub(crate) const LARGE_STREAMS: Self = Self { stream: 8 << 20, connection: 48 << 20 };
 }
 
 pub(super) enum Sender {

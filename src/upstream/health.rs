@@ -1,5 +1,9 @@
 //! Checks that a pool's connections lead to an apiserver that works, and replaces those that do not.
 //!
+//! An answer is *useful* if it shows that the apiserver works. A connection whose check is overdue
+//! is *suspect*, and gets a request only if no other has room. A *retired* connection gets no new
+//! requests, and closes when its last one ends.
+//!
 //! A check is a GET of the Lease, which needs etcd. Pings would prove too little, because an
 //! apiserver that has lost etcd answers them. A connection that fails is retired only once another
 //! has passed: while no apiserver works, closing it would gain nothing.
@@ -13,7 +17,9 @@ use http_body_util::BodyExt;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::warn;
 
-use super::{Identity, Payload, Pool, SocketPolicy, Stream, connection::Connection, dial::jitter};
+use super::{
+    AuthenticateAs, Payload, Pool, SocketPolicy, Stream, connection::Connection, dial::jitter,
+};
 use crate::gate::{Gate, State};
 
 const USER_AGENT: &str = concat!("writegate/", env!("CARGO_PKG_VERSION"), "/health-check");
@@ -22,6 +28,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// The same once checks have failed for [`LONG_FAILURE`], to spare an apiserver that is in trouble.
 const SLOW_RETRY_INTERVAL: Duration = Duration::from_secs(3);
 const LONG_FAILURE: Duration = Duration::from_secs(30);
+const CREDENTIALS_POLL_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CheckTimings {
@@ -35,13 +42,27 @@ pub(crate) struct CheckTimings {
     pub(crate) timeout: Duration,
 }
 
+impl CheckTimings {
+    /// The period is longer than the election's retry period, so that renewals make checks of the
+    /// election's own connection unnecessary.
+    pub(crate) fn for_election(retry_period: Duration, renew_deadline: Duration) -> Self {
+        const SECOND: Duration = Duration::from_secs(1);
+        Self {
+            period: (retry_period * 3 / 2).max(SECOND / 2),
+            suspect_after: (retry_period / 2).clamp(SECOND / 4, SECOND),
+            retire_after: (renew_deadline / 5).min(2 * SECOND),
+            timeout: renew_deadline / 2,
+        }
+    }
+}
+
 pub(crate) struct HealthChecker<'a> {
     pool: &'a Pool,
     lease_path: String,
     timings: CheckTimings,
     /// While this gate is recovering, only the election looks for an apiserver that works.
     gate: Option<Gate>,
-    /// How long the last round of checks took, if it was not slow.
+    /// How long the last round of checks took, or [`CheckTimings::retire_after`] if that is less.
     latency: Duration,
 }
 
@@ -65,9 +86,12 @@ impl<'a> HealthChecker<'a> {
     /// Waits until the pool is in use and can be checked. Cancel safe.
     pub(crate) async fn wait_until_checkable(&self) {
         self.pool.wait_until_wanted().await;
-        // A caller's connection has no client certificate, so it needs our token for a check.
-        while self.pool.identity != Identity::Sidecar && self.pool.upstream.has_certificate() {
-            sleep(LONG_FAILURE).await;
+        // A check uses the sidecar's credentials. If those are a client certificate, a caller's
+        // connection cannot present it, so wait until they change.
+        while self.pool.authenticate_as != AuthenticateAs::Sidecar
+            && self.pool.upstream.has_certificate()
+        {
+            sleep(CREDENTIALS_POLL_INTERVAL).await;
         }
     }
 
@@ -96,7 +120,7 @@ impl<'a> HealthChecker<'a> {
     /// The connections that carry requests, and the one that would get the next.
     fn connections_to_check(&self, policy: &SocketPolicy) -> Vec<Arc<Connection>> {
         let mut connections = self.pool.usable(policy);
-        connections.retain(|connection| connection.reserve_for_check().is_some());
+        connections.retain(|connection| connection.has_room_for_check());
         let first = connections.first().map(|connection| connection.generation);
         connections.retain(|other| Some(other.generation) == first || other.is_in_use());
         connections
@@ -204,7 +228,7 @@ impl Round<'_> {
     async fn check_new(&self, connection: Arc<Connection>) -> Option<Arc<Connection>> {
         let resolver = &self.checker.pool.upstream.dialer.resolver;
         resolver.avoid(connection.address);
-        self.check(&connection.first_stream()).await;
+        self.check(&connection.take_stream()).await;
         if !self.has_answered(&connection) {
             return None;
         }

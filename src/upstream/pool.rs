@@ -16,7 +16,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    DialError, Identity, SocketPolicy, Stream, Upstream, Windows,
+    AuthenticateAs, DialError, SocketPolicy, Stream, Upstream, Windows,
     connection::{Connection, ConnectionSpec},
 };
 use crate::support::sync::lock;
@@ -26,7 +26,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Pool {
     pub(super) upstream: Arc<Upstream>,
-    pub(super) identity: Identity,
+    pub(super) authenticate_as: AuthenticateAs,
     windows: Windows,
     /// In order of preference.
     connections: Mutex<Vec<Arc<Connection>>>,
@@ -54,10 +54,14 @@ struct DialFailure {
 }
 
 impl Pool {
-    pub(crate) fn new(upstream: Arc<Upstream>, identity: Identity, windows: Windows) -> Self {
+    pub(crate) fn new(
+        upstream: Arc<Upstream>,
+        authenticate_as: AuthenticateAs,
+        windows: Windows,
+    ) -> Self {
         Self {
             upstream,
-            identity,
+            authenticate_as,
             windows,
             connections: Mutex::default(),
             dial: Default::default(),
@@ -78,7 +82,7 @@ impl Pool {
     /// Makes a connection that is for one upgrade alone. Cancel safe.
     pub(crate) async fn tunnel(&self, policy: &SocketPolicy) -> Result<Stream, DialError> {
         let spec = ConnectionSpec { is_tunnel: true, ..self.spec(policy) };
-        Ok(spec.dial().await?.first_stream())
+        Ok(spec.dial().await?.take_stream())
     }
 
     /// Begins to dial if there is no connection, so that the first request need not wait for one.
@@ -103,7 +107,7 @@ impl Pool {
     pub(super) fn spec(&self, policy: &SocketPolicy) -> ConnectionSpec {
         ConnectionSpec {
             upstream: self.upstream.clone(),
-            identity: self.identity,
+            authenticate_as: self.authenticate_as,
             windows: self.windows,
             policy: policy.clone(),
             is_tunnel: false,
@@ -145,7 +149,9 @@ impl Pool {
     async fn wait_for_stream(&self, policy: &SocketPolicy) -> Result<Stream, DialError> {
         let queued = Instant::now();
         let mut dial = self.dial.lock().await;
-        dial.take_if(|dial| dial.policy != *policy);
+        if dial.as_ref().is_some_and(|dial| dial.policy != *policy) {
+            *dial = None;
+        }
         loop {
             if let Some(stream) = self.reserve(policy) {
                 return Ok(stream);
@@ -186,7 +192,7 @@ impl Pool {
 
     /// Adds a new connection, and returns its first stream.
     fn add(&self, connection: Arc<Connection>) -> Stream {
-        let stream = connection.first_stream();
+        let stream = connection.take_stream();
         lock(&self.connections).push(connection);
         stream
     }

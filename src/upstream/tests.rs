@@ -37,7 +37,8 @@ impl Fixture {
         let mock =
             MockUpstream::start(async |pem| Mock::serve(Some((pem, protocol)), handler).await)
                 .await;
-        let pool = Pool::new(mock.upstream.clone(), Identity::Sidecar, Windows::SMALL);
+        let pool =
+            Pool::new(mock.upstream.clone(), AuthenticateAs::Sidecar, Windows::SMALL_STREAMS);
         Self { mock, pool, status }
     }
 
@@ -130,7 +131,8 @@ async fn a_connection_of_one_open_period_serves_no_other() {
 async fn a_stalled_connection_is_retired_with_the_unchecked_ones_to_its_address() {
     let fixture = Fixture::new("h2").await;
     let stalled = fixture.stream().await;
-    let other_pool = || Pool::new(fixture.mock.upstream.clone(), Identity::Caller, Windows::SMALL);
+    let other_pool =
+        || Pool::new(fixture.mock.upstream.clone(), AuthenticateAs::Caller, Windows::SMALL_STREAMS);
     let unchecked = other_pool().stream(ORDINARY).await.unwrap();
     let answering = other_pool().stream(ORDINARY).await.unwrap();
     answering.note_useful_answer();

@@ -13,7 +13,7 @@ use rustls::{
 };
 
 use self::verifier::Verifier;
-use super::{Error, Identity};
+use super::{AuthenticateAs, Error};
 use crate::support::tls::{self, AnyCertificate, x509};
 
 /// What the kubeconfig says about TLS. The CA, the client certificate and its key are PEM.
@@ -53,10 +53,14 @@ impl Tls {
         tls::pem_blocks::<CertificateDer<'_>>(pem).first() == Some(certificate)
     }
 
-    pub(super) fn config(&self, identity: Identity, protocols: &[&[u8]]) -> ClientConfig {
-        let mut config = match identity {
-            Identity::Sidecar => self.sidecar.clone(),
-            Identity::Caller | Identity::UnauthenticatedCaller => self.caller.clone(),
+    pub(super) fn config(
+        &self,
+        authenticate_as: AuthenticateAs,
+        protocols: &[&[u8]],
+    ) -> ClientConfig {
+        let mut config = match authenticate_as {
+            AuthenticateAs::Sidecar => self.sidecar.clone(),
+            AuthenticateAs::Caller | AuthenticateAs::UnauthenticatedCaller => self.caller.clone(),
         };
         config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         config

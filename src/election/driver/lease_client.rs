@@ -23,8 +23,8 @@ use crate::{
     k8s::lease::LeaseName,
     support::{sync::lock, telemetry::ErrorChain},
     upstream::{
-        DialError, HealthChecker, Identity, Payload, Pool, SocketPolicy, Stream, Upstream, Windows,
-        is_useful_answer,
+        AuthenticateAs, CheckTimings, DialError, HealthChecker, Payload, Pool, SocketPolicy,
+        Stream, Upstream, Windows, is_useful_answer,
     },
 };
 
@@ -82,15 +82,16 @@ pub(super) struct LeaseClient {
 
 impl LeaseClient {
     pub(super) fn new(lease: LeaseName, timings: Timings, upstream: Arc<Upstream>) -> Self {
-        let pool = Pool::new(upstream.clone(), Identity::Sidecar, Windows::SMALL);
+        let pool = Pool::new(upstream.clone(), AuthenticateAs::Sidecar, Windows::SMALL_STREAMS);
         let policy = SocketPolicy::Limited(timings.attempt_timeout());
         Self { lease, timings, upstream, pool, policy, document: Mutex::default() }
     }
 
     /// Replaces the connection if it stalls or gets only errors, and a new one does better.
     pub(super) async fn check_connection(&self) -> Infallible {
-        let mut checker =
-            HealthChecker::new(&self.pool, self.lease.path(), self.timings.checks(), None);
+        let timings =
+            CheckTimings::for_election(self.timings.retry_period(), self.timings.renew_deadline());
+        let mut checker = HealthChecker::new(&self.pool, self.lease.path(), timings, None);
         loop {
             checker.wait_for_next_round(&self.policy).await;
             checker.run_round(&self.policy).await;

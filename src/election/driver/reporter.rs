@@ -141,9 +141,7 @@ impl Reporter {
     pub(super) fn log_event(&mut self, event: Event, elector: &Elector) {
         match event {
             Event::Acquired { .. } => self.terms.inc(),
-            Event::Renewed { .. } if self.logged_state == Some(gate::State::Recovering) => {
-                self.recoveries.inc();
-            }
+            Event::Renewed { was_recovering: true, .. } => self.recoveries.inc(),
             Event::DrainEnded { all_finished: false } => {
                 let lease = &self.lease;
                 warn!(lease, "leaving the Lease to expire: a write's outcome is unknown");

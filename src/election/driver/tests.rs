@@ -162,7 +162,7 @@ async fn the_gate_follows_an_outage_and_the_report_says_why() {
 
     fixture.fail_with(None);
     let status = running.reaches(State::Leading).await;
-    assert!(status.term == 1 && status.recovered_at.is_some());
+    assert!(status.term_number == 1 && status.recovered_at.is_some());
     assert_eq!(running.lease.report().reason, None);
 }
 

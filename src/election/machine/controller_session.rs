@@ -23,7 +23,7 @@ const MAX_DEPOSED: usize = 16;
 pub(super) struct LeaseWrite {
     pub(super) identity: String,
     /// Its `leaseDurationSeconds`.
-    pub(super) declared: Duration,
+    pub(super) lease_duration: Duration,
     pub(super) connection: ConnectionId,
 }
 
@@ -52,6 +52,7 @@ pub(super) enum View<'a> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct StoredTerm {
+    /// The key in `term.json` stays as it is, so that files of earlier releases can be read.
     #[serde(rename = "tenure")]
     pub(crate) term: Term,
     pub(crate) declared_seconds: u64,
@@ -68,15 +69,15 @@ pub(super) struct ControllerSession {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 enum SessionState {
-    /// Left when the controller writes to a Lease that can be claimed.
+    /// Lasts until the controller writes to a Lease that can be claimed.
     #[default]
     Standby,
-    /// Left when the real claim succeeds or fails.
+    /// Lasts until the real claim succeeds or fails.
     Claiming(Heartbeat),
-    /// Left when the term ends.
+    /// Lasts until the term ends.
     Leading(Heartbeat),
-    /// The sidecar restarted in this term, and the controller has not renewed since. Left by its
-    /// next renewal, by its silence, or by a read that shows the term to be over.
+    /// The sidecar restarted in this term, and the controller has not renewed since. Lasts until
+    /// its next renewal, its silence, or a read that shows the term to be over.
     Restarted(Heartbeat, Term),
 }
 
@@ -85,8 +86,9 @@ enum SessionState {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct DeposedIdentity {
     identity: String,
-    declared: Duration,
-    /// The refusals last `declared` from here, since the process may have been stopped till then.
+    lease_duration: Duration,
+    /// Refusals last one lease duration from here, and not from the end of the term, because the
+    /// process may have been suspended in between.
     first_refused: Option<Instant>,
 }
 
@@ -94,7 +96,7 @@ struct DeposedIdentity {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Heartbeat {
     identity: String,
-    declared: Duration,
+    lease_duration: Duration,
     last_write: Instant,
     /// The longest time between two writes so far.
     longest_interval: Duration,
@@ -109,7 +111,7 @@ impl ControllerSession {
     pub(super) fn after_restart(stored: StoredTerm, now: Instant) -> Self {
         let heartbeat = Heartbeat {
             identity: stored.term.acquisition.holder.clone(),
-            declared: Duration::from_secs(stored.declared_seconds),
+            lease_duration: Duration::from_secs(stored.declared_seconds),
             last_write: now,
             longest_interval: Duration::ZERO,
             connection: None,
@@ -163,7 +165,9 @@ impl ControllerSession {
         write: LeaseWrite,
     ) -> WriteOutcome {
         self.sync(election, now);
-        if self.is_still_deposed(&write.identity, now) {
+        self.deposed.retain(|deposed| !deposed.has_expired(now));
+        if let Some(deposed) = self.deposed.iter_mut().find(|d| d.identity == write.identity) {
+            deposed.first_refused.get_or_insert(now);
             return WriteOutcome::Deposed;
         }
         match &mut self.state {
@@ -246,7 +250,7 @@ impl ControllerSession {
         }
         self.state = match election.term() {
             Some(term) => {
-                let declared_seconds = heartbeat.declared.as_secs();
+                let declared_seconds = heartbeat.lease_duration.as_secs();
                 self.last_term =
                     Some(StoredTerm { term: term.clone(), declared_seconds, ended: false });
                 SessionState::Leading(heartbeat.clone())
@@ -256,19 +260,6 @@ impl ControllerSession {
         election.campaign(None);
     }
 
-    /// Whether a write by `identity` must be refused. The first refusal starts the time limit.
-    fn is_still_deposed(&mut self, identity: &str, now: Instant) -> bool {
-        let Some(deposed) = self.deposed.iter_mut().find(|d| d.identity == identity) else {
-            return false;
-        };
-        let first_refused = *deposed.first_refused.get_or_insert(now);
-        if now < first_refused + deposed.declared {
-            return true;
-        }
-        self.deposed.retain(|deposed| deposed.identity != identity);
-        false
-    }
-
     /// Ends the controller's part in its term.
     fn depose(&mut self) {
         if let SessionState::Leading(heartbeat) | SessionState::Restarted(heartbeat, _) =
@@ -276,7 +267,7 @@ impl ControllerSession {
         {
             let deposed = DeposedIdentity {
                 identity: heartbeat.identity.clone(),
-                declared: heartbeat.declared,
+                lease_duration: heartbeat.lease_duration,
                 first_refused: None,
             };
             self.deposed.insert(0, deposed);
@@ -286,6 +277,12 @@ impl ControllerSession {
         if let Some(last_term) = &mut self.last_term {
             last_term.ended = true;
         }
+    }
+}
+
+impl DeposedIdentity {
+    fn has_expired(&self, now: Instant) -> bool {
+        self.first_refused.is_some_and(|first| first + self.lease_duration <= now)
     }
 }
 
@@ -299,7 +296,7 @@ impl Heartbeat {
     fn first(write: LeaseWrite, now: Instant) -> Self {
         Self {
             identity: write.identity,
-            declared: write.declared,
+            lease_duration: write.lease_duration,
             last_write: now,
             longest_interval: Duration::ZERO,
             connection: Some(write.connection),
@@ -321,11 +318,14 @@ impl Heartbeat {
     /// A controller that has disconnected has probably exited, so it gets less time than it
     /// declared: two of its usual intervals, but at least a quarter of the declared duration.
     fn expiry(&self) -> Expiry {
-        let shortened = (2 * self.longest_interval).max(self.declared / 4);
-        if self.has_disconnected() && shortened < self.declared {
+        let shortened = (2 * self.longest_interval).max(self.lease_duration / 4);
+        if self.has_disconnected() && shortened < self.lease_duration {
             Expiry { at: self.last_write + shortened, reason: EndReason::ControllerDisconnected }
         } else {
-            Expiry { at: self.last_write + self.declared, reason: EndReason::ControllerSilent }
+            Expiry {
+                at: self.last_write + self.lease_duration,
+                reason: EndReason::ControllerSilent,
+            }
         }
     }
 }

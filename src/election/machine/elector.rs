@@ -16,7 +16,7 @@ use super::{
     virtual_lease::{CallId, VirtualLease},
 };
 use crate::{
-    gate::Writes,
+    gate::WritesStatus,
     k8s::lease::{ConnectionId, LeaseAnswer, LeaseCall},
     support::clock::{Instant, Now},
 };
@@ -31,8 +31,8 @@ pub(crate) enum Candidate {
     Controller(Box<VirtualLease>),
 }
 
-/// What the driver must do. Outputs come in this order, so a controller that is told that it has
-/// won finds the gate open, and its term on disk.
+/// What the driver must do. Outputs come in this order. So the gate is open, and the driver has
+/// tried to save the term, before a controller learns that it has won.
 #[derive(Debug)]
 pub(crate) enum Output {
     /// Move the gate by [`gate_move`](super::gate_move).
@@ -68,15 +68,16 @@ pub(crate) struct Elector {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct UnconfirmedReads {
     since: Instant,
-    /// How many renewals have succeeded meanwhile. In an outage of everything, none does.
+    /// The renewals that have succeeded since. Many mean that only the connections for reads are
+    /// broken, because in a full outage the count stays at zero.
     renewals: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Phase {
-    /// Left at a shutdown, or when a term ends and the process is to exit with it.
+    /// Lasts until a shutdown, or until a term ends and the process is to exit with it.
     Running,
-    /// Left when no claim is in flight and no release is due.
+    /// Lasts until no claim is in flight and no release is due.
     Stopping(Result<(), TermEnded>),
     /// The election has stopped. We exit when the last write has ended, or at `deadline`.
     Exiting { result: Result<(), TermEnded>, deadline: Instant },
@@ -208,13 +209,15 @@ impl Elector {
     }
 
     /// `writes` must have been read from the gate after the previous output was carried out.
-    pub(crate) fn poll_output(&mut self, now: Now, writes: Writes) -> Option<Output> {
-        let drain_is_over = |deadline| writes != Writes::InFlight || deadline <= now.instant;
+    pub(crate) fn poll_output(&mut self, now: Now, writes: WritesStatus) -> Option<Output> {
+        let drain_is_over = |deadline| writes != WritesStatus::InFlight || deadline <= now.instant;
         if let Phase::Exiting { result, deadline } = self.phase {
             return drain_is_over(deadline).then_some(Output::Exit(result));
         }
 
-        self.first_read_deadline.take_if(|deadline| *deadline <= now.instant);
+        if self.first_read_deadline.is_some_and(|deadline| deadline <= now.instant) {
+            self.first_read_deadline = None;
+        }
         self.follow_candidate(now);
         if let Some(output) = self.poll_queued_output() {
             return Some(output);
@@ -222,7 +225,7 @@ impl Elector {
         // Every event has reached the gate by now. So if we have resigned, the gate has stopped
         // admitting writes, and `writes` covers all that it ever admitted.
         if self.drain_deadline().is_some_and(drain_is_over) {
-            self.election.end_drain(writes == Writes::Finished, now.instant);
+            self.election.end_drain(writes == WritesStatus::Finished, now.instant);
             return self.poll_queued_output();
         }
         if let Phase::Stopping(result) = self.phase
@@ -265,8 +268,9 @@ impl Elector {
             }
             Candidate::Controller(lease) => {
                 lease.sync(election, now);
-                // A controller that is still running goes on as the leader, and resumes when the
-                // sidecar is back. Releasing its Lease to a rival now would make two leaders.
+                // Do not resign while the controller is running: it still believes that it leads,
+                // and the restarted sidecar will resume its term. If we released the Lease, a rival
+                // controller would start beside it.
                 if is_stopping && !lease.session().is_leader_running() {
                     election.resign(EndReason::Shutdown, now.instant);
                     lease.sync(election, now);

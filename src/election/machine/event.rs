@@ -10,17 +10,19 @@ pub(crate) enum Event {
     /// A claim succeeded, and a term has begun. No rival can lead before `until`.
     Acquired { until: Instant },
     /// A renewal succeeded. No rival can lead before `until`.
-    Renewed { until: Instant },
+    Renewed { until: Instant, was_recovering: bool },
     /// No renewal succeeded in time. The term goes on, in recovery.
     RenewDeadlinePassed,
     /// A restarted sidecar has taken up the term from before the restart, but not yet renewed it.
     Resumed,
-    /// We gave the term up. Writes that are in flight may finish.
+    /// We gave the term up, or a claim succeeded that we no longer want. Writes that are in flight
+    /// may finish.
     Resigned,
     /// The wait for the writes in flight after [`Event::Resigned`] is over. Unless all of them
     /// are known to have finished, the Lease is not released but left to expire.
     DrainEnded { all_finished: bool },
-    /// The term is over, and a rival may be leading already.
+    /// The term is over, and a rival may be leading already. It also follows [`Event::Resigned`]
+    /// if the Lease is lost before we release it.
     Lost,
     /// The pause after a term is over, and we may campaign again.
     StandingBy,
@@ -28,10 +30,11 @@ pub(crate) enum Event {
     Exiting,
 }
 
-/// The only place that decides how the gate moves.
+/// How each event moves the gate. Apart from this the gate only ever closes: at its deadline, and
+/// when the election stops running.
 pub(crate) fn gate_move(event: Event) -> GateMove {
     match event {
-        Event::Acquired { until } | Event::Renewed { until } => GateMove::OpenUntil(until),
+        Event::Acquired { until } | Event::Renewed { until, .. } => GateMove::OpenUntil(until),
         Event::RenewDeadlinePassed | Event::Resumed => GateMove::Close(State::Recovering),
         Event::Resigned | Event::Exiting => GateMove::Drain,
         Event::DrainEnded { .. } | Event::Lost => GateMove::Close(State::Ended),

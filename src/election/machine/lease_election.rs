@@ -26,26 +26,26 @@ const RELEASED_DURATION: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum State {
-    /// Left when a claim succeeds.
+    /// We hold no term. This lasts until a claim succeeds.
     Standby {
         /// Our last claim, which may have committed although we got no answer.
         claim: Option<Acquisition>,
     },
-    /// The gate is open. Left at `until`, unless a renewal moves that.
+    /// The gate is open until `until`. Each renewal moves that time.
     Leading { term: Term, until: Instant },
-    /// The gate is closed. Left by a renewal, a read that shows the term to be over, the recovery
-    /// deadline, or [`Election::resign`].
+    /// The gate is closed. This lasts until a renewal, a read that shows the term to be over, the
+    /// recovery deadline, or [`Election::resign`].
     Recovering { term: Term, since: Instant },
-    /// Left for standby once the release is done and [`Timings::cooldown`] has passed.
+    /// The term is over. This lasts until the release is done and [`Timings::cooldown`] has passed.
     Ended { reason: EndReason, at: Instant, release: Release },
 }
 
 /// How far the release of the Lease has come, after a term.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Release {
-    /// We resigned, and writes may still be in flight. Left by [`Election::end_drain`].
+    /// We resigned, and writes may still be in flight. This lasts until [`Election::end_drain`].
     Draining(Term),
-    /// We are clearing the holder. Left when that succeeds, or at `deadline`.
+    /// We are clearing the holder. This lasts until that succeeds, or until `deadline`.
     Sending { term: Term, deadline: Instant },
     /// The Lease is released, is somebody else's, or is left to expire.
     Done,
@@ -55,8 +55,8 @@ pub(crate) enum Release {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Attempt {
     sent: Instant,
-    /// `None` for a read.
-    writes: Option<Acquisition>,
+    /// What it writes to the Lease, or `None` for a read.
+    acquisition: Option<Acquisition>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -70,8 +70,8 @@ pub(crate) struct Election {
     /// What we observed may be out of date, so the next request is a read.
     must_read: bool,
     last_write_conflicted: bool,
-    /// The `renewTime` of our last acknowledged write, or of a later write if the wall clock has
-    /// gone back since. While the term lasts, the Lease can show no earlier one.
+    /// The lowest `renewTime` that the Lease can show in this term, unless etcd was restored. It is
+    /// that of our last acknowledged write, or of a later write if the wall clock went back.
     earliest_renewal: WallMicros,
     claims_suspended: bool,
     attempt: Option<Attempt>,
@@ -140,7 +140,7 @@ impl Election {
 
     /// Whether a write to the Lease is in flight.
     pub(super) fn is_writing(&self) -> bool {
-        self.attempt.as_ref().is_some_and(|attempt| attempt.writes.is_some())
+        self.attempt.as_ref().is_some_and(|attempt| attempt.acquisition.is_some())
     }
 
     /// Sets the identity under which to claim the Lease. A term in progress is not affected.
@@ -224,9 +224,9 @@ impl Election {
         if self.attempt.is_some() || now < self.next_request_at() {
             return None;
         }
-        let writes = if self.must_read { None } else { self.acquisition_to_write(now, wall) };
-        self.attempt = Some(Attempt { sent: now, writes: writes.clone() });
-        let Some(acquisition) = writes else { return Some(Request::Read) };
+        let acquisition = if self.must_read { None } else { self.acquisition_to_write(now, wall) };
+        self.attempt = Some(Attempt { sent: now, acquisition: acquisition.clone() });
+        let Some(acquisition) = acquisition else { return Some(Request::Read) };
         if let State::Standby { claim } = &mut self.state {
             *claim = Some(acquisition.clone());
         }
@@ -243,9 +243,9 @@ impl Election {
     pub(super) fn handle_reply(&mut self, now: Instant, reply: Reply) {
         // Deadlines come first, so that a success after the recovery deadline finds the term ended.
         self.tick(now);
-        let Some(Attempt { sent, writes }) = self.attempt.take() else { return };
+        let Some(Attempt { sent, acquisition }) = self.attempt.take() else { return };
         self.next_attempt = sent + self.timings.retry_period();
-        match (reply, writes) {
+        match (reply, acquisition) {
             (Reply::Found(record), Some(written)) if record.acquisition == written => {
                 self.handle_written(record, sent, now);
             }
@@ -260,13 +260,14 @@ impl Election {
                 self.last_write_conflicted = true;
                 self.must_read = true;
             }
-            (failure, writes) => {
+            (failure, written) => {
                 self.must_read = true;
                 if failure == Reply::Unreachable {
                     self.next_attempt = self.next_attempt.min(sent + REDIAL_INTERVAL);
                 }
-                // If we cannot write the Lease, then perhaps its holder cannot either.
-                if writes.is_some()
+                // Our write failed, so the holder's renewals may be failing too. Give it time to
+                // renew before we claim again.
+                if written.is_some()
                     && let Some(observed) = &mut self.observed
                 {
                     match failure {
@@ -289,7 +290,7 @@ impl Election {
 
         let until = sent + self.timings.renew_deadline();
         let is_renewal = self.term() == Some(&term);
-        let is_wanted = self.identity.as_ref() == Some(&term.acquisition.holder);
+        let still_campaigning = self.identity.as_ref() == Some(&term.acquisition.holder);
         match &mut self.state {
             State::Ended { release: release @ Release::Sending { .. }, .. } => {
                 if term.acquisition.holder.is_empty() {
@@ -301,15 +302,22 @@ impl Election {
             }
             // An answer that comes this late says nothing about who holds the Lease now.
             _ if until <= now => {}
-            State::Standby { claim: Some(_) } if is_wanted => {
+            State::Standby { claim: Some(_) } if still_campaigning => {
                 self.enter(State::Leading { term, until }, Event::Acquired { until });
             }
+            // We have stopped campaigning, so release the Lease without opening the gate.
             State::Standby { claim: Some(_) } => {
                 let release = Release::Draining(term);
                 let ended = State::Ended { reason: EndReason::Withdrawn, at: now, release };
                 self.enter(ended, Event::Resigned);
             }
-            _ if is_renewal => self.enter(State::Leading { term, until }, Event::Renewed { until }),
+            _ if is_renewal => {
+                let was_recovering = matches!(self.state, State::Recovering { .. });
+                self.enter(
+                    State::Leading { term, until },
+                    Event::Renewed { until, was_recovering },
+                );
+            }
             _ => {}
         }
     }

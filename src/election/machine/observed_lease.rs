@@ -2,6 +2,9 @@
 //!
 //! As in client-go, expiry depends on how long we have seen the record unchanged on our own clock.
 //! The record's timestamps are never compared with a clock.
+//!
+//! *Grace* is extra time after an outage in which we do not claim an expired Lease, so that its
+//! holder, whose caches are warm, can renew first.
 
 use std::time::Duration;
 
@@ -72,10 +75,8 @@ impl ObservedLease {
         self.seen_at = now;
     }
 
-    /// Lets the holder, whose caches are warm, renew first after an outage that hit us both.
-    ///
-    /// Each outage uses up some grace, or a standby whose own network keeps failing would never
-    /// take over from a holder that is dead.
+    /// For an outage that may have hit the holder too. Each one is charged a retry period of grace,
+    /// or a standby whose own network keeps failing would never take over from a dead holder.
     pub(super) fn give_holder_remaining_grace(&mut self, now: Instant, timings: &Timings) {
         self.grace_until = now + (timings.holder_grace() - self.grace_used);
         self.use_grace(timings.retry_period(), timings);

@@ -22,6 +22,7 @@ pub(crate) struct Acquisition {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Term {
     pub(crate) uid: String,
+    /// The key in `term.json` stays as it is, so that files of earlier releases can be read.
     #[serde(rename = "term")]
     pub(crate) acquisition: Acquisition,
 }

@@ -330,7 +330,7 @@ fn write(
     timeline.run_until(time);
     let write = LeaseWrite {
         identity: identity.to_owned(),
-        declared: Duration::from_secs(15),
+        lease_duration: Duration::from_secs(15),
         connection: ConnectionId(1),
     };
     session.handle_write(&mut timeline.election, timeline.now, write)

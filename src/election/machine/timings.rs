@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use crate::upstream::CheckTimings;
-
 const SECOND: Duration = Duration::from_secs(1);
 
 /// How long a holder that cannot renew keeps trying, with its gate closed.
@@ -76,7 +74,7 @@ impl Timings {
         self.recovery
     }
 
-    /// How long one request for the Lease may take. A second fits in before the gate closes.
+    /// How long one request for the Lease may take. It leaves time to retry before the gate closes.
     pub(crate) fn attempt_timeout(&self) -> Duration {
         self.renew_deadline / 2
     }
@@ -87,7 +85,8 @@ impl Timings {
     }
 
     /// How long past the gate's deadline the kernel may retransmit a write for a sidecar that is
-    /// stopped: half of the time from then until the earliest takeover.
+    /// stopped: half of the time from then until the earliest takeover, but at least the 250 ms
+    /// that one retransmission takes.
     pub(crate) fn retransmit_overrun(&self) -> Duration {
         // client-go compares renewal times in whole seconds. It can miss a renewal within the same
         // second as the last, and then starts to count the lease duration up to a second early.
@@ -96,24 +95,14 @@ impl Timings {
         (gap / 2).max(Duration::from_millis(250))
     }
 
-    /// The period is longer than the retry period, so that renewals stand in for the checks of the
-    /// election's own connection.
-    pub(crate) fn checks(&self) -> CheckTimings {
-        CheckTimings {
-            period: (self.retry_period * 3 / 2).max(SECOND / 2),
-            suspect_after: (self.retry_period / 2).clamp(SECOND / 4, SECOND),
-            retire_after: (self.renew_deadline / 5).min(2 * SECOND),
-            timeout: self.attempt_timeout(),
-        }
-    }
-
-    /// How many renewals in a row may succeed while reads fail. They take about as long as a stock
-    /// controller takes to exit.
+    /// How many renewals may succeed while reads fail, before we resign. They take one renew
+    /// deadline, after which client-go would give up too.
     pub(super) fn max_renewals_without_reads(&self) -> u32 {
         self.renew_deadline.div_duration_f64(self.retry_period) as u32
     }
 
-    /// How long a deposed controller is given to exit. It is just short of the next term.
+    /// How long to wait for a deposed controller to exit. It is slightly less than a lease
+    /// duration, after which a new term can begin.
     pub(crate) fn deposed_controller_exit(&self) -> Duration {
         self.lease_duration - self.retry_period / 2
     }
@@ -123,12 +112,13 @@ impl Timings {
         self.attempt_timeout().min(SECOND)
     }
 
-    /// A standby controller's read is answered from a read of the real Lease that is no older.
+    /// A standby controller's GET is answered at once if our copy of the real Lease is this young.
     pub(super) fn fresh_read_age(&self) -> Duration {
         self.retry_period / 4
     }
 
-    /// How long such a read may wait. It is just short of client-go's timeout for the call.
+    /// How long a standby controller's GET may wait for a fresh copy of the real Lease. It is just
+    /// short of client-go's timeout for that call.
     pub(super) fn standby_read_wait(&self) -> Duration {
         self.attempt_timeout() * 9 / 10
     }

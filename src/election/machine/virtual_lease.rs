@@ -206,19 +206,19 @@ impl VirtualLease {
                 Err(self.not_free())
             });
         }
-        let declared = match spec.lease_duration_seconds {
+        let lease_duration = match spec.lease_duration_seconds {
             Some(seconds @ 1..) => Duration::from_secs(seconds.unsigned_abs().into()),
             _ => self.timings.lease_duration(),
         };
 
-        let write = LeaseWrite { identity, declared, connection };
+        let write = LeaseWrite { identity, lease_duration, connection };
         match self.session.handle_write(election, now.instant, write) {
             WriteOutcome::Accepted => {
-                self.keep(wanted, declared);
+                self.keep(wanted, lease_duration);
                 Some(Ok(self.current(election, now)))
             }
             WriteOutcome::Pending => {
-                self.keep(wanted, declared);
+                self.keep(wanted, lease_duration);
                 None
             }
             WriteOutcome::NotFree => Some(Err(self.not_free())),
@@ -230,13 +230,13 @@ impl VirtualLease {
     }
 
     /// Makes `written` the Lease that the controller reads back.
-    fn keep(&mut self, written: Lease, declared: Duration) {
+    fn keep(&mut self, written: Lease, lease_duration: Duration) {
         self.written = written;
         self.resource_version += 1;
         self.warning = None;
-        if declared <= self.timings.renew_deadline() {
+        if lease_duration <= self.timings.renew_deadline() {
             self.warning = Some(format!(
-                "the controller's lease duration ({declared:?}) is within the sidecar's renew \
+                "the controller's lease duration ({lease_duration:?}) is within the sidecar's renew \
                  deadline, so a replica without a sidecar could lead beside it; lower \
                  --leader-elect-renew-deadline"
             ));

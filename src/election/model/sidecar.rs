@@ -13,7 +13,7 @@ use crate::{
         CallId, Candidate, Elector, Event, LeaseRecord, Output, Reply, Request, StoredTerm, Term,
         Timings, VirtualLease, gate_move,
     },
-    gate::{Admission, GateStatus, State, Writes},
+    gate::{Admission, GateStatus, State, WritesStatus},
     k8s::lease::{LeaseAnswer, LeaseCall},
     support::clock::{Instant, Now},
 };
@@ -64,7 +64,7 @@ enum AdmittedWrite {
 /// next opens, in whichever term.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 struct HeldWrite {
-    arrived_in: u64,
+    arrival_term_number: u64,
     true_term: u32,
 }
 
@@ -179,7 +179,7 @@ impl Sidecar {
 
     fn begin_write(&mut self, now: Instant) {
         let gate = self.process.gate.at(now);
-        if gate.admission(gate.term) == Admission::Forward {
+        if gate.admission(gate.term_number) == Admission::Forward {
             self.process.write = AdmittedWrite::InFlight;
         }
     }
@@ -193,9 +193,9 @@ impl Sidecar {
     fn carry_out_outputs(&mut self, now: Instant) {
         while !self.process.exited {
             let writes = match self.process.write {
-                AdmittedWrite::Finished => Writes::Finished,
-                AdmittedWrite::InFlight => Writes::InFlight,
-                AdmittedWrite::OutcomeUnknown => Writes::OutcomeUnknown,
+                AdmittedWrite::Finished => WritesStatus::Finished,
+                AdmittedWrite::InFlight => WritesStatus::InFlight,
+                AdmittedWrite::OutcomeUnknown => WritesStatus::OutcomeUnknown,
             };
             match self.process.elector.poll_output(both_clocks(now), writes) {
                 None => return,
@@ -250,7 +250,9 @@ impl Sidecar {
         } else if gate.state == State::Recovering
             && let Some(Opening { true_term, .. }) = self.last_opening
         {
-            self.process.held_write.get_or_insert(HeldWrite { arrived_in: gate.term, true_term });
+            self.process
+                .held_write
+                .get_or_insert(HeldWrite { arrival_term_number: gate.term_number, true_term });
         }
     }
 
@@ -265,7 +267,7 @@ impl Sidecar {
             }
         }
         if let Some(held) = self.process.held_write.take()
-            && self.process.gate.admission(held.arrived_in) == Admission::Forward
+            && self.process.gate.admission(held.arrival_term_number) == Admission::Forward
         {
             self.findings.push(if held.true_term == opening.true_term {
                 Finding::HeldWriteSent
