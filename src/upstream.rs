@@ -47,6 +47,7 @@ pub(crate) use self::{
     payload::{MAX_BODY, Payload},
     pool::Pool,
     read_health::ReadHealth,
+    registry::FailedBackend,
     socket::SocketPolicy,
 };
 use self::{

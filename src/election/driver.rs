@@ -191,6 +191,7 @@ impl Driver {
                 Some(message) = self.calls.recv(), if self.elector.accepts_calls() => {
                     self.handle_message(message);
                 }
+                () = self.client.connection_replaced() => self.elector.handle_new_connection(Instant::now()),
                 Ok(()) = healthy.changed() => {}
                 () = self.gate.drained(), if self.elector.drain_deadline().is_some() => {}
                 () = clock::sleep_until_some(self.elector.wake_at()) => {}

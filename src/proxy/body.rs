@@ -12,6 +12,7 @@ use http::Response;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{
     gate::WritePermit,
@@ -61,13 +62,15 @@ pub(super) struct RequestGuards {
     _slot: OwnedSemaphorePermit,
     /// Its place among the lists that have a large window.
     pub(super) high_latency_list: Option<OwnedSemaphorePermit>,
+    /// Its place among the reads of its pool.
+    pub(super) open_read: Option<TaskTrackerToken>,
     pub(super) stream: Option<Stream>,
     pub(super) permit: Option<WritePermit>,
 }
 
 impl RequestGuards {
     pub(super) fn new(slot: OwnedSemaphorePermit) -> Self {
-        Self { _slot: slot, high_latency_list: None, stream: None, permit: None }
+        Self { _slot: slot, high_latency_list: None, open_read: None, stream: None, permit: None }
     }
 }
 

@@ -99,6 +99,8 @@ impl LocalLease {
 
         let dry_run = request::parameter(request.uri(), "dryRun").is_some();
         let answer = self.call(LeaseCall { change, dry_run, connection: client.id }).await;
+        // The first call may have waited for the first measurement of the round trip.
+        client.proxy.pools.connect_ahead(authenticate_as);
         let (status, lease) = if is_create {
             (StatusCode::CREATED, answer.map_err(Failure::on_create)?)
         } else {

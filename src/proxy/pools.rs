@@ -18,6 +18,11 @@ const LONG_ROUND_TRIP: Duration = Duration::from_millis(10);
 /// One connection has 100 streams, and one is kept for health checks. While these lists fit on one
 /// connection, its flow-control window limits the memory that they take.
 const MAX_HIGH_LATENCY_LISTS: usize = 99;
+/// How many round trips a list waits for such a connection, before it makes do with a small window.
+const LIST_DIAL_ROUND_TRIPS: u32 = 5;
+/// Watches are suspect once a check of reads has taken this long, or half the renew deadline.
+const MAX_ROUND_TIME: Duration = Duration::from_secs(5);
+const OPEN_READS_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Pools {
     upstream: Arc<Upstream>,
@@ -88,12 +93,20 @@ impl Pools {
         }
     }
 
-    /// A place among [`Self::high_latency_lists`], if a list would gain from one and one is free.
-    pub(super) fn open_high_latency_list(&self) -> Option<OwnedSemaphorePermit> {
+    /// A place among [`Self::high_latency_lists`], if a list would gain from one and can have one.
+    pub(super) async fn open_high_latency_list(
+        &self,
+        authenticate_as: AuthenticateAs,
+    ) -> Option<OwnedSemaphorePermit> {
         if !self.is_round_trip_long() {
             return None;
         }
-        self.open_high_latency_lists.clone().try_acquire_owned().ok()
+        let place = self.open_high_latency_lists.clone().try_acquire_owned().ok()?;
+        let connecting =
+            self.high_latency_lists.pool(authenticate_as).stream(&SocketPolicy::Ordinary);
+        let limit = self.upstream.round_trip.estimate() * LIST_DIAL_ROUND_TRIPS;
+        let is_connected = matches!(tokio::time::timeout(limit, connecting).await, Ok(Ok(_)));
+        is_connected.then_some(place)
     }
 
     /// Checks every pool that is in use, while the gate is open.
@@ -121,11 +134,24 @@ impl Pools {
         loop {
             checker.wait_until_checkable().await;
             lease.gate.open_period().await;
-            let round = self.upstream.read_health.begin_round(lease.timings.attempt_timeout());
-            checker.run_round(&SocketPolicy::Ordinary).await;
-            drop(round);
+            tokio::select! {
+                biased;
+                () = checker.run_round(&SocketPolicy::Ordinary) => {}
+                never = self.report_pending_round(pool, lease) => match never {},
+            }
             checker.wait_for_next_round(&SocketPolicy::Ordinary).await;
         }
+    }
+
+    /// Reports reads as unconfirmed until it is dropped, but only once `pool` has any. A pool that
+    /// was dialled ahead of need must not make us resign.
+    async fn report_pending_round(&self, pool: &Pool, lease: &LeaseHandle) -> Infallible {
+        while pool.open_reads.is_empty() {
+            tokio::time::sleep(OPEN_READS_POLL_INTERVAL).await;
+        }
+        let limit = lease.timings.attempt_timeout().min(MAX_ROUND_TIME);
+        let _round = self.upstream.read_health.begin_round(limit);
+        std::future::pending().await
     }
 
     fn is_round_trip_long(&self) -> bool {
@@ -159,6 +185,6 @@ async fn check_gated_writes(pool: &Pool, gate: &WriteGate) -> Infallible {
 
 fn checker<'a>(pool: &'a Pool, lease: &LeaseHandle) -> HealthChecker<'a> {
     let timings =
-        CheckTimings::for_election(lease.timings.retry_period(), lease.timings.renew_deadline());
+        CheckTimings::for_proxy(lease.timings.retry_period(), lease.timings.renew_deadline());
     HealthChecker::new(pool, lease.name.path(), timings, Some(lease.gate.clone()))
 }

@@ -52,12 +52,13 @@ impl Proxy {
         let client = request.extensions_mut().remove();
         self.pools.expect_more_from(authenticate_as);
         if is_list {
-            guards.high_latency_list = self.pools.open_high_latency_list();
+            guards.high_latency_list = self.pools.open_high_latency_list(authenticate_as).await;
         }
         let class = match guards.high_latency_list {
             Some(_) => &self.pools.high_latency_lists,
             None => &self.pools.reads,
         };
+        guards.open_read = Some(class.pool(authenticate_as).open_reads.token());
         let read =
             Read { request: request.map(|_| body), pool: class.pool(authenticate_as), upgrade };
         Ok((read, client, guards))

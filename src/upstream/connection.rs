@@ -13,7 +13,7 @@ use tokio::{net::TcpStream, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    AuthenticateAs, DialError, Payload, SocketPolicy, Upstream,
+    AuthenticateAs, DialError, FailedBackend, Payload, SocketPolicy, Upstream,
     handshake::{self, Sender, Windows},
     trust::Tls,
 };
@@ -58,8 +58,10 @@ struct Usage {
     last_used: Instant,
     /// When an answer last showed that the apiserver at the other end works.
     last_useful_answer: Option<Instant>,
-    /// Its health check is overdue or has failed.
+    /// Its health check is overdue or has failed, or a request on it got a 401.
     is_suspect: bool,
+    /// Until this time, its own health checks will find out if it fails.
+    checked_until: Instant,
 }
 
 /// The right to one request on a connection. Keep it until the response's body has ended.
@@ -100,6 +102,7 @@ impl ConnectionSpec {
             last_used: Instant::now(),
             last_useful_answer: None,
             is_suspect: false,
+            checked_until: Instant::now(),
         };
         Ok(upstream.connections.register(|generation| Connection {
             spec: self.clone(),
@@ -118,6 +121,10 @@ impl Connection {
     /// finishes the requests that it has begun.
     pub(super) fn is_usable(&self, present_tls: &Arc<Tls>) -> bool {
         !self.is_closed() && Arc::ptr_eq(&self.tls, present_tls)
+    }
+
+    pub(super) fn serves(&self, policy: &SocketPolicy) -> bool {
+        self.spec.policy == *policy && !self.is_closed()
     }
 
     /// True from a GOAWAY or from retirement on, even while earlier requests go on.
@@ -169,6 +176,24 @@ impl Connection {
 
     pub(super) fn has_answered_within(&self, time: Duration) -> bool {
         self.last_useful_answer().is_some_and(|at| at.elapsed() < time)
+    }
+
+    pub(super) fn has_answered_since(&self, time: Instant) -> bool {
+        self.last_useful_answer().is_some_and(|at| at >= time)
+    }
+
+    pub(super) fn note_checked_for(&self, time: Duration) {
+        lock(&self.usage).checked_until = Instant::now() + time;
+    }
+
+    pub(super) fn is_checked(&self) -> bool {
+        Instant::now() < lock(&self.usage).checked_until
+    }
+
+    /// Whether it takes no more requests, while those that it has may be stalled on a broken
+    /// apiserver. The apiserver sends a GOAWAY after a 401, for example.
+    pub(super) fn is_closed_while_suspect(&self) -> bool {
+        self.is_closed() && self.is_suspect() && self.is_in_use() && !self.retired.is_cancelled()
     }
 
     pub(super) fn is_suspect(&self) -> bool {
@@ -252,10 +277,15 @@ impl Stream {
                 SendError::Broken(error.into_error().into())
             }
         })?;
-        if *authenticate_as == AuthenticateAs::Sidecar
-            && response.status() == StatusCode::UNAUTHORIZED
-        {
-            upstream.note_rejected();
+        if response.status() == StatusCode::UNAUTHORIZED {
+            match authenticate_as {
+                AuthenticateAs::Sidecar => {
+                    upstream.note_rejected();
+                    connection.mark_suspect();
+                }
+                AuthenticateAs::Caller => connection.mark_suspect(),
+                AuthenticateAs::UnauthenticatedCaller => {}
+            }
         }
         Ok(response)
     }
@@ -275,12 +305,13 @@ impl Stream {
 
     /// Has the next request made on a new connection, to another address if there is one. A
     /// suspect connection is left to its health check, which first finds a replacement.
-    pub(crate) fn retire_unless_suspect(&self) {
+    pub(crate) fn retire_unless_suspect(&self, failing_since: Instant) -> Option<FailedBackend> {
         let connection = &self.0;
-        if !connection.is_suspect() {
-            connection.spec.upstream.dialer.resolver.avoid(connection.address);
-            connection.retire();
+        if connection.is_suspect() {
+            return None;
         }
+        connection.retire();
+        Some(connection.spec.upstream.note_failure_of(connection, failing_since))
     }
 }
 

@@ -28,6 +28,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// The same once checks have failed for [`LONG_FAILURE`], to spare an apiserver that is in trouble.
 const SLOW_RETRY_INTERVAL: Duration = Duration::from_secs(3);
 const LONG_FAILURE: Duration = Duration::from_secs(30);
+const MAX_PROXY_PERIOD: Duration = Duration::from_secs(3);
 const CREDENTIALS_POLL_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
@@ -53,6 +54,12 @@ impl CheckTimings {
             retire_after: (renew_deadline / 5).min(2 * SECOND),
             timeout: renew_deadline / 2,
         }
+    }
+
+    /// Long Lease timings do not make these checks rarer, since a node's grace period stays the same.
+    pub(crate) fn for_proxy(retry_period: Duration, renew_deadline: Duration) -> Self {
+        let timings = Self::for_election(retry_period, renew_deadline);
+        Self { period: timings.period.min(MAX_PROXY_PERIOD), ..timings }
     }
 }
 
@@ -101,7 +108,7 @@ impl<'a> HealthChecker<'a> {
         let answers = connections.iter().filter_map(|connection| connection.last_useful_answer());
         let oldest_answer = answers.min().unwrap_or_else(Instant::now);
         drop(connections);
-        // A busy HTTP/1.1 connection stays overdue, which must not make us spin.
+        // A round may leave a connection overdue, which must not make us spin.
         let earliest = Instant::now() + self.timings.period / 4;
         sleep_until(earliest.max(oldest_answer + self.timings.period)).await;
     }
@@ -111,7 +118,7 @@ impl<'a> HealthChecker<'a> {
     pub(crate) async fn run_round(&mut self, policy: &SocketPolicy) {
         let round = Round { checker: self, policy, began: Instant::now() };
         while !round.check_or_replace().await {
-            sleep(round.retry_interval()).await;
+            round.pause(round.retry_interval()).await;
         }
         let latency = round.began.elapsed();
         self.latency = latency.min(self.timings.retire_after);
@@ -128,38 +135,59 @@ impl<'a> HealthChecker<'a> {
 }
 
 impl Round<'_> {
-    /// Returns false if no connection could be made, or if one closed before it had answered.
+    /// Returns false if it could not find out whether the pool works.
     async fn check_or_replace(&self) -> bool {
         let HealthChecker { pool, timings, .. } = self.checker;
-        let mut connections = self.checker.connections_to_check(self.policy);
-        if connections.is_empty() {
+        let connections = self.checker.connections_to_check(self.policy).into_iter();
+        let mut streams: Vec<_> =
+            connections.filter_map(|connection| connection.reserve_for_check()).collect();
+        if streams.is_empty() {
             let Ok(stream) = pool.stream(self.policy).await else { return false };
-            connections.push(stream.0.clone());
+            streams.push(stream);
         }
-        connections.retain(|connection| !connection.has_answered_within(timings.period));
+        for stream in &streams {
+            stream.0.note_checked_for(timings.period + timings.timeout);
+        }
+        streams.retain(|stream| {
+            stream.0.is_suspect() || !stream.0.has_answered_within(timings.period)
+        });
 
-        let checks = connections.iter().map(|connection| self.check_until_answered(connection));
+        let mut unconfirmed = pool.closed_while_suspect(self.policy);
+        unconfirmed.extend(streams.iter().map(|stream| stream.0.clone()));
+        let all_answer = async {
+            let checks = streams.into_iter().map(|stream| self.check_until_answered(stream));
+            let answered = join_all(checks).await;
+            // Such a connection can never pass, so its watches must be moved to another.
+            if !pool.closed_while_suspect(self.policy).is_empty() {
+                std::future::pending::<()>().await;
+            }
+            !answered.contains(&false)
+        };
         tokio::select! {
             biased;
-            answered = join_all(checks) => !answered.contains(&false),
-            () = self.replace_those_that_fail(&connections) => true,
+            have_all_answered = all_answer => have_all_answered,
+            () = self.replace_those_that_fail(&unconfirmed) => true,
         }
     }
 
-    /// Returns false if the connection closes first.
-    async fn check_until_answered(&self, connection: &Arc<Connection>) -> bool {
+    /// Returns false if the connection closes first, or has no room for the next check.
+    async fn check_until_answered(&self, mut stream: Stream) -> bool {
+        let connection = stream.0.clone();
         loop {
             let next_try = Instant::now() + self.retry_interval();
-            if let Some(stream) = connection.reserve_for_check() {
-                self.check(&stream).await;
-            }
-            if self.has_answered(connection) {
+            self.check(&stream).await;
+            drop(stream);
+            if self.has_answered(&connection) {
                 return true;
             }
             if connection.is_closed() {
                 return false;
             }
             sleep_until(next_try).await;
+            match connection.reserve_for_check() {
+                Some(next) => stream = next,
+                None => return false,
+            }
         }
     }
 
@@ -170,29 +198,22 @@ impl Round<'_> {
         let failing = || connections.iter().filter(|connection| !self.has_answered(connection));
 
         sleep(timings.suspect_after + 2 * upstream.round_trip.estimate().max(*latency)).await;
+        let mut failures = Vec::new();
         for connection in failing() {
             connection.mark_suspect();
-            upstream.dialer.resolver.avoid(connection.address);
+            failures.push((connection, upstream.note_failure_of(connection, self.began)));
         }
-        let last_generation = upstream.connections.last_generation();
         if !pool.usable(self.policy).iter().any(|connection| self.has_answered(connection)) {
             pool.add_replacement(self.dial_until_one_passes().await);
         }
 
         sleep_until(checks_began + timings.retire_after).await;
-        for connection in failing() {
-            let Connection { address, generation, .. } = **connection;
-            warn!(%address, generation, "retiring a connection that fails while another works");
-            connection.retire();
-            // Some connections are never checked: a standby's, an HTTP/1.1 watch's, and one that
-            // has had a GOAWAY. They may lead to the same apiserver.
-            for other in upstream.connections.open() {
-                if other.address == address
-                    && other.generation <= last_generation
-                    && !other.has_answered_within(timings.timeout)
-                {
-                    other.retire();
-                }
+        for (connection, failure) in failures {
+            if !self.has_answered(connection) {
+                let Connection { address, generation, .. } = **connection;
+                warn!(%address, generation, "retiring a connection that fails while another works");
+                connection.retire();
+                upstream.retire_unchecked_connections(&failure);
             }
         }
     }
@@ -217,11 +238,15 @@ impl Round<'_> {
     }
 
     async fn dial_after(&self, pause: Duration) -> Option<Arc<Connection>> {
-        sleep(pause).await;
-        if let Some(gate) = &self.checker.gate {
-            gate.wait_for(|status| status.state != State::Recovering).await;
-        }
+        self.pause(pause).await;
         self.checker.pool.spec(self.policy).dial().await.ok()
+    }
+
+    /// Waits for `time`. If the gate is recovering meanwhile, waits until it no longer is instead.
+    async fn pause(&self, time: Duration) {
+        let Some(gate) = &self.checker.gate else { return sleep(time).await };
+        let _ = timeout(time, gate.wait_for(|status| status.state == State::Recovering)).await;
+        gate.wait_for(|status| status.state != State::Recovering).await;
     }
 
     /// Returns the connection if it passes. Until then, other dials try other addresses first.
@@ -236,13 +261,12 @@ impl Round<'_> {
         Some(connection)
     }
 
-    /// Sends one check, and records on the connection if it passes.
+    /// Sends one check, and records on the connection how it went.
     async fn check(&self, stream: &Stream) {
         let HealthChecker { pool, lease_path, timings, .. } = self.checker;
         let exchange = async {
-            let request =
-                Request::get(format!("{lease_path}?timeout={}ms", timings.timeout.as_millis()))
-                    .header(header::USER_AGENT, USER_AGENT);
+            let uri = format!("{lease_path}?timeout={}ms", timings.timeout.as_millis());
+            let request = Request::get(uri).header(header::USER_AGENT, USER_AGENT);
             let mut request = request.body(Payload::Buffered(Bytes::new())).ok()?;
             pool.upstream.authorize(request.headers_mut());
             let sent = Instant::now();
@@ -250,6 +274,8 @@ impl Round<'_> {
             if is_useful_answer(response.status()) {
                 stream.note_useful_answer();
                 pool.upstream.round_trip.add_sample(sent.elapsed());
+            } else {
+                stream.0.mark_suspect();
             }
             // An HTTP/1.1 connection can be used again only after the whole body has been read.
             let mut body = response.into_body();
@@ -263,7 +289,7 @@ impl Round<'_> {
     }
 
     fn has_answered(&self, connection: &Connection) -> bool {
-        connection.last_useful_answer().is_some_and(|at| at >= self.began)
+        connection.has_answered_since(self.began) && !connection.is_suspect()
     }
 
     fn retry_interval(&self) -> Duration {
@@ -272,8 +298,8 @@ impl Round<'_> {
     }
 }
 
-/// Whether an answer to a request for the Lease shows that no other apiserver would do better.
-/// A 401 does not, because an apiserver that has lost etcd cannot check a service account's token.
+/// Whether an answer to a request for the Lease came from etcd. An apiserver that has lost etcd may
+/// answer 401, since it cannot check a service account's token, or 429, as its queues fill up.
 pub(crate) fn is_useful_answer(status: StatusCode) -> bool {
-    !status.is_server_error() && status != StatusCode::UNAUTHORIZED
+    status.is_success() || matches!(status, StatusCode::NOT_FOUND | StatusCode::CONFLICT)
 }

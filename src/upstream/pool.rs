@@ -13,7 +13,7 @@ use tokio::{
     sync::{Notify, SetOnce},
     time::Instant,
 };
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::{
     AuthenticateAs, DialError, SocketPolicy, Stream, Upstream, Windows,
@@ -34,6 +34,8 @@ pub(crate) struct Pool {
     dial: tokio::sync::Mutex<Option<Dial>>,
     replacement_added: Notify,
     wanted: SetOnce<()>,
+    /// Whoever sends a read holds a token of this, from before its dial to the end of its answer.
+    pub(crate) open_reads: TaskTracker,
 }
 
 /// A dial that is in progress, or that has failed.
@@ -67,6 +69,7 @@ impl Pool {
             dial: Default::default(),
             replacement_added: Notify::new(),
             wanted: SetOnce::new(),
+            open_reads: TaskTracker::new(),
         }
     }
 
@@ -114,31 +117,45 @@ impl Pool {
         }
     }
 
+    /// Waits until a health check has added a connection in place of one that failed.
+    pub(crate) async fn replaced(&self) {
+        self.replacement_added.notified().await;
+    }
+
     /// The connections that take new requests under `policy`, in order of preference.
     pub(super) fn usable(&self, policy: &SocketPolicy) -> Vec<Arc<Connection>> {
         let connections = self.pruned();
-        connections.iter().filter(|connection| connection.spec.policy == *policy).cloned().collect()
+        connections.iter().filter(|connection| connection.serves(policy)).cloned().collect()
+    }
+
+    pub(super) fn closed_while_suspect(&self, policy: &SocketPolicy) -> Vec<Arc<Connection>> {
+        let mut connections = self.pruned().clone();
+        connections.retain(|other| other.spec.policy == *policy && other.is_closed_while_suspect());
+        connections
     }
 
     /// Adds a connection that has passed a health check, ahead of all others.
     pub(super) fn add_replacement(&self, connection: Arc<Connection>) {
         lock(&self.connections).insert(0, connection);
-        self.replacement_added.notify_one();
+        self.replacement_added.notify_waiters();
     }
 
     fn reserve(&self, policy: &SocketPolicy) -> Option<Stream> {
         let connections = self.pruned();
-        let matching = || connections.iter().filter(|connection| connection.spec.policy == *policy);
+        let matching = || connections.iter().filter(|connection| connection.serves(policy));
         let healthy = matching().filter(|connection| !connection.is_suspect());
         let suspect = matching().filter(|connection| connection.is_suspect());
         healthy.chain(suspect).find_map(Connection::reserve)
     }
 
-    /// Locks the list, and drops from it the connections that are closed, outdated or spare.
+    /// Locks the list, and drops from it the connections that are closed, outdated or spare. One
+    /// that closed while suspect stays until a health check retires it.
     fn pruned(&self) -> std::sync::MutexGuard<'_, Vec<Arc<Connection>>> {
         let tls = self.upstream.credentials().tls.clone();
         let mut connections = lock(&self.connections);
-        connections.retain(|connection| connection.is_usable(&tls));
+        connections.retain(|connection| {
+            connection.is_usable(&tls) || connection.is_closed_while_suspect()
+        });
         if let Some(first) = connections.first().map(|connection| connection.generation) {
             connections
                 .retain(|other| other.generation == first || !other.is_idle_for(IDLE_TIMEOUT));
@@ -163,7 +180,7 @@ impl Pool {
                 Some(DialState::InProgress(task)) => {
                     let result = tokio::select! {
                         result = task => result.unwrap_or_else(|crash| Err(DialError::new(&crash).into())),
-                        () = self.replacement_added.notified() => continue,
+                        () = self.replaced() => continue,
                     };
                     *dial = None;
                     match result {

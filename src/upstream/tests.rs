@@ -134,18 +134,18 @@ async fn a_stalled_connection_is_retired_with_the_unchecked_ones_to_its_address(
     let other_pool =
         || Pool::new(fixture.mock.upstream.clone(), AuthenticateAs::Caller, Windows::SMALL_STREAMS);
     let unchecked = other_pool().stream(ORDINARY).await.unwrap();
-    let answering = other_pool().stream(ORDINARY).await.unwrap();
-    answering.note_useful_answer();
+    let checked = other_pool().stream(ORDINARY).await.unwrap();
+    checked.0.note_checked_for(Duration::from_secs(3600));
     fixture.mock.link.blackhole_existing();
 
     within("the round ends", fixture.run_round()).await;
-    assert_eq!([&stalled, &unchecked, &answering].map(is_retired), [true, true, false]);
+    assert_eq!([&stalled, &unchecked, &checked].map(is_retired), [true, true, false]);
     assert_eq!(get(&fixture.stream().await).await.unwrap(), 200);
 }
 
 #[tokio::test]
 async fn while_no_apiserver_works_a_connection_is_kept() {
-    for status in [500, 503, 401] {
+    for status in [500, 503, 401, 403, 429] {
         let fixture = Fixture::new("h2").await;
         let stream = fixture.stream().await;
         fixture.status.store(status, Relaxed);

@@ -21,7 +21,7 @@ async fn turn_the_lease_back(fixture: &Fixture<'_>) {
 async fn a_leader_that_renews_but_cannot_read_resigns_and_waits_until_it_can() {
     let fixture = Fixture::shared().await;
     let (leader, election_connections) = leader(&fixture, &[]).await;
-    leader.api().get(&fixture.config_maps()).await.ok();
+    let _watch = leader.api().stream(&fixture.api.watch_path(&fixture.config_maps()).await).await;
     leader.link.blackhole_all_from(election_connections);
 
     until("it releases the Lease", async || fixture.holder().await.is_empty()).await;
@@ -34,6 +34,34 @@ async fn a_leader_that_renews_but_cannot_read_resigns_and_waits_until_it_can() {
     leader.link.blackhole_existing_from(election_connections);
     leader.reaches("leading").await;
     leader.api().get(&fixture.config_maps()).await.ok();
+}
+
+#[tokio::test]
+async fn a_leader_with_no_open_read_goes_on_although_it_cannot_dial() {
+    let fixture = Fixture::shared().await;
+    let (leader, election_connections) = leader(&fixture, &[]).await;
+    leader.api().get(&fixture.config_maps()).await.ok();
+    leader.link.blackhole_all_from(election_connections);
+    holds_for(2 * lab::RENEW_DEADLINE, "it leads", async || leader.is("leading").await).await;
+}
+
+#[tokio::test]
+async fn watches_leave_a_connection_that_the_apiserver_has_closed_after_a_401() {
+    let fixture = Fixture::shared().await;
+    let kubeconfig =
+        fixture.cluster.kubeconfig(&fixture.cluster.admin(), fixture.cluster.address());
+    let leader = fixture.sidecar_with(&kubeconfig, &[]).await;
+    leader.reaches("leading").await;
+    let caller = leader.api().with_token(Some(&fixture.cluster.admin_token));
+    let path = fixture.api.watch_path(&fixture.config_maps()).await;
+    let mut watch = caller.stream(&path).await;
+
+    // An apiserver that has lost etcd answers a service account so, and its watches stay silent.
+    assert_eq!(leader.api().with_token(Some("bad")).get(&fixture.config_maps()).await.status, 401);
+    assert_eq!(watch.next().await.unwrap(), None);
+    let mut watch = caller.stream(&path).await;
+    fixture.create(&fixture.api, "afterwards").await.ok();
+    assert_eq!(watch.event().await["type"], "ADDED");
 }
 
 #[tokio::test]

@@ -23,8 +23,8 @@ use crate::{
     k8s::lease::LeaseName,
     support::{sync::lock, telemetry::ErrorChain},
     upstream::{
-        AuthenticateAs, CheckTimings, DialError, HealthChecker, Payload, Pool, SocketPolicy,
-        Stream, Upstream, Windows, is_useful_answer,
+        AuthenticateAs, CheckTimings, DialError, FailedBackend, HealthChecker, Payload, Pool,
+        SocketPolicy, Stream, Upstream, Windows, is_useful_answer,
     },
 };
 
@@ -76,6 +76,8 @@ pub(super) struct LeaseClient {
     upstream: Arc<Upstream>,
     pool: Pool,
     policy: SocketPolicy,
+    /// Where a write last failed, until one succeeds.
+    failed_backend: Mutex<Option<FailedBackend>>,
     /// The Lease as last received, so that an update keeps the fields that are not ours.
     document: Mutex<Value>,
 }
@@ -84,7 +86,15 @@ impl LeaseClient {
     pub(super) fn new(lease: LeaseName, timings: Timings, upstream: Arc<Upstream>) -> Self {
         let pool = Pool::new(upstream.clone(), AuthenticateAs::Sidecar, Windows::SMALL_STREAMS);
         let policy = SocketPolicy::Limited(timings.attempt_timeout());
-        Self { lease, timings, upstream, pool, policy, document: Mutex::default() }
+        Self {
+            lease,
+            timings,
+            upstream,
+            pool,
+            policy,
+            failed_backend: Mutex::default(),
+            document: Mutex::default(),
+        }
     }
 
     /// Replaces the connection if it stalls or gets only errors, and a new one does better.
@@ -98,6 +108,11 @@ impl LeaseClient {
         }
     }
 
+    /// Waits until a connection that fails has been replaced by one that works.
+    pub(super) async fn connection_replaced(&self) {
+        self.pool.replaced().await;
+    }
+
     /// Returns within the attempt timeout.
     pub(super) async fn perform(
         self: Arc<Self>,
@@ -108,24 +123,39 @@ impl LeaseClient {
         let deadline = Instant::now() + limit;
         let stream = timeout_at(deadline, self.pool.stream(&self.policy)).await;
         let stream = stream.map_err(|_| Problem::Timeout(limit))??;
+        let sent = Instant::now();
         let answer = tokio::select! {
             biased;
             answer = timeout_at(deadline, self.send(&stream, &request, labels)) => answer,
             () = stream.retired() => Ok(Err("the connection failed its health check".into())),
         };
 
-        // Health checks only read, so they cannot find an apiserver that fails only writes.
-        let has_server_failed = match &answer {
-            Ok(Ok((status, _))) => status.is_server_error(),
-            Ok(Err(_connection_broke)) => false,
-            Err(_timeout) => true,
-        };
-        if has_server_failed && request != Request::Read {
-            stream.retire_unless_suspect();
+        if request != Request::Read {
+            match &answer {
+                Ok(Ok((status, _))) if status.is_success() => self.note_write_succeeded(),
+                Ok(Ok((status, _))) if status.is_server_error() => {
+                    self.note_write_failed(&stream, sent)
+                }
+                Err(_timeout) => self.note_write_failed(&stream, sent),
+                Ok(_) => {}
+            }
         }
         let answer = answer.map_err(|_| Problem::Timeout(limit))?;
         let (status, body) = answer.map_err(Problem::ConnectionBroke)?;
         self.interpret(&request, status, &body)
+    }
+
+    /// Health checks only read, so they would not find an apiserver that fails only writes.
+    fn note_write_failed(&self, stream: &Stream, sent: Instant) {
+        if let Some(backend) = stream.retire_unless_suspect(sent) {
+            *lock(&self.failed_backend) = Some(backend);
+        }
+    }
+
+    fn note_write_succeeded(&self) {
+        if let Some(backend) = lock(&self.failed_backend).take() {
+            self.upstream.retire_unchecked_connections(&backend);
+        }
     }
 
     async fn send(

@@ -161,6 +161,11 @@ impl Elector {
         }
     }
 
+    /// A connection to an apiserver that works has replaced one that failed.
+    pub(crate) fn handle_new_connection(&mut self, now: Instant) {
+        self.election.retry_at_once(now);
+    }
+
     pub(crate) fn handle_app_health(&mut self, healthy: bool) {
         self.app_is_healthy = healthy;
     }
@@ -202,7 +207,7 @@ impl Elector {
         if let Phase::Exiting { deadline, .. } = self.phase {
             return Some(deadline);
         }
-        let session = self.virtual_lease().and_then(VirtualLease::wake_at);
+        let session = self.virtual_lease().and_then(|lease| lease.wake_at(&self.election));
         let times =
             [self.election.wake_at(), session, self.drain_deadline(), self.first_read_deadline];
         times.into_iter().flatten().min()

@@ -138,6 +138,13 @@ impl Election {
         }
     }
 
+    /// Brings the next attempt forward, if the last one has failed.
+    pub(super) fn retry_at_once(&mut self, now: Instant) {
+        if self.must_read {
+            self.next_attempt = self.next_attempt.min(now);
+        }
+    }
+
     /// Whether a write to the Lease is in flight.
     pub(super) fn is_writing(&self) -> bool {
         self.attempt.as_ref().is_some_and(|attempt| attempt.acquisition.is_some())
@@ -393,7 +400,7 @@ impl Election {
     }
 
     /// When a standby may claim the Lease, if it stays as last seen.
-    fn claimable_at(&self) -> Option<Instant> {
+    pub(super) fn claimable_at(&self) -> Option<Instant> {
         let State::Standby { claim } = &self.state else { return None };
         if self.must_read || self.claims_suspended {
             return None;

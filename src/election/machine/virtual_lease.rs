@@ -105,10 +105,11 @@ impl VirtualLease {
     }
 
     /// When [`Self::sync`] next has something to do.
-    pub(super) fn wake_at(&self) -> Option<Instant> {
-        let oldest_read = self.pending_reads.front();
-        let read_deadline = oldest_read.map(|&(_, came)| came + self.timings.standby_read_wait());
-        [self.session.wake_at(), read_deadline].into_iter().flatten().min()
+    pub(super) fn wake_at(&self, election: &Election) -> Option<Instant> {
+        let Some(&(_, came)) = self.pending_reads.front() else { return self.session.wake_at() };
+        let deadline = came + self.timings.standby_read_wait();
+        let claimable_at = election.claimable_at().filter(|&at| at > came);
+        Some(claimable_at.map_or(deadline, |at| at.min(deadline)))
     }
 
     /// Follows the election, and answers the calls that need wait for it no longer.
@@ -131,14 +132,22 @@ impl VirtualLease {
         }
     }
 
-    /// A standby's read waits for a read of the real Lease, as it would without a sidecar.
-    /// Otherwise it would find a free Lease one of our retry periods late.
+    /// A standby's read waits for a read of the real Lease, as it would without a sidecar. It also
+    /// waits for a Lease that is about to become free. Otherwise the controller would find a free
+    /// Lease later than it would by itself.
     fn must_wait_for_read(&self, election: &Election, came: Instant, now: Instant) -> bool {
+        let deadline = came + self.timings.standby_read_wait();
+        if deadline <= now || !self.session.is_standby() || !election.could_gain_from_read(now) {
+            return false;
+        }
+        if let Some(free_at) = election.claimable_at()
+            && came < free_at
+            && free_at <= deadline
+        {
+            return now < free_at;
+        }
         let is_fresh = |seen_at| came < seen_at + self.timings.fresh_read_age();
-        self.session.is_standby()
-            && election.could_gain_from_read(now)
-            && !election.last_contact().is_some_and(is_fresh)
-            && now < came + self.timings.standby_read_wait()
+        !election.last_contact().is_some_and(is_fresh)
     }
 
     /// The controller's term, if it has changed since the last call.

@@ -145,9 +145,11 @@ impl<'a> Side<'a> {
     pub(super) async fn figures(&self) -> Figures {
         let mut figures = *self.measured.borrow();
         if let Some(controller) = self.controller.get() {
-            let log = controller.log();
-            assert!(figures.gave_up || client_log::is_understood(&log), "the log's format changed");
-            let counts = client_log::count(&log);
+            if !figures.gave_up {
+                let is_understood = async || client_log::is_understood(&controller.log());
+                lab::until("the log shows a list and a write", is_understood).await;
+            }
+            let counts = client_log::count(&controller.log());
             figures.relists += counts.relists;
             figures.failed_writes += counts.failed_writes;
             figures.nodes_marked += counts.nodes_marked;

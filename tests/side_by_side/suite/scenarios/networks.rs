@@ -48,9 +48,11 @@ pub(crate) async fn long_round_trip(trial: &Trial<'_>) {
 pub(crate) async fn packet_loss_during_a_write(trial: &Trial<'_>) {
     const LOSS_TIME: Duration = Duration::from_millis(3200);
     trial.start_and_warm_up(&[]).await;
-    // Both sides begin together, since TCP's fourth retransmission comes just after the loss ends.
     let began = Instant::now();
     trial.sides().iter().for_each(|side| side.packets.drop_from_clients());
+    // TCP retransmits after about 3.3 s. Without this pause, chance would decide on each side
+    // whether the loss has ended by then.
+    sleep(Duration::from_millis(300)).await;
     let work = join_all(trial.sides().map(|side| side.assign())).await;
     sleep(LOSS_TIME.saturating_sub(began.elapsed())).await;
     for (side, work) in trial.sides().into_iter().zip(&work) {
