@@ -195,8 +195,9 @@ impl Proxy {
     }
 }
 
-/// glibc hands the top of its heap back to the kernel beyond twice the largest block ever freed.
-/// Left at that, a large list faults its buffers in again and again.
+/// Allocates and frees one 1 MiB block. glibc then keeps up to 2 MiB of free heap instead of giving
+/// it back to the kernel, so a large list does not page-fault its buffers in again and again.
+/// Without this, the list in `cargo bench --bench proxy` takes about a quarter more CPU.
 fn keep_heap() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(1 << 20)));
 }

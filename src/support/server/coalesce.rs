@@ -4,6 +4,8 @@
 //! flush does nothing, and the first write asks for the connection's task to be polled again. That
 //! task begins each turn by reading, which is when the frames leave. An HTTP/1.1 connection does
 //! not, and must not use this.
+//!
+//! Without this, a watch event in `cargo bench --bench proxy` takes about half as much CPU again.
 
 use std::{
     io::{self, IoSlice},
