@@ -16,7 +16,7 @@ use tokio::sync::watch;
 
 use self::in_flight::InFlightWrites;
 pub(crate) use self::{
-    in_flight::{WritePermit, WritesStatus},
+    in_flight::{WritePermit, WriteProgress, WritesStatus},
     open_period::OpenPeriod,
     status::{Admission, GateMove, GateStatus, State},
 };
@@ -65,7 +65,7 @@ impl GateControl {
 
     /// Records that an earlier process admitted writes whose outcome we cannot know.
     pub(crate) fn assume_unknown_outcomes(&self) {
-        self.writes.note_unknown_outcome();
+        self.writes.note_unknown_outcome(Instant::now());
     }
 }
 

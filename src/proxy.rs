@@ -17,6 +17,7 @@ mod pools;
 mod read;
 mod refused_tokens;
 mod relay;
+mod sending;
 mod stale_caches;
 mod watch;
 mod write;

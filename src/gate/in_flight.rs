@@ -1,4 +1,5 @@
-//! Keeps track of admitted writes, so that the Lease is not released while one could still commit.
+//! Keeps track of admitted writes, so that the Lease is not released just after one whose outcome
+//! is unknown.
 
 use std::{
     sync::{Arc, Mutex},
@@ -10,17 +11,31 @@ use tokio::sync::Notify;
 use super::open_period::OpenPeriod;
 use crate::support::{clock::Instant, sync::lock};
 
-/// The apiserver's request timeout: how long it may work on a write whose client has gone.
-const APISERVER_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a write that was cancelled without an answer is taken to be in the kernel's queue.
+const MAX_TIME_QUEUED: Duration = Duration::from_secs(60);
 
 /// What has become of the admitted writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WritesStatus {
     /// At least one is in flight.
     InFlight,
-    /// None is in flight, but one that got no definite answer may still commit.
-    OutcomeUnknown,
+    /// None is in flight, but one got no definite answer. It cannot reach the apiserver after
+    /// `sent_by`, which lies in the future if it may still be queued on an open socket.
+    OutcomeUnknown {
+        sent_by: Instant,
+    },
     Finished,
+}
+
+/// What is known of one write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WriteProgress {
+    /// It has not been sent, or it has a definite answer.
+    Settled,
+    /// It has been written to a socket, and may still be in the kernel's queue.
+    Unanswered,
+    /// It got a 5xx, or its connection broke. It may yet commit, but nothing more of it is sent.
+    Inconclusive,
 }
 
 #[derive(Debug, Default)]
@@ -32,24 +47,22 @@ pub(super) struct InFlightWrites {
 #[derive(Debug, Default)]
 struct Tally {
     in_flight: usize,
-    /// A write that got no definite answer may commit until this time.
-    may_commit_until: Instant,
+    /// The latest time at which a write that got no definite answer may reach the apiserver.
+    unknown_sent_by: Option<Instant>,
 }
 
 impl InFlightWrites {
     pub(super) fn begin(self: &Arc<Self>, period: OpenPeriod) -> WritePermit {
         lock(&self.tally).in_flight += 1;
-        WritePermit { period, writes: self.clone(), outcome_unknown: false }
+        WritePermit { period, writes: self.clone(), progress: WriteProgress::Settled }
     }
 
     pub(super) fn summary(&self) -> WritesStatus {
         let tally = lock(&self.tally);
-        if tally.in_flight > 0 {
-            WritesStatus::InFlight
-        } else if Instant::now() < tally.may_commit_until {
-            WritesStatus::OutcomeUnknown
-        } else {
-            WritesStatus::Finished
+        match tally.unknown_sent_by {
+            _ if tally.in_flight > 0 => WritesStatus::InFlight,
+            Some(sent_by) => WritesStatus::OutcomeUnknown { sent_by },
+            None => WritesStatus::Finished,
         }
     }
 
@@ -63,8 +76,9 @@ impl InFlightWrites {
         }
     }
 
-    pub(super) fn note_unknown_outcome(&self) {
-        lock(&self.tally).may_commit_until = Instant::now() + APISERVER_TIMEOUT;
+    pub(super) fn note_unknown_outcome(&self, sent_by: Instant) {
+        let mut tally = lock(&self.tally);
+        tally.unknown_sent_by = tally.unknown_sent_by.max(Some(sent_by));
     }
 }
 
@@ -73,7 +87,7 @@ impl InFlightWrites {
 pub(crate) struct WritePermit {
     period: OpenPeriod,
     writes: Arc<InFlightWrites>,
-    outcome_unknown: bool,
+    progress: WriteProgress,
 }
 
 impl WritePermit {
@@ -82,16 +96,23 @@ impl WritePermit {
         &self.period
     }
 
-    /// Set this before the write is sent, and clear it when a definite answer is back.
-    pub(crate) fn set_outcome_unknown(&mut self, unknown: bool) {
-        self.outcome_unknown = unknown;
+    /// Call this before the write is sent, and again when it has ended.
+    pub(crate) fn set_progress(&mut self, progress: WriteProgress) {
+        self.progress = progress;
     }
 }
 
 impl Drop for WritePermit {
     fn drop(&mut self) {
-        if self.outcome_unknown {
-            self.writes.note_unknown_outcome();
+        let now = Instant::now();
+        match self.progress {
+            WriteProgress::Settled => {}
+            WriteProgress::Unanswered if self.period.is_open() => {
+                self.writes.note_unknown_outcome(now + MAX_TIME_QUEUED);
+            }
+            WriteProgress::Unanswered | WriteProgress::Inconclusive => {
+                self.writes.note_unknown_outcome(now);
+            }
         }
         let mut tally = lock(&self.writes.tally);
         tally.in_flight -= 1;

@@ -79,8 +79,27 @@ async fn draining_admits_nothing_and_only_an_answered_write_counts_as_finished()
         assert!(gate.admit(1).is_err());
         assert_eq!(control.writes_status(), WritesStatus::InFlight);
         socket.write_u8(0).await.unwrap();
-        permit.set_outcome_unknown(!answered);
+        permit.set_progress(if answered {
+            WriteProgress::Settled
+        } else {
+            WriteProgress::Inconclusive
+        });
         tokio::join!(control.drained(), async { drop(permit) });
         assert_eq!(control.writes_status() == WritesStatus::Finished, answered);
+    }
+}
+
+#[tokio::test]
+async fn a_cancelled_write_may_still_be_sent_unless_its_socket_was_reset() {
+    for is_reset in [false, true] {
+        let (mut control, gate) = new();
+        let (mut permit, _socket, _peer) = write_in_flight(&mut control, &gate, LONG).await;
+        permit.set_progress(WriteProgress::Unanswered);
+        if is_reset {
+            control.apply(GateMove::Close(State::Ended));
+        }
+        drop(permit);
+        let WritesStatus::OutcomeUnknown { sent_by } = control.writes_status() else { panic!() };
+        assert_eq!(sent_by <= Instant::now(), is_reset);
     }
 }

@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use json_patch::PatchOperation;
-use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::DeleteOptions};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
@@ -89,8 +89,7 @@ pub(crate) enum Change {
 
 impl Change {
     pub(crate) fn decode(content_type: &str, body: &[u8]) -> Result<Self, Failure> {
-        let kind = content_type.split(';').next().unwrap_or_default().trim();
-        match kind.to_ascii_lowercase().as_str() {
+        match media_type(content_type).as_str() {
             "" | "application/json" => {
                 serde_json::from_slice(body).map(Self::Replace).map_err(invalid_body)
             }
@@ -106,7 +105,7 @@ impl Change {
             "application/json-patch+json" => {
                 serde_json::from_slice(body).map(Self::Patch).map_err(invalid_body)
             }
-            _ => Err(Failure::unsupported_media_type(kind)),
+            kind => Err(Failure::unsupported_media_type(kind)),
         }
     }
 
@@ -140,6 +139,26 @@ impl Change {
         }
         serde_json::from_value(document).map_err(invalid_body)
     }
+}
+
+/// Whether the `DeleteOptions` in `body` ask for a dry run.
+pub(crate) fn is_dry_run_delete(content_type: &str, body: &[u8]) -> Result<bool, Failure> {
+    let invalid = |error: &dyn fmt::Display| {
+        Failure::bad_request(format_args!("the body is not valid DeleteOptions: {error}"))
+    };
+    let options: DeleteOptions = match media_type(content_type).as_str() {
+        "" | "application/json" => serde_json::from_slice(body).map_err(|error| invalid(&error))?,
+        "application/yaml" => serde_saphyr::from_slice(body).map_err(|error| invalid(&error))?,
+        "application/vnd.kubernetes.protobuf" => {
+            protobuf::decode_delete_options(body).map_err(|error| invalid(&error))?
+        }
+        kind => return Err(Failure::unsupported_media_type(kind)),
+    };
+    Ok(options.dry_run.is_some_and(|stages| !stages.is_empty()))
+}
+
+fn media_type(content_type: &str) -> String {
+    content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
 }
 
 fn invalid_body(error: impl fmt::Display) -> Failure {

@@ -1,5 +1,5 @@
-//! The little of Kubernetes' protobuf that we need: a Lease, which Go clients send although they
-//! accept JSON in return, and the `ERROR` event of a watch.
+//! The little of Kubernetes' protobuf that we need: the calls on a Lease, which Go clients send
+//! although they accept JSON in return, and the `ERROR` event of a watch.
 
 use std::collections::BTreeMap;
 
@@ -26,8 +26,7 @@ pub(crate) enum Error {
 
 /// Decodes the fields that an election uses, and drops the others.
 pub(crate) fn decode_lease(body: &[u8]) -> Result<api::Lease, Error> {
-    let envelope = Unknown::decode(body.strip_prefix(MAGIC).ok_or(Error::Magic)?)?;
-    let Lease { metadata, spec } = Lease::decode(&envelope.raw[..])?;
+    let Lease { metadata, spec } = decode_object(body)?;
     let metadata = metadata.unwrap_or_default();
     let spec = spec.unwrap_or_default();
     let non_empty = |map: BTreeMap<_, _>| Some(map).filter(|map| !map.is_empty());
@@ -58,6 +57,17 @@ pub(crate) fn decode_lease(body: &[u8]) -> Result<api::Lease, Error> {
     })
 }
 
+/// Decodes `dryRun` alone.
+pub(super) fn decode_delete_options(body: &[u8]) -> Result<meta::DeleteOptions, Error> {
+    let DeleteOptions { dry_run } = decode_object(body)?;
+    Ok(meta::DeleteOptions { dry_run: Some(dry_run), ..meta::DeleteOptions::default() })
+}
+
+fn decode_object<T: Message + Default>(body: &[u8]) -> Result<T, Error> {
+    let envelope = Unknown::decode(body.strip_prefix(MAGIC).ok_or(Error::Magic)?)?;
+    Ok(T::decode(&envelope.raw[..])?)
+}
+
 pub(super) fn encode_error_event(failure: &Failure) -> Vec<u8> {
     let status = Status {
         status: "Failure".to_owned(),
@@ -77,6 +87,12 @@ struct Unknown {
     type_meta: Option<TypeMeta>,
     #[prost(bytes, tag = "2")]
     raw: Vec<u8>,
+}
+
+#[derive(Message)]
+struct DeleteOptions {
+    #[prost(string, repeated, tag = "5")]
+    dry_run: Vec<String>,
 }
 
 #[derive(Message)]

@@ -18,7 +18,7 @@ use super::{Client, Proxy, body, read::Read};
 use crate::{
     BoxError,
     k8s::{
-        lease::{Change, ConnectionId, LeaseAnswer, LeaseCall, LeaseMessage, LeaseName},
+        lease::{self, Change, ConnectionId, LeaseAnswer, LeaseCall, LeaseMessage, LeaseName},
         request::{self, Class, Target},
         status::Failure,
     },
@@ -97,7 +97,7 @@ impl LocalLease {
         client.proxy.observer.saw_expected_lease();
         client.proxy.pools.connect_ahead(authenticate_as);
 
-        let dry_run = request::parameter(request.uri(), "dryRun").is_some();
+        let dry_run = is_dry_run(request).await?;
         let answer = self.call(LeaseCall { change, dry_run, connection: client.id }).await;
         // The first call may have waited for the first measurement of the round trip.
         client.proxy.pools.connect_ahead(authenticate_as);
@@ -203,9 +203,23 @@ async fn read_change(request: &mut Request<Payload>) -> Result<Option<Change>, F
         Method::DELETE => Ok(Some(Change::Replace(Box::default()))),
         _ => {
             let body = body::buffer(request.body_mut(), MAX_LEASE).await?;
-            let content_type = request.headers().get(CONTENT_TYPE);
-            let content_type = content_type.and_then(|value| value.to_str().ok());
-            Change::decode(content_type.unwrap_or_default(), &body).map(Some)
+            Change::decode(content_type(request), &body).map(Some)
         }
     }
+}
+
+/// A delete may have its options in its body, and the apiserver then ignores the query.
+async fn is_dry_run(request: &mut Request<Payload>) -> Result<bool, Failure> {
+    if request.method() == Method::DELETE {
+        let options = body::buffer(request.body_mut(), MAX_LEASE).await?;
+        if !options.is_empty() {
+            return lease::is_dry_run_delete(content_type(request), &options);
+        }
+    }
+    Ok(request::parameter(request.uri(), "dryRun").is_some())
+}
+
+fn content_type(request: &Request<Payload>) -> &str {
+    let value = request.headers().get(CONTENT_TYPE);
+    value.and_then(|value| value.to_str().ok()).unwrap_or_default()
 }

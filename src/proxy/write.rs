@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{Request, Response, StatusCode, Uri};
+use http::{Request, Response, Uri};
 use hyper::body::Incoming;
 
 use super::{
@@ -10,6 +10,7 @@ use super::{
     admission::WriteGate,
     body::{self, Body},
     relay::{self, REDIAL_INTERVAL, Resends},
+    sending::Sending,
 };
 use crate::{
     k8s::{
@@ -20,10 +21,6 @@ use crate::{
     support::{clock::Instant, telemetry::ErrorChain},
     upstream::{DialError, Payload, Pool, SendError, SocketPolicy, Stream},
 };
-
-/// How long a write on a retired connection may still wait for its answer. Admission webhooks get
-/// as long by default.
-const RETIRED_WRITE_WAIT: Duration = Duration::from_secs(10);
 
 /// How one try at sending a write went.
 enum Outcome {
@@ -146,25 +143,11 @@ impl Proxy {
             Err(failure) => return Outcome::Failed(failure),
         };
 
-        exchange.set_outcome_unknown(true);
-        let abandoned = async {
-            stream.retired().await;
-            tokio::time::sleep(RETIRED_WRITE_WAIT).await;
-        };
-        let result = tokio::select! {
-            biased;
-            result = stream.send(request) => result,
-            () = abandoned => Err(SendError::Broken("it failed its health check".into())),
-        };
-        match result {
-            Ok(response) => {
-                exchange.set_outcome_unknown(is_inconclusive(response.status()));
-                Outcome::Answered(response, stream)
-            }
-            Err(SendError::NotProcessed) => {
-                exchange.set_outcome_unknown(false);
-                Outcome::NotProcessed(NotProcessed::ConnectionClosed)
-            }
+        let sent = Sending::begin(stream, request, exchange.guards.permit.take()).await;
+        exchange.guards.permit = sent.permit;
+        match sent.result {
+            Ok(response) => Outcome::Answered(response, sent.stream),
+            Err(SendError::NotProcessed) => Outcome::NotProcessed(NotProcessed::ConnectionClosed),
             Err(error) => {
                 self.metrics.writes_cut.inc();
                 Outcome::Failed(match policy.period() {
@@ -213,12 +196,6 @@ impl Exchange {
         self.request.body().is_whole()
     }
 
-    fn set_outcome_unknown(&mut self, unknown: bool) {
-        if let Some(permit) = &mut self.guards.permit {
-            permit.set_outcome_unknown(unknown);
-        }
-    }
-
     fn respond(mut self, response: Response<Incoming>, stream: Stream) -> Response<Body> {
         if self.needs_etcd && response.status().is_success() {
             stream.note_useful_answer();
@@ -232,12 +209,6 @@ impl Exchange {
         body::discard(self.request.body_mut()).await;
         Failure::unavailable(cause).invite_retry(!info.is_node_status())
     }
-}
-
-/// Whether a write that got `status` may commit all the same. That includes 503, which some load
-/// balancers answer when their own connection to the apiserver breaks.
-fn is_inconclusive(status: StatusCode) -> bool {
-    status.is_server_error()
 }
 
 /// Has the apiserver abandon the write within `limit`. Our `timeout` parameter goes first in the
@@ -256,14 +227,6 @@ fn cap_timeout(uri: &mut Uri, limit: Duration) -> Result<(), Failure> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn any_server_error_leaves_a_write_in_doubt() {
-        for (status, doubt) in [(201, false), (409, false), (429, false), (500, true), (503, true)]
-        {
-            assert_eq!(is_inconclusive(status.try_into().unwrap()), doubt, "{status}");
-        }
-    }
 
     #[test]
     fn the_cap_only_ever_shortens_a_timeout() {

@@ -23,7 +23,7 @@ async fn renew(fixture: &Fixture<'_>, api: &Api, identity: &str) -> Reply {
 
 async fn until_free(fixture: &Fixture<'_>, api: &Api) {
     until("the Lease looks free", async || {
-        api.get(&fixture.lease_path()).await.ok()["spec"]["holderIdentity"].is_null()
+        api.get(&fixture.lease_path()).await.ok()["spec"]["holderIdentity"] == ""
     })
     .await;
 }
@@ -220,16 +220,67 @@ async fn a_restarted_sidecar_starts_closed_and_resumes_only_an_unchanged_term() 
 }
 
 #[tokio::test]
-async fn a_restarted_sidecar_does_not_release_over_writes_that_it_has_forgotten() {
+async fn a_restarted_sidecar_gives_the_writes_that_it_has_forgotten_time_before_it_releases() {
     let fixture = Fixture::shared().await;
-    let (sidecar, api) = leading(&fixture, &[]).await;
+    let (sidecar, api) = leading(&fixture, &[lab::HOUR_LONG_LEASE]).await;
+    let restarted = std::time::Instant::now();
     sidecar.process.restart();
     sidecar.ready().await;
     renew(&fixture, &api.http1(), "controller").await.ok();
     sidecar.reaches("leading").await;
     renew(&fixture, &api.http1(), "").await.ok();
-    sidecar.process.logged("leaving the Lease to expire").await;
+    until("it is released", async || fixture.holder().await.is_empty()).await;
+    assert!(restarted.elapsed() >= Duration::from_secs(5));
+}
+
+#[tokio::test]
+async fn the_recovery_deadline_keeps_running_while_the_sidecar_restarts() {
+    let fixture = Fixture::shared().await;
+    let (sidecar, api) = leading(&fixture, &["--leader-elect-recovery-deadline=6s"]).await;
+    sidecar.link.set(lab::Fault::Refuse);
+    until("a renewal is refused", async || {
+        sidecar.process.restart();
+        sidecar.ready().await;
+        renew(&fixture, &api.http1(), "controller").await.status == 409
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_free_lease_has_an_empty_holder_until_it_is_cleared_as_on_an_apiserver() {
+    let fixture = Fixture::shared().await;
+    fixture.api.post(&fixture.leases(), &lease_body(&fixture, "", 1)).await.ok();
+    let sidecar = fixture.controller_sidecar(&[]).await;
+    let path = fixture.lease_path();
+    let clear = json!({"spec": {"holderIdentity": null, "acquireTime": null, "renewTime": null}});
+    for api in [sidecar.api(), fixture.api.clone()] {
+        until_free(&fixture, &api).await;
+        assert_eq!(api.patch(&path, &clear).await.ok()["spec"].get("holderIdentity"), None);
+        assert_eq!(api.get(&path).await.ok()["spec"].get("holderIdentity"), None);
+    }
+}
+
+#[tokio::test]
+async fn a_dry_run_of_a_delete_ends_no_term() {
+    let fixture = Fixture::shared().await;
+    let (sidecar, api) = leading(&fixture, &[]).await;
+    let args = ["delete", "lease", fixture.name, "-n", &fixture.namespace, "--dry-run=server"];
+    let output = fixture.cluster.kubectl(&sidecar.kubeconfig(), &args).await;
+    assert!(output.status.success(), "{output:?}");
+
+    // `DeleteOptions` with `dryRun: [All]`. The apiserver takes it for a dry run too.
+    let options = b"k8s\0\x0a\x13\x0a\x02v1\x12\x0dDeleteOptions\x12\x05\x2a\x03All";
+    for api in [&api, &fixture.api] {
+        let request = http::Request::delete(fixture.lease_path())
+            .header("content-type", "application/vnd.kubernetes.protobuf");
+        let response = api.send(request.body(options[..].into()).unwrap()).await.unwrap();
+        assert_eq!(response.status(), 200);
+    }
+    renew(&fixture, &api, "controller").await.ok();
     assert_eq!(fixture.holder().await, "controller");
+
+    api.delete(&fixture.lease_path()).await.ok();
+    fixture.cannot_write(&sidecar).await;
 }
 
 #[tokio::test]

@@ -1,8 +1,11 @@
 //! Who leads, and the ways in which a term ends.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU16, Ordering},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU16, Ordering},
+    },
+    time::Duration,
 };
 
 use lab::{
@@ -90,19 +93,45 @@ async fn sigterm_lets_a_write_finish_and_then_releases() {
 }
 
 #[tokio::test]
-async fn sigterm_keeps_the_lease_while_a_write_may_yet_commit() {
+async fn sigterm_gives_a_write_that_was_cut_off_five_seconds_and_then_releases() {
     let fixture = Fixture::shared().await;
-    let leader = fixture.leader(&[HOUR_LONG_LEASE, "--identity=doubtful"]).await;
+    let leader = fixture.leader(&[HOUR_LONG_LEASE]).await;
     fixture.can_write(&leader).await;
     leader.link.partition();
-    assert_eq!(fixture.create(&leader.api(), "cut").await.status, 504);
-    leader.link.heal();
-    leader.reaches("leading").await;
-
-    leader.process.terminate();
+    let api = leader.api();
+    let before_the_cut = std::time::Instant::now();
+    let (reply, ()) = tokio::join!(fixture.create(&api, "cut"), async {
+        leader.reaches("recovering").await;
+        leader.link.heal();
+        leader.process.terminate();
+    });
+    assert_eq!(reply.status, 504);
+    until("it releases", async || fixture.holder().await.is_empty()).await;
+    assert!(before_the_cut.elapsed().as_secs() >= 5);
     assert!(leader.process.exited().await.success());
-    assert_eq!(fixture.holder().await, "doubtful");
-    assert!(leader.process.log().contains("leaving the Lease to expire"));
+    assert!(leader.process.log().contains("delaying the release"));
+}
+
+#[tokio::test]
+async fn a_write_whose_client_hangs_up_delays_the_release_only_if_it_stays_unanswered() {
+    for is_answered in [true, false] {
+        let fixture = Fixture::shared().await;
+        let leader = fixture.leader(&[HOUR_LONG_LEASE, "--leader-elect-renew-deadline=20s"]).await;
+        fixture.can_write(&leader).await;
+        leader.link.set(Fault::LoseReplies);
+        let api = leader.api();
+        tokio::select! {
+            reply = fixture.create(&api, "cancelled") => panic!("{reply:?}"),
+            () = until("it commits", async || fixture.exists("cancelled").await) => {}
+        }
+        // The sidecar waits one second for the answer.
+        tokio::time::sleep(Duration::from_millis(if is_answered { 100 } else { 2500 })).await;
+        leader.link.heal();
+        leader.process.terminate();
+        assert!(leader.process.exited().await.success());
+        assert_eq!(fixture.holder().await, "");
+        assert_eq!(leader.process.log().contains("delaying the release"), !is_answered);
+    }
 }
 
 #[tokio::test]

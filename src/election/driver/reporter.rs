@@ -142,9 +142,9 @@ impl Reporter {
         match event {
             Event::Acquired { .. } => self.terms.inc(),
             Event::Renewed { was_recovering: true, .. } => self.recoveries.inc(),
-            Event::DrainEnded { all_finished: false } => {
+            Event::DrainEnded { is_release_delayed: true } => {
                 let lease = &self.lease;
-                warn!(lease, "leaving the Lease to expire: a write's outcome is unknown");
+                info!(lease, "delaying the release of the Lease: a write's outcome is unknown");
             }
             _ => {}
         }

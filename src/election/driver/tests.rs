@@ -15,7 +15,7 @@ use tokio::task::JoinHandle;
 use super::*;
 use crate::{
     election::machine::{EndReason, Recovery},
-    gate::{GateStatus, State},
+    gate::{GateStatus, State, WriteProgress},
     k8s::lease::{Change, ConnectionId, LeaseCall},
     upstream::testing::MockUpstream,
 };
@@ -178,8 +178,8 @@ async fn a_lost_term_closes_the_gate_and_ends_the_run() {
 }
 
 #[tokio::test]
-async fn a_shutdown_releases_the_lease_only_after_every_write_was_answered() {
-    for (outcome_unknown, holder) in [(false, ""), (true, "us")] {
+async fn a_shutdown_releases_the_lease_only_after_every_write_has_ended() {
+    for (progress, least_delay) in [(WriteProgress::Settled, 0), (WriteProgress::Inconclusive, 5)] {
         let fixture = Fixture::new().await;
         let running = fixture.leader().await;
         let mut write = running.lease.gate.admit(1).unwrap();
@@ -188,10 +188,12 @@ async fn a_shutdown_releases_the_lease_only_after_every_write_was_answered() {
         assert!(running.lease.gate.admit(1).is_err());
         assert_eq!(fixture.holder(), "us");
 
-        write.set_outcome_unknown(outcome_unknown);
+        let ended = Instant::now();
+        write.set_progress(progress);
         drop(write);
+        until("it releases", async || fixture.holder() == "").await;
+        assert!(ended.elapsed().as_secs() >= least_delay);
         within("it exits", running.task).await.unwrap().unwrap();
-        assert_eq!(fixture.holder(), holder);
     }
 }
 

@@ -57,6 +57,9 @@ pub(crate) struct StoredTerm {
     pub(crate) term: Term,
     pub(crate) declared_seconds: u64,
     pub(crate) ended: bool,
+    /// While the term is in recovery, since when: the time from the machine's boot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) recovering_since: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -165,6 +168,10 @@ impl ControllerSession {
         write: LeaseWrite,
     ) -> WriteOutcome {
         self.sync(election, now);
+        if matches!(&self.state, SessionState::Restarted(heartbeat, _) if heartbeat.identity == write.identity)
+        {
+            self.resume(election, now);
+        }
         self.deposed.retain(|deposed| !deposed.has_expired(now));
         if let Some(deposed) = self.deposed.iter_mut().find(|d| d.identity == write.identity) {
             deposed.first_refused.get_or_insert(now);
@@ -173,11 +180,6 @@ impl ControllerSession {
         match &mut self.state {
             SessionState::Leading(heartbeat) if heartbeat.identity == write.identity => {
                 heartbeat.record(write, now);
-                WriteOutcome::Accepted
-            }
-            SessionState::Restarted(heartbeat, term) if heartbeat.identity == write.identity => {
-                election.resume(term.clone(), now);
-                self.state = SessionState::Leading(Heartbeat::first(write, now));
                 WriteOutcome::Accepted
             }
             SessionState::Standby if election.is_claimable(now) => {
@@ -192,10 +194,9 @@ impl ControllerSession {
     /// The controller gives its Lease up. Returns whether it held it.
     pub(super) fn handle_release(&mut self, election: &mut Election, now: Instant) -> bool {
         self.sync(election, now);
-        match &self.state {
-            SessionState::Leading(_) => {}
-            SessionState::Restarted(_, term) => election.resume(term.clone(), now),
-            SessionState::Standby | SessionState::Claiming(_) => return false,
+        self.resume(election, now);
+        if !matches!(self.state, SessionState::Leading(_)) {
+            return false;
         }
         election.resign(EndReason::Released, now);
         self.depose();
@@ -225,6 +226,7 @@ impl ControllerSession {
     pub(super) fn sync(&mut self, election: &mut Election, now: Instant) {
         election.tick(now);
         self.finish_claim(election, now);
+        self.note_recovery(election);
         match &self.state {
             SessionState::Leading(_) if election.term().is_none() => self.depose(),
             SessionState::Restarted(_, term) if election.observed_end_of(term).is_some() => {
@@ -241,6 +243,29 @@ impl ControllerSession {
         }
     }
 
+    /// Takes up the term from before a restart, if there is one. Its recovery deadline has kept
+    /// running, and may depose the controller at once.
+    fn resume(&mut self, election: &mut Election, now: Instant) {
+        let SessionState::Restarted(heartbeat, term) = &self.state else { return };
+        let stored = self.last_term.as_ref().and_then(|stored| stored.recovering_since);
+        // A time in the future is from before a reboot.
+        let since = stored.map_or(now, |since| now.min(Instant::ZERO + since));
+        election.resume(term.clone(), since, now);
+        self.state = SessionState::Leading(Heartbeat { last_write: now, ..heartbeat.clone() });
+        self.sync(election, now);
+    }
+
+    /// Keeps the start of a recovery in the stored term, for the next process.
+    fn note_recovery(&mut self, election: &Election) {
+        let (SessionState::Leading(_), Some(stored)) = (&self.state, &mut self.last_term) else {
+            return;
+        };
+        stored.recovering_since = match election.state() {
+            State::Recovering { since, .. } => Some(*since - Instant::ZERO),
+            _ => None,
+        };
+    }
+
     /// Leaves [`SessionState::Claiming`] if the real claim has succeeded or failed.
     fn finish_claim(&mut self, election: &mut Election, now: Instant) {
         let SessionState::Claiming(heartbeat) = &self.state else { return };
@@ -251,8 +276,12 @@ impl ControllerSession {
         self.state = match election.term() {
             Some(term) => {
                 let declared_seconds = heartbeat.lease_duration.as_secs();
-                self.last_term =
-                    Some(StoredTerm { term: term.clone(), declared_seconds, ended: false });
+                self.last_term = Some(StoredTerm {
+                    term: term.clone(),
+                    declared_seconds,
+                    ended: false,
+                    recovering_since: None,
+                });
                 SessionState::Leading(heartbeat.clone())
             }
             None => SessionState::Standby,

@@ -230,7 +230,7 @@ impl Elector {
         // Every event has reached the gate by now. So if we have resigned, the gate has stopped
         // admitting writes, and `writes` covers all that it ever admitted.
         if self.drain_deadline().is_some_and(drain_is_over) {
-            self.election.end_drain(writes == WritesStatus::Finished, now.instant);
+            self.election.end_drain(writes, now.instant);
             return self.poll_queued_output();
         }
         if let Phase::Stopping(result) = self.phase

@@ -18,9 +18,9 @@ pub(crate) enum Event {
     /// We gave the term up, or a claim succeeded that we no longer want. Writes that are in flight
     /// may finish.
     Resigned,
-    /// The wait for the writes in flight after [`Event::Resigned`] is over. Unless all of them
-    /// are known to have finished, the Lease is not released but left to expire.
-    DrainEnded { all_finished: bool },
+    /// The wait for the writes in flight after [`Event::Resigned`] is over. If one may still
+    /// commit, the release is delayed.
+    DrainEnded { is_release_delayed: bool },
     /// The term is over, and a rival may be leading already. It also follows [`Event::Resigned`]
     /// if the Lease is lost before we release it.
     Lost,

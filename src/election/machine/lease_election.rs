@@ -17,7 +17,7 @@ use super::{
     record::{Acquisition, LeaseRecord, Reply, Request, Term, WallMicros},
     timings::{Recovery, Timings},
 };
-use crate::support::clock::Instant;
+use crate::{gate::WritesStatus, support::clock::Instant};
 
 /// How soon to try again when no server was reached, since such a try costs the apiserver nothing.
 const REDIAL_INTERVAL: Duration = Duration::from_millis(200);
@@ -45,6 +45,8 @@ pub(crate) enum State {
 pub(crate) enum Release {
     /// We resigned, and writes may still be in flight. This lasts until [`Election::end_drain`].
     Draining(Term),
+    /// A write with an unknown outcome is given until this time to commit.
+    Delayed { term: Term, until: Instant },
     /// We are clearing the holder. This lasts until that succeeds, or until `deadline`.
     Sending { term: Term, deadline: Instant },
     /// The Lease is released, is somebody else's, or is left to expire.
@@ -161,8 +163,9 @@ impl Election {
     }
 
     /// Takes up a term that an earlier process held. The gate stays closed until it is renewed.
-    pub(super) fn resume(&mut self, term: Term, now: Instant) {
-        self.enter(State::Recovering { term, since: now }, Event::Resumed);
+    /// The recovery deadline counts from `since`.
+    pub(super) fn resume(&mut self, term: Term, since: Instant, now: Instant) {
+        self.enter(State::Recovering { term, since }, Event::Resumed);
         self.must_read = true;
         self.next_attempt = now;
     }
@@ -176,18 +179,21 @@ impl Election {
         }
     }
 
-    /// Stops waiting for the writes of the term that we resigned. The Lease is released only if
-    /// all of them are known to have finished, since a successor could otherwise overlap with one.
-    pub(super) fn end_drain(&mut self, all_finished: bool, now: Instant) {
+    /// Stops waiting for the writes of the term that we resigned. The event resets their sockets,
+    /// so none can reach the apiserver after `now`.
+    pub(super) fn end_drain(&mut self, writes: WritesStatus, now: Instant) {
         let State::Ended { release, .. } = &mut self.state else { return };
         let Release::Draining(term) = release else { return };
-        *release = if all_finished {
-            Release::Sending { term: term.clone(), deadline: now + self.timings.release_timeout() }
-        } else {
-            Release::Done
+        let until = match writes {
+            WritesStatus::Finished => now,
+            WritesStatus::InFlight => now + self.timings.release_delay(),
+            WritesStatus::OutcomeUnknown { sent_by } => {
+                sent_by.min(now) + self.timings.release_delay()
+            }
         };
-        self.next_attempt = now;
-        self.events.push_back(Event::DrainEnded { all_finished });
+        *release = Release::Delayed { term: term.clone(), until };
+        self.events.push_back(Event::DrainEnded { is_release_delayed: now < until });
+        self.tick(now);
     }
 
     /// Applies every deadline that has passed.
@@ -207,7 +213,16 @@ impl Election {
                 State::Ended { release: Release::Done, .. } => {
                     self.enter(State::Standby { claim: None }, Event::StandingBy);
                 }
-                State::Ended { release, .. } => *release = Release::Done,
+                State::Ended { release, .. } => {
+                    *release = match release {
+                        Release::Delayed { term, .. } => {
+                            self.next_attempt = now;
+                            let deadline = now + self.timings.release_timeout();
+                            Release::Sending { term: term.clone(), deadline }
+                        }
+                        _ => Release::Done,
+                    };
+                }
                 State::Standby { .. } => return,
             }
         }
@@ -340,6 +355,7 @@ impl Election {
             State::Leading { term, .. }
             | State::Recovering { term, .. }
             | State::Ended { release: Release::Draining(term), .. }
+            | State::Ended { release: Release::Delayed { term, .. }, .. }
             | State::Ended { release: Release::Sending { term, .. }, .. } => term,
             State::Standby { .. } | State::Ended { release: Release::Done, .. } => return,
         };
@@ -349,7 +365,10 @@ impl Election {
                 self.events.push_back(Event::Lost);
             }
             (Some(reason), _) => self.lose(reason, now),
-            (None, State::Ended { release: Release::Draining(_), .. }) => {}
+            (
+                None,
+                State::Ended { release: Release::Draining(_) | Release::Delayed { .. }, .. },
+            ) => {}
             // The Lease is still ours, so the renewal or the release can follow at once.
             (None, _) => self.next_attempt = now,
         }
@@ -386,6 +405,7 @@ impl Election {
                 // With recovery off, only a resumed term is ever in this state.
                 Recovery::Off => Some(*since + self.timings.renew_deadline()),
             },
+            State::Ended { release: Release::Delayed { until, .. }, .. } => Some(*until),
             State::Ended { release: Release::Sending { deadline, .. }, .. } => Some(*deadline),
             State::Ended { at, release: Release::Done, .. } => Some(*at + self.timings.cooldown()),
         }

@@ -7,7 +7,7 @@ use super::{
     lease_election::Election,
     *,
 };
-use crate::{k8s::lease::ConnectionId, support::clock::Instant};
+use crate::{gate::WritesStatus, k8s::lease::ConnectionId, support::clock::Instant};
 
 fn at(seconds: f64) -> Instant {
     Instant::ZERO + Duration::from_secs_f64(1000.0 + seconds)
@@ -282,19 +282,33 @@ fn a_claim_that_committed_unanswered_is_taken_up_without_a_wait() {
 
 #[test]
 fn a_release_waits_for_the_writes_and_never_blanks_a_successor() {
-    for (release, taken, holder) in [(true, false, ""), (false, false, "us"), (true, true, "rival")]
-    {
-        let mut timeline = Timeline::leader(Recovery::Unlimited);
-        timeline.election.campaign(None);
-        timeline.election.resign(EndReason::Shutdown, timeline.now);
-        timeline.run_until(3.0);
-        assert_eq!(timeline.lease.as_ref().unwrap().acquisition.holder, "us");
-        if taken {
-            timeline.lease = held_by("rival", 15);
+    let unknown = |seconds| WritesStatus::OutcomeUnknown { sent_by: at(seconds) };
+    for (writes, released_at) in [
+        (WritesStatus::Finished, 3.0),
+        (unknown(-10.0), 3.0),
+        (unknown(1.0), 6.0),
+        (unknown(60.0), 8.0),
+        (WritesStatus::InFlight, 8.0),
+    ] {
+        for taken in [false, true] {
+            let mut timeline = Timeline::leader(Recovery::Unlimited);
+            timeline.election.campaign(None);
+            timeline.election.resign(EndReason::Shutdown, timeline.now);
+            timeline.run_until(3.0);
+            timeline.election.end_drain(writes, timeline.now);
+            if released_at > 3.0 {
+                timeline.run_until(released_at - 0.001);
+            }
+            assert_eq!(timeline.lease.as_ref().unwrap().acquisition.holder, "us");
+            if taken {
+                timeline.lease = held_by("rival", 15);
+            }
+            assert_eq!(timeline.run_until(released_at), "standby");
+            assert_eq!(
+                timeline.lease.unwrap().acquisition.holder,
+                if taken { "rival" } else { "" }
+            );
         }
-        timeline.election.end_drain(release, timeline.now);
-        assert_eq!(timeline.run_until(3.0), "standby");
-        assert_eq!(timeline.lease.unwrap().acquisition.holder, holder);
     }
 }
 
@@ -348,6 +362,18 @@ fn a_controller_is_gone_after_its_duration_or_soon_after_disconnecting() {
         session.sync(&mut timeline.election, timeline.now);
         assert_eq!(timeline.ended(), Some(reason));
     }
+}
+
+#[test]
+fn restarts_of_the_sidecar_do_not_extend_the_recovery_deadline() {
+    let (_, mut session) = leading_controller();
+    let outcomes = [5.0, 10.0, 12.9, 13.0, 14.0].map(|time| {
+        let mut timeline = Timeline::new(Recovery::Within(Duration::from_secs(8)), None);
+        timeline.outage = Some(Reply::Unreachable);
+        session = ControllerSession::after_restart(session.last_term().unwrap().clone(), at(time));
+        write(&mut timeline, &mut session, time, "first") == WriteOutcome::Accepted
+    });
+    assert_eq!(outcomes, [true, true, true, false, false]);
 }
 
 #[test]

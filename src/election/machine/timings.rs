@@ -84,6 +84,12 @@ impl Timings {
         self.attempt_timeout().min(5 * SECOND)
     }
 
+    /// How long a release waits after a write whose outcome is unknown. If the Lease expired
+    /// instead, such a write would have only the gap after the renew deadline in which to commit.
+    pub(crate) fn release_delay(&self) -> Duration {
+        (self.lease_duration - self.renew_deadline).min(5 * SECOND)
+    }
+
     /// How long past the gate's deadline the kernel may retransmit a write for a sidecar that is
     /// stopped: half of the time from then until the earliest takeover, but at least the 250 ms
     /// that one retransmission takes.

@@ -43,6 +43,8 @@ pub(crate) struct VirtualLease {
     session: ControllerSession,
     /// The controller's last write that was accepted, or for which we are claiming the real Lease.
     written: Lease,
+    /// The `holderIdentity` of a free Lease: empty, or absent if the controller has removed it.
+    free_holder: Option<String>,
     resource_version: u64,
     /// The call that waits for the real claim.
     pending_claim: Option<CallId>,
@@ -73,6 +75,7 @@ impl VirtualLease {
             host_name,
             session,
             written: Lease::default(),
+            free_holder: Some(String::new()),
             resource_version: 1,
             pending_claim: None,
             pending_reads: VecDeque::new(),
@@ -206,14 +209,15 @@ impl VirtualLease {
         if is_set(&spec.strategy) || is_set(&spec.preferred_holder) {
             return Some(Err(Failure::bad_request("coordinated leader election is not supported")));
         }
-        let identity = spec.holder_identity.unwrap_or_default();
+        let identity = spec.holder_identity.clone().unwrap_or_default();
         if identity.is_empty() {
+            let is_free = self.session.view(election, now.instant) == View::Free;
             let held_it = self.session.handle_release(election, now.instant);
-            return Some(if held_it {
-                Ok(Lease { metadata, ..wanted })
-            } else {
-                Err(self.not_free())
-            });
+            if !held_it && !is_free {
+                return Some(Err(self.not_free()));
+            }
+            self.free_holder = spec.holder_identity;
+            return Some(Ok(Lease { metadata, ..wanted }));
         }
         let lease_duration = match spec.lease_duration_seconds {
             Some(seconds @ 1..) => Duration::from_secs(seconds.unsigned_abs().into()),
@@ -267,7 +271,7 @@ impl VirtualLease {
         let spec = match self.session.view(election, now.instant) {
             View::Own(identity) => self.written.spec.clone().unwrap_or_else(|| held_by(identity)),
             View::Free => LeaseSpec {
-                holder_identity: None,
+                holder_identity: self.free_holder.clone(),
                 lease_duration_seconds: Some(1),
                 renew_time: Some(MicroTime(Timestamp::UNIX_EPOCH)),
                 ..held_by("")

@@ -98,11 +98,13 @@ impl Model for Bounds {
             never!(OpenLongAfterDeletion),
             never!(ReopenedInAnotherTerm),
             never!(HeldWriteCrossedTerms),
+            never!(ReleasedTooSoon),
             never!(DeposedControllerAccepted),
             // Without these, a model in which nothing happens would pass.
             sometimes!(Takeover),
             sometimes!(HeldWriteSent),
             sometimes!(TermResumed),
+            sometimes!(ReleaseDelayed),
             sometimes!(DeposedControllerRefused),
             sometimes!(OverlapAfterDeletion),
         ]

@@ -57,7 +57,9 @@ enum AdmittedWrite {
     Finished,
     InFlight,
     /// The gate closed on it, or it belonged to an earlier process.
-    OutcomeUnknown,
+    OutcomeUnknown {
+        sent_by: Instant,
+    },
 }
 
 /// A write that arrived during recovery. It asks the gate again as late as it could: when the gate
@@ -195,7 +197,9 @@ impl Sidecar {
             let writes = match self.process.write {
                 AdmittedWrite::Finished => WritesStatus::Finished,
                 AdmittedWrite::InFlight => WritesStatus::InFlight,
-                AdmittedWrite::OutcomeUnknown => WritesStatus::OutcomeUnknown,
+                AdmittedWrite::OutcomeUnknown { sent_by } => {
+                    WritesStatus::OutcomeUnknown { sent_by }
+                }
             };
             match self.process.elector.poll_output(both_clocks(now), writes) {
                 None => return,
@@ -208,7 +212,12 @@ impl Sidecar {
                     self.stored = Some(stored);
                 }
                 Some(Output::Answer(id, answer)) => self.answer_controller(now, id, *answer),
-                Some(Output::Send(request)) => self.process.unsent = Some(request),
+                Some(Output::Send(request)) => {
+                    if matches!(&request, Request::Update(record) if record.holder().is_none()) {
+                        self.inspect_release(now);
+                    }
+                    self.process.unsent = Some(request);
+                }
                 Some(Output::Exit(_)) => self.process.exited = true,
             }
         }
@@ -232,6 +241,17 @@ impl Sidecar {
         }
     }
 
+    fn inspect_release(&mut self, now: Instant) {
+        let gap = self.timings.lease_duration() - self.timings.renew_deadline();
+        match self.process.write {
+            AdmittedWrite::Finished => {}
+            AdmittedWrite::OutcomeUnknown { sent_by } if sent_by + gap <= now => {
+                self.findings.push(Finding::ReleaseDelayed);
+            }
+            _ => self.findings.push(Finding::Violation(Violation::ReleasedTooSoon)),
+        }
+    }
+
     /// Call after each move of the gate.
     fn inspect_gate(&mut self, event: Event, now: Instant) {
         if event == Event::Resumed {
@@ -242,7 +262,7 @@ impl Sidecar {
         gate.recovered_at = None;
         let gate = *gate;
         if self.has_write_in_flight() && gate.deadline <= now {
-            self.process.write = AdmittedWrite::OutcomeUnknown;
+            self.process.write = AdmittedWrite::OutcomeUnknown { sent_by: now };
         }
         if gate.is_open() {
             let record = self.process.elector.election().record().unwrap().clone();
@@ -303,7 +323,7 @@ impl Process {
             gate: GateStatus::default(),
             unsent: None,
             write: if was_in_term {
-                AdmittedWrite::OutcomeUnknown
+                AdmittedWrite::OutcomeUnknown { sent_by: now }
             } else {
                 AdmittedWrite::Finished
             },

@@ -33,7 +33,7 @@ fn random_schedules_never_violate_safety_and_end_with_a_leader() {
         }
     }
     println!("{} schedules: {counts:?}", seeds.count());
-    assert!(replay.is_some() || counts.len() == 5, "some situation never arose");
+    assert!(replay.is_some() || counts.len() == 6, "some situation never arose");
 }
 
 #[test]

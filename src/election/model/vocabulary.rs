@@ -44,6 +44,7 @@ pub(super) enum Finding {
     Takeover,
     HeldWriteSent,
     TermResumed,
+    ReleaseDelayed,
     DeposedControllerRefused,
 }
 
@@ -53,6 +54,8 @@ pub(super) enum Violation {
     OpenLongAfterDeletion,
     ReopenedInAnotherTerm,
     HeldWriteCrossedTerms,
+    /// A write with an unknown outcome had less time to commit than if the Lease had expired.
+    ReleasedTooSoon,
     /// A controller was told that it leads, after a sidecar process had learnt that its term was
     /// over, or in another term than the one in which it began to lead.
     DeposedControllerAccepted,

@@ -1,0 +1,113 @@
+//! A write from the moment when it is sent until its answer, which may outlast its client.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use http::{Request, Response, StatusCode};
+use hyper::body::Incoming;
+
+use crate::{
+    gate::{WritePermit, WriteProgress},
+    upstream::{Payload, SendError, Stream},
+};
+
+/// How long a write on a retired connection may still wait for its answer. Admission webhooks get
+/// as long by default.
+const RETIRED_WAIT: Duration = Duration::from_secs(10);
+/// How long we wait for the answer after the client has hung up. A controller cancels its writes
+/// when it shuts down, and an unanswered one would delay the release of its Lease.
+const HANG_UP_WAIT: Duration = Duration::from_secs(1);
+
+/// If this is dropped early, a write that the gate admitted is cancelled after [`HANG_UP_WAIT`].
+pub(super) struct Sending {
+    /// `None` once it has finished.
+    future: Option<BoxFuture<'static, Sent>>,
+    is_gated: bool,
+}
+
+pub(super) struct Sent {
+    pub(super) result: Result<Response<Incoming>, SendError>,
+    pub(super) stream: Stream,
+    pub(super) permit: Option<WritePermit>,
+}
+
+impl Sending {
+    pub(super) fn begin(
+        stream: Stream,
+        request: Request<Payload>,
+        permit: Option<WritePermit>,
+    ) -> Self {
+        Self { is_gated: permit.is_some(), future: Some(send(stream, request, permit).boxed()) }
+    }
+}
+
+impl Future for Sending {
+    type Output = Sent;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Sent> {
+        let Some(future) = &mut self.future else { return Poll::Pending };
+        let sent = ready!(future.poll_unpin(cx));
+        self.future = None;
+        Poll::Ready(sent)
+    }
+}
+
+impl Drop for Sending {
+    fn drop(&mut self) {
+        if self.is_gated
+            && let Some(future) = self.future.take()
+        {
+            tokio::spawn(tokio::time::timeout(HANG_UP_WAIT, future.map(drop)));
+        }
+    }
+}
+
+async fn send(stream: Stream, request: Request<Payload>, mut permit: Option<WritePermit>) -> Sent {
+    let mut set_progress = |progress| {
+        if let Some(permit) = &mut permit {
+            permit.set_progress(progress);
+        }
+    };
+    let abandoned = async {
+        stream.retired().await;
+        tokio::time::sleep(RETIRED_WAIT).await;
+    };
+    set_progress(WriteProgress::Unanswered);
+    let result = tokio::select! {
+        biased;
+        result = stream.send(request) => {
+            set_progress(match &result {
+                Ok(response) => progress_after(response.status()),
+                Err(SendError::NotProcessed) => WriteProgress::Settled,
+                Err(SendError::Broken(_)) => WriteProgress::Inconclusive,
+            });
+            result
+        }
+        () = abandoned => Err(SendError::Broken("it failed its health check".into())),
+    };
+    Sent { result, stream, permit }
+}
+
+/// A write that got a 5xx may commit all the same. That includes 503, which some load balancers
+/// answer when their own connection to the apiserver breaks.
+fn progress_after(status: StatusCode) -> WriteProgress {
+    if status.is_server_error() { WriteProgress::Inconclusive } else { WriteProgress::Settled }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_server_error_leaves_a_write_in_doubt() {
+        for (status, doubt) in [(201, false), (409, false), (429, false), (500, true), (503, true)]
+        {
+            let progress = progress_after(status.try_into().unwrap());
+            assert_eq!(progress == WriteProgress::Inconclusive, doubt, "{status}");
+        }
+    }
+}
