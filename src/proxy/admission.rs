@@ -24,6 +24,9 @@ use crate::{
 const HELD_BYTES: usize = 64 << 20;
 /// The least that a held write counts for, which limits their number to 8,192.
 const MIN_HELD_COST: usize = 8 << 10;
+/// How long a write waits during recovery before it is rejected. After an outage, watches may resume
+/// a moment before the renewal, and a rejection would cost their first write a `Retry-After`.
+const REOPENING_WAIT: Duration = Duration::from_millis(250);
 
 /// How writes are treated, as the flags say.
 #[derive(Clone, Debug)]
@@ -134,6 +137,12 @@ impl PendingWrite<'_> {
             if may_reopen && self.hold(request).await? {
                 self.gate.lease.gate.wait_for(|status| !is_recovering(status)).await;
                 continue;
+            }
+            if may_reopen && self.may_be_delayed() {
+                let reopening = self.gate.lease.gate.wait_for(|status| !is_recovering(status));
+                if tokio::time::timeout(REOPENING_WAIT, reopening).await.is_ok() {
+                    continue;
+                }
             }
             let failure = self.rejection(request, &refusal);
             body::discard(request.body_mut()).await;

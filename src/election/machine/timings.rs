@@ -120,7 +120,7 @@ impl Timings {
 
     /// A standby controller's GET is answered at once if our copy of the real Lease is this young.
     pub(super) fn fresh_read_age(&self) -> Duration {
-        self.retry_period / 4
+        self.retry_period / 20
     }
 
     /// How long a standby controller's GET may wait for a fresh copy of the real Lease. It is just

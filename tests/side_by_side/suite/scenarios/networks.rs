@@ -31,9 +31,14 @@ pub(crate) async fn dns_away(trial: &Trial<'_>) {
     sleep(2 * trial.timings.retry_period).await;
     trial.dns.stop_answering();
     let release = json!({"holderIdentity": "", "leaseDurationSeconds": 1});
-    trial.on_both_sides(async |side| side.fixture.edit_lease(release.clone()).await).await;
-    let (lookup, ()) =
-        tokio::join!(tokio::net::lookup_host("kubernetes:443"), trial.time_reconcile());
+    let take_over = trial.on_both_sides(async |side| {
+        let work = side.assign().await;
+        side.fixture.edit_lease(release.clone()).await;
+        // client-go polls at random intervals of up to 4.4 s, which would hide what DNS costs.
+        until("the standby leads", async || !side.fixture.holder().await.is_empty()).await;
+        side.time_work(&[work], Instant::now()).await;
+    });
+    let (lookup, ()) = tokio::join!(tokio::net::lookup_host("kubernetes:443"), take_over);
     assert!(lookup.is_err(), "DNS still answers");
 }
 
