@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from kubernetes import client, config
 from kubernetes.leaderelection import electionconfig, leaderelection
 from kubernetes.leaderelection.resourcelock.leaselock import LeaseLock
+from urllib3.exceptions import HTTPError
 
 namespace, name = sys.argv[1:]
 config.load_kube_config(os.environ["KUBECONFIG"])
@@ -32,6 +33,8 @@ def lead():
             client.CoreV1Api().create_namespaced_config_map(namespace, body)
         except client.ApiException as error:
             print("refused with", error.status, flush=True)
+        except HTTPError as error:
+            print(error, flush=True)
         time.sleep(0.3)
 
 
