@@ -5,13 +5,14 @@
 
 use std::{convert::Infallible, sync::Arc};
 
-use k8s_openapi::api::coordination::v1::Lease;
+use http::StatusCode;
 use prometheus::{IntCounter, Registry};
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::{
     BoxError,
-    k8s::lease::{LeaseAnswer, LeaseCall, LeaseMessage, LeaseName},
+    k8s::lease::{Change, LeaseAnswer, LeaseCall, LeaseName, LeaseResponse, Write},
     proxy::{
         self, LocalLease, Proxy,
         admin::CommonRoutes,
@@ -40,8 +41,8 @@ pub(crate) struct KubeletProxy {
 /// The node's Lease, kept in memory. It always exists, so the kubelet never has to create it.
 struct NodeLease {
     name: LeaseName,
-    current: Lease,
-    calls: mpsc::Receiver<LeaseMessage>,
+    current: Value,
+    calls: mpsc::Receiver<LeaseCall>,
     writes: IntCounter,
 }
 
@@ -84,39 +85,43 @@ impl KubeletProxy {
 }
 
 impl NodeLease {
-    fn new(name: LeaseName, calls: mpsc::Receiver<LeaseMessage>, writes: IntCounter) -> Self {
-        let mut lease = Self { name, current: Lease::default(), calls, writes };
-        lease.store(Lease::default());
+    fn new(name: LeaseName, calls: mpsc::Receiver<LeaseCall>, writes: IntCounter) -> Self {
+        let mut lease = Self { name, current: Value::Null, calls, writes };
+        lease.store(json!({}));
         lease
     }
 
     async fn answer_calls(mut self) -> Infallible {
-        while let Some(message) = self.calls.recv().await {
-            if let LeaseMessage::Call { call, answer } = message {
-                // An error means that the caller has gone.
-                let _ = answer.send(self.answer(call));
-            }
+        while let Some(LeaseCall { write, answer }) = self.calls.recv().await {
+            // An error means that the caller has gone.
+            let _ = answer.send(self.answer(write));
         }
         // The proxy has crashed, which the supervisor reports.
         std::future::pending().await
     }
 
-    fn answer(&mut self, call: LeaseCall) -> LeaseAnswer {
-        if let Some(change) = call.change {
-            let written = change.apply(&self.current)?;
-            if call.dry_run {
-                return Ok(written);
-            }
+    fn answer(&mut self, write: Option<Write>) -> LeaseAnswer {
+        let mut status = StatusCode::OK;
+        if let Some(write) = write {
+            let written = write.outcome(Some(&self.current))?;
             self.writes.inc();
             self.store(written);
+            if let Change::Create(_) = write.change {
+                status = StatusCode::CREATED;
+            }
         }
-        Ok(self.current.clone())
+        Ok(LeaseResponse { status, body: self.current.clone() })
     }
 
-    fn store(&mut self, mut lease: Lease) {
-        lease.metadata.namespace = Some(self.name.namespace.clone());
-        lease.metadata.name = Some(self.name.name.clone());
-        lease.metadata.resource_version = Some((self.writes.get() + 1).to_string());
+    fn store(&mut self, mut lease: Value) {
+        let metadata = json!({
+            "namespace": self.name.namespace,
+            "name": self.name.name,
+            "resourceVersion": (self.writes.get() + 1).to_string(),
+        });
+        let ours =
+            json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata});
+        json_patch::merge(&mut lease, &ours);
         self.current = lease;
     }
 }

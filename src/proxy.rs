@@ -11,12 +11,15 @@ mod body;
 pub(crate) mod frontend;
 mod local_lease;
 mod local_secrets;
+mod lock_config_map;
 mod metrics;
 mod observer;
 mod pools;
+mod presence;
 mod read;
 mod refused_tokens;
 mod relay;
+mod repeats;
 mod sending;
 mod stale_caches;
 mod watch;
@@ -24,10 +27,7 @@ mod write;
 
 use std::{
     convert::Infallible,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::AtomicBool},
 };
 
 use http::{HeaderValue, Method, Request, Response, header::AUTHORIZATION, request::Parts};
@@ -44,13 +44,14 @@ pub(crate) use self::{
 };
 use self::{
     body::{Body, RequestGuards},
+    local_lease::Routing,
     pools::Pools,
+    presence::{OpenConnection, Presence},
     refused_tokens::RefusedTokens,
     stale_caches::{StaleCaches, Validity},
 };
 use crate::{
     k8s::{
-        lease::ConnectionId,
         request::{self, Class, RequestInfo},
         status::Failure,
     },
@@ -89,6 +90,7 @@ pub(crate) struct Proxy {
     observer: Arc<Observer>,
     metrics: Metrics,
     pools: Pools,
+    presence: Arc<Presence>,
     refused_tokens: RefusedTokens,
     stale_caches: StaleCaches,
     resend_budget: Arc<Semaphore>,
@@ -100,7 +102,7 @@ pub(crate) struct Proxy {
 /// One connection from a client.
 struct Client {
     proxy: Arc<Proxy>,
-    id: ConnectionId,
+    connection: Arc<OpenConnection>,
     /// It has shown credentials that allow calls on the local Lease.
     may_call_lease: AtomicBool,
     /// Whether its client certificate, if it has one, is the sidecar's own.
@@ -117,6 +119,8 @@ struct Exchange {
     is_list: bool,
     /// The apiserver needs etcd to answer it, so a success counts as a passed health check.
     needs_etcd: bool,
+    /// It belongs to the controller's campaign, and so passes a closed gate.
+    is_part_of_election: bool,
     guards: RequestGuards,
 }
 
@@ -124,7 +128,9 @@ impl Proxy {
     pub(crate) fn new(settings: Settings) -> Self {
         let Settings { upstream, local_token, write_gate, local_lease, observer, metrics } =
             settings;
+        let traffic = write_gate.as_ref().map(|gate| gate.lease.traffic.clone());
         Self {
+            presence: Presence::new(traffic.unwrap_or_default()),
             pools: Pools::new(upstream.clone()),
             refused_tokens: RefusedTokens::default(),
             stale_caches: StaleCaches::default(),
@@ -143,12 +149,10 @@ impl Proxy {
 
     async fn serve(self: Arc<Self>, server: Server) -> Infallible {
         keep_heap();
-        let mut connections = 0;
         let on_connection = || {
-            connections += 1;
             let client = Arc::new(Client {
                 proxy: self.clone(),
-                id: ConnectionId(connections),
+                connection: self.presence.connect(),
                 may_call_lease: AtomicBool::new(false),
                 has_sidecar_certificate: OnceCell::new(),
                 caches: self.stale_caches.validity(),
@@ -214,19 +218,26 @@ impl Client {
         proxy.observer.saw_request(&head, &info);
 
         let mut request = Request::from_parts(head, Payload::Streaming(body));
+        let mut is_part_of_election = false;
         if let Some(lease) = &proxy.local_lease
             && let Some(target) = info.lease()
         {
             // Boxed, so that the futures of all other requests stay small.
-            let answer =
-                Box::pin(lease.answer(self, authenticate_as, target, &mut request)).await?;
-            if let Some(response) = answer {
-                return Ok(response.map(Body::Local));
+            match Box::pin(lease.answer(self, authenticate_as, target, &mut request)).await? {
+                Routing::Answered(response) => return Ok(response.map(Body::Local)),
+                Routing::DryRun => is_part_of_election = true,
+                Routing::NotOurs => {}
             }
         }
 
         proxy.metrics.count(info.class);
-        let guards = RequestGuards::new(proxy.open_request(info.class)?);
+        let guards = RequestGuards::new(proxy.open_request(info.class)?, self.connection.clone());
+        if let (Class::Write, Some(gate), Some(_)) =
+            (info.class, &proxy.write_gate, &proxy.local_lease)
+        {
+            let is_lock = lock_config_map::is_written_by(&mut request, &info, &gate.lease.name);
+            is_part_of_election |= Box::pin(is_lock).await?;
+        }
         relay::strip_hop_headers(request.headers_mut(), info.upgrade);
         // A CONNECT is never forwarded. While writes pass it gets 400, and otherwise it goes on to
         // get the same 503 as any other write.
@@ -245,6 +256,7 @@ impl Client {
             upgrade: info.upgrade,
             is_list: info.is_list(&uri),
             needs_etcd: info.needs_etcd(&uri),
+            is_part_of_election,
             guards,
         };
         if exchange.is_list {
@@ -252,13 +264,32 @@ impl Client {
         }
         let response = match info.class {
             Class::Read => proxy.read(exchange).await?,
-            Class::Watch => proxy.watch(exchange, self.cache_expiry_for_new_watch()).await?,
+            Class::Watch => self.watch(exchange, &info).await?,
             Class::Write => proxy.write(exchange, &info).await?,
         };
         if let Some(token) = callers_token {
             proxy.refused_tokens.note_answer(token, response.status());
         }
         Ok(response)
+    }
+
+    async fn watch(
+        &self,
+        mut exchange: Exchange,
+        info: &RequestInfo<'_>,
+    ) -> Result<Response<Body>, Failure> {
+        if let Some(WriteGate { lease, .. }) = &self.proxy.write_gate
+            && info.includes_leases_of(&lease.name.namespace)
+        {
+            lease.traffic.send_modify(|traffic| traffic.watches_lease = true);
+        }
+        let watch = self.connection.begin_watch();
+        exchange.guards.watch = Some(watch.clone());
+        let answer = self.proxy.watch(exchange, self.cache_expiry_for_new_watch()).await;
+        if !answer.as_ref().is_ok_and(|response| response.status().as_u16() < 300) {
+            watch.note_end();
+        }
+        answer
     }
 
     /// A client is told once to list again, and its later watches last until the next restore.
@@ -289,16 +320,6 @@ impl Client {
                      give the certificate to the proxy with --kubeconfig",
                 ))
             }
-        }
-    }
-}
-
-impl Drop for Client {
-    fn drop(&mut self) {
-        if let Some(lease) = &self.proxy.local_lease
-            && self.may_call_lease.load(Relaxed)
-        {
-            lease.disconnected(self.id);
         }
     }
 }

@@ -61,7 +61,8 @@ impl Sidecar {
         let local_lease =
             lease.calls.clone().map(|calls| LocalLease::new(lease.name.clone(), calls));
         let expected_lease = local_lease.is_some().then(|| lease.name.clone());
-        let observer = Arc::new(Observer::new(expected_lease, 2 * lease.timings.lease_duration()));
+        let observer =
+            Arc::new(Observer::new(expected_lease, 2 * lease.timings().lease_duration()));
         let audit = config.writes.audit;
         let metrics = proxy::Metrics::new(&registry)?;
         let proxy = Proxy::new(proxy::Settings {

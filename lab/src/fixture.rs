@@ -106,6 +106,15 @@ impl<'a> Fixture<'a> {
         self.launch("--controller-lease", args).await
     }
 
+    /// A sidecar with `--controller-lease` and no timing flag, so that it follows its controller's.
+    pub async fn following_sidecar(&self, args: &[&str]) -> Replica {
+        let link = self.cluster.link();
+        let mut command = self.cluster.sandbox.command(super::writegate());
+        command.args(["proxy", "--controller-lease", &self.lease_name()]).args(args);
+        command.arg("--kubeconfig").arg(self.cluster.kubeconfig(&self.user, link.address()));
+        Replica { sidecar: Sidecar::launch(&self.cluster.sandbox, command).await, link }
+    }
+
     /// A sidecar with `--lease`, and a kubeconfig of the test's own.
     pub async fn sidecar_with(&self, kubeconfig: &Path, args: &[&str]) -> Sidecar {
         let lease = self.lease_name();
@@ -146,6 +155,22 @@ impl<'a> Fixture<'a> {
     /// Overwrites fields of the real Lease's spec.
     pub async fn edit_lease(&self, spec: Value) {
         self.api.patch(&self.lease_path(), &json!({"spec": spec})).await.ok();
+    }
+
+    /// Claims or renews the Lease through `api`, or with no `identity` releases it.
+    pub async fn write_lease(&self, api: &Api, identity: &str, seconds: u32) -> Reply {
+        let path = self.lease_path();
+        super::within("the write is answered", api.try_write_lease(&path, identity, seconds))
+            .await
+            .unwrap()
+    }
+
+    /// Claims the Lease through `api` until that succeeds.
+    pub async fn acquire(&self, api: &Api, identity: &str, seconds: u32) {
+        until("the claim succeeds", async || {
+            self.write_lease(api, identity, seconds).await.status < 300
+        })
+        .await;
     }
 
     /// Creates a ConfigMap through `api`.

@@ -11,8 +11,9 @@ use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
     rt::{TokioExecutor, TokioIo},
 };
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::{net::TcpStream, sync::Mutex};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
@@ -154,6 +155,32 @@ impl Api {
         Reply::read(self.send(request.body(bytes.into())?).await?).await
     }
 
+    /// Sends a body in any format.
+    pub async fn try_call_as(
+        &self,
+        method: &str,
+        path: &str,
+        content_type: &str,
+        body: Vec<u8>,
+    ) -> Result<Reply> {
+        let request = Request::builder().method(method).uri(path);
+        let request = request.header(header::CONTENT_TYPE, content_type).body(body.into())?;
+        Reply::read(self.send(request).await?).await
+    }
+
+    /// Claims or renews the Lease at `path` whoever holds it, or with no `identity` releases it.
+    pub async fn try_write_lease(&self, path: &str, identity: &str, seconds: u32) -> Result<Reply> {
+        let lease = json!({
+            "apiVersion": "coordination.k8s.io/v1",
+            "kind": "Lease",
+            "metadata": {"name": path.rsplit('/').next()},
+            "spec": {"holderIdentity": identity, "leaseDurationSeconds": seconds, "renewTime": lease_time()},
+        });
+        let path = format!("{path}?fieldManager=test&force=true");
+        self.try_call_as("PATCH", &path, "application/apply-patch+yaml", lease.to_string().into())
+            .await
+    }
+
     /// Sends a request over HTTP/1.1 that asks to upgrade to `protocol`.
     pub async fn upgrade(&self, method: &str, path: &str, protocol: &str) -> Response<Incoming> {
         let request = (Request::builder().method(method).uri(path))
@@ -220,6 +247,11 @@ impl Api {
         // Boxed, or every future that calls the API would be as large as a handshake.
         Ok(Box::pin(handshake).await?)
     }
+}
+
+/// The present time, in the form of a Lease's `renewTime`.
+pub fn lease_time() -> Value {
+    json!(MicroTime(Timestamp::now()))
 }
 
 pub struct Lines {

@@ -17,6 +17,11 @@ use crate::{
     support::signals,
 };
 
+// client-go's defaults.
+const LEASE_DURATION: Duration = Duration::from_secs(15);
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
+const RETRY_PERIOD: Duration = Duration::from_secs(2);
+
 #[derive(Debug, clap::Parser)]
 #[command(name = "proxy")]
 pub(super) struct Options {
@@ -37,20 +42,22 @@ pub(super) struct Options {
     #[arg(long, env = "WRITEGATE_IDENTITY", value_parser = identity, help_heading = "Election")]
     identity: Option<String>,
 
-    /// How long a rival waits for a renewal before it takes the Lease
-    #[arg(long, env = "WRITEGATE_LEADER_ELECT_LEASE_DURATION", default_value = "15s")]
+    /// How long a rival waits for a renewal before it takes the Lease [default: 15s, or with
+    /// --controller-lease and no timing flag, what the controller declares]
+    #[arg(long, env = "WRITEGATE_LEADER_ELECT_LEASE_DURATION")]
     #[arg(value_name = "DURATION", value_parser = duration::parse, help_heading = "Election")]
-    leader_elect_lease_duration: Duration,
+    leader_elect_lease_duration: Option<Duration>,
 
-    /// How long the gate stays open after a successful renewal was sent
-    #[arg(long, env = "WRITEGATE_LEADER_ELECT_RENEW_DEADLINE", default_value = "10s")]
+    /// How long the gate stays open after a successful renewal was sent [default: 10s, or derived
+    /// from what the controller declares]
+    #[arg(long, env = "WRITEGATE_LEADER_ELECT_RENEW_DEADLINE")]
     #[arg(value_name = "DURATION", value_parser = duration::parse, help_heading = "Election")]
-    leader_elect_renew_deadline: Duration,
+    leader_elect_renew_deadline: Option<Duration>,
 
-    /// The time between two attempts
-    #[arg(long, env = "WRITEGATE_LEADER_ELECT_RETRY_PERIOD", default_value = "2s")]
+    /// The time between two attempts [default: 2s, or derived from what the controller declares]
+    #[arg(long, env = "WRITEGATE_LEADER_ELECT_RETRY_PERIOD")]
     #[arg(value_name = "DURATION", value_parser = duration::parse, help_heading = "Election")]
-    leader_elect_retry_period: Duration,
+    leader_elect_retry_period: Option<Duration>,
 
     /// How long to keep trying after the gate has closed: at least 1s, or `unlimited`
     #[arg(long, env = "WRITEGATE_LEADER_ELECT_RECOVERY_DEADLINE", default_value = "5m")]
@@ -137,18 +144,7 @@ impl Options {
     fn config(&self) -> Result<Config, String> {
         let (name, mode) = self.lease_and_mode()?;
         let frontend = self.frontend.config()?;
-        let recovery = if self.feature_gates.leader_election_recovery {
-            self.leader_elect_recovery_deadline
-        } else {
-            Recovery::Off
-        };
-        let timings = Timings::new(
-            self.leader_elect_lease_duration,
-            self.leader_elect_renew_deadline,
-            self.leader_elect_retry_period,
-            recovery,
-        );
-        let timings = timings.map_err(|error| error.to_string())?;
+        let timings = self.timings(&mode)?;
         let writes = WritePolicy {
             allow: self.allow.iter().cloned().collect(),
             audit: self.audit,
@@ -157,6 +153,29 @@ impl Options {
             cap_timeout: self.cap_write_timeout,
         };
         Ok(Config { lease: LeaseConfig { name, timings, mode }, writes, frontend })
+    }
+
+    fn timings(&self, mode: &Mode) -> Result<Timings, String> {
+        let recovery = if self.feature_gates.leader_election_recovery {
+            self.leader_elect_recovery_deadline
+        } else {
+            Recovery::Off
+        };
+        let lease_duration = self.leader_elect_lease_duration;
+        let renew_deadline = self.leader_elect_renew_deadline;
+        let retry_period = self.leader_elect_retry_period;
+        let timings = Timings::new(
+            lease_duration.unwrap_or(LEASE_DURATION),
+            renew_deadline.unwrap_or(RENEW_DEADLINE),
+            retry_period.unwrap_or(RETRY_PERIOD),
+            recovery,
+        );
+        let timings = timings.map_err(|error| error.to_string())?;
+        let has_timing_flag = lease_duration.or(renew_deadline).or(retry_period).is_some();
+        Ok(match mode {
+            Mode::ControllerLease if !has_timing_flag => timings.following_controller(),
+            _ => timings,
+        })
     }
 
     fn lease_and_mode(&self) -> Result<(LeaseName, Mode), String> {

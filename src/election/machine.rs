@@ -1,7 +1,8 @@
 //! Every decision of the election, with no I/O: each method takes the time as an argument.
 //!
 //! - [`lease_election`] is client-go's protocol on the real Lease, with recovery added.
-//! - [`controller_session`] and [`virtual_lease`] answer a controller's own Lease calls.
+//! - [`virtual_lease`] answers a controller's own Lease calls. [`proposal`] says what a write means,
+//!   [`controller_session`] whether the controller leads, and [`lease_view`] what it is shown.
 //! - [`elector`] combines them, and is all that the driver talks to.
 //! - [`event`] lists what can happen, and how each event moves the gate.
 
@@ -9,7 +10,10 @@ mod controller_session;
 mod elector;
 mod event;
 mod lease_election;
+mod lease_view;
 mod observed_lease;
+mod own_writes;
+mod proposal;
 mod record;
 #[cfg(test)]
 mod tests;
@@ -17,13 +21,13 @@ mod timings;
 mod virtual_lease;
 
 #[cfg(test)]
-pub(crate) use self::record::Term;
+pub(crate) use self::record::{Acquisition, Term, WallMicros};
 pub(crate) use self::{
     controller_session::StoredTerm,
     elector::{Candidate, Elector, Output, TermEnded},
     event::{EndReason, Event, gate_move},
     lease_election::State,
-    record::{Acquisition, LeaseRecord, Reply, Request, WallMicros},
+    record::{LeaseRecord, Reply, Request},
     timings::{Recovery, Timings},
-    virtual_lease::{CallId, VirtualLease},
+    virtual_lease::{CallId, Outgoing, VirtualLease},
 };

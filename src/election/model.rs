@@ -32,7 +32,6 @@ const CONTROLLER_SIDECAR: usize = 1;
 struct World {
     /// True time, which no replica can read.
     now: Duration,
-    timings: Timings,
     apiserver: Apiserver,
     replicas: [Replica; 3],
     /// Requests whose senders have given up on them, and that may yet arrive.
@@ -74,7 +73,6 @@ impl World {
             |i: usize| Replica::new(kinds[i], timings, controller_timings, clock_rates[i]);
         Self {
             now: Duration::ZERO,
-            timings,
             apiserver: Apiserver::default(),
             replicas: std::array::from_fn(replica),
             abandoned_requests: Vec::new(),
@@ -157,7 +155,7 @@ impl World {
             .filter_map(|replica| Some((replica, replica.writes_under(self.now)?)))
             .collect();
         for &(replica, uid) in &writers {
-            let renew_deadline = replica.true_time(self.timings.renew_deadline());
+            let renew_deadline = replica.true_time(replica.renew_deadline());
             let deleted_at = self.apiserver.deletions.get(uid);
             if deleted_at.is_some_and(|&at| self.now >= at + renew_deadline) {
                 self.findings.push(Finding::Violation(Violation::OpenLongAfterDeletion));

@@ -1,13 +1,18 @@
-//! A Lease's name, and the calls on a Lease that are answered without the apiserver.
+//! A Lease's name, and the calls on a Lease that the proxy hands to another task.
+
+mod change;
 
 use std::{fmt, str::FromStr};
 
-use json_patch::PatchOperation;
-use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::DeleteOptions};
+use http::StatusCode;
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use super::{protobuf, status::Failure};
+pub(crate) use self::change::{Change, Write, WriteOptions};
+use super::status::Failure;
+
+/// The parts of `metadata` that a client sets, apart from the name.
+const CLIENT_METADATA: [&str; 4] = ["labels", "annotations", "ownerReferences", "finalizers"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct LeaseName {
@@ -52,115 +57,42 @@ impl fmt::Display for LeaseName {
     }
 }
 
-/// Tells a client's connections to the proxy apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ConnectionId(pub(crate) u64);
-
-/// What the proxy sends to the task that answers the calls on a Lease.
-#[derive(Debug)]
-pub(crate) enum LeaseMessage {
-    Call {
-        call: LeaseCall,
-        answer: oneshot::Sender<LeaseAnswer>,
-    },
-    /// A connection that carried calls has closed.
-    Disconnected(ConnectionId),
-}
-
-/// One request for a Lease.
+/// One request for a Lease, and where its answer goes.
 #[derive(Debug)]
 pub(crate) struct LeaseCall {
     /// `None` for a read.
-    pub(crate) change: Option<Change>,
-    pub(crate) dry_run: bool,
-    pub(crate) connection: ConnectionId,
+    pub(crate) write: Option<Write>,
+    pub(crate) answer: oneshot::Sender<LeaseAnswer>,
 }
 
-pub(crate) type LeaseAnswer = Result<Lease, Failure>;
+/// A [`Failure`] is a refusal of our own. The apiserver's refusals are responses.
+pub(crate) type LeaseAnswer = Result<LeaseResponse, Failure>;
 
-/// A write to a Lease, in any of the forms that clients use.
-#[derive(Debug)]
-pub(crate) enum Change {
-    Replace(Box<Lease>),
-    /// A Lease's spec has no lists, so a strategic merge is a plain one.
-    Merge(Value),
-    Patch(json_patch::Patch),
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct LeaseResponse {
+    pub(crate) status: StatusCode,
+    /// A Lease or a `Status`.
+    pub(crate) body: Value,
 }
 
-impl Change {
-    pub(crate) fn decode(content_type: &str, body: &[u8]) -> Result<Self, Failure> {
-        match media_type(content_type).as_str() {
-            "" | "application/json" => {
-                serde_json::from_slice(body).map(Self::Replace).map_err(invalid_body)
-            }
-            "application/yaml" | "application/apply-patch+yaml" => {
-                serde_saphyr::from_slice(body).map(Self::Replace).map_err(invalid_body)
-            }
-            "application/vnd.kubernetes.protobuf" => {
-                protobuf::decode_lease(body).map(Box::new).map(Self::Replace).map_err(invalid_body)
-            }
-            "application/merge-patch+json" | "application/strategic-merge-patch+json" => {
-                serde_json::from_slice(body).map(Self::Merge).map_err(invalid_body)
-            }
-            "application/json-patch+json" => {
-                serde_json::from_slice(body).map(Self::Patch).map_err(invalid_body)
-            }
-            kind => Err(Failure::unsupported_media_type(kind)),
-        }
-    }
-
-    /// The name in the body, if the body is a whole Lease.
-    pub(crate) fn name(&self) -> Option<&str> {
-        let Self::Replace(lease) = self else { return None };
-        lease.metadata.name.as_deref()
-    }
-
-    /// The Lease that the client wants, given the `current` one.
-    pub(crate) fn apply(self, current: &Lease) -> Result<Lease, Failure> {
-        /// A `copy` can double the document, so a short patch could otherwise fill the memory.
-        const MAX_COPIES: usize = 4;
-        let mut document;
-        match self {
-            Self::Replace(lease) => return Ok(*lease),
-            Self::Merge(patch) => {
-                document = serde_json::to_value(current).map_err(invalid_body)?;
-                json_patch::merge(&mut document, &patch);
-            }
-            Self::Patch(patch) => {
-                let copies = patch.iter().filter(|op| matches!(op, PatchOperation::Copy(_)));
-                if copies.count() > MAX_COPIES {
-                    return Err(invalid_body(format_args!(
-                        "it has more than {MAX_COPIES} copy operations"
-                    )));
-                }
-                document = serde_json::to_value(current).map_err(invalid_body)?;
-                json_patch::patch(&mut document, &patch).map_err(Failure::conflict)?;
-            }
-        }
-        serde_json::from_value(document).map_err(invalid_body)
+impl LeaseResponse {
+    pub(crate) fn ok(body: Value) -> Self {
+        Self { status: StatusCode::OK, body }
     }
 }
 
-/// Whether the `DeleteOptions` in `body` ask for a dry run.
-pub(crate) fn is_dry_run_delete(content_type: &str, body: &[u8]) -> Result<bool, Failure> {
-    let invalid = |error: &dyn fmt::Display| {
-        Failure::bad_request(format_args!("the body is not valid DeleteOptions: {error}"))
-    };
-    let options: DeleteOptions = match media_type(content_type).as_str() {
-        "" | "application/json" => serde_json::from_slice(body).map_err(|error| invalid(&error))?,
-        "application/yaml" => serde_saphyr::from_slice(body).map_err(|error| invalid(&error))?,
-        "application/vnd.kubernetes.protobuf" => {
-            protobuf::decode_delete_options(body).map_err(|error| invalid(&error))?
-        }
-        kind => return Err(Failure::unsupported_media_type(kind)),
-    };
-    Ok(options.dry_run.is_some_and(|stages| !stages.is_empty()))
+/// Whether two Leases have the same labels, annotations, owners and finalizers.
+pub(crate) fn has_same_metadata(one: &Value, other: &Value) -> bool {
+    CLIENT_METADATA.iter().all(|key| one["metadata"][key] == other["metadata"][key])
 }
 
-fn media_type(content_type: &str) -> String {
-    content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
-}
-
-fn invalid_body(error: impl fmt::Display) -> Failure {
-    Failure::bad_request(format_args!("the body is not a valid Lease or patch: {error}"))
+/// Gives the Lease `to` the labels, annotations, owners and finalizers of `from`.
+pub(crate) fn copy_metadata(from: &Value, to: &mut Value) {
+    let Some(metadata) = to.get_mut("metadata").and_then(Value::as_object_mut) else { return };
+    for key in CLIENT_METADATA {
+        match &from["metadata"][key] {
+            Value::Null => metadata.remove(key),
+            value => metadata.insert(key.to_owned(), value.clone()),
+        };
+    }
 }

@@ -12,6 +12,7 @@ use prost::Message;
 
 use super::status::Failure;
 
+pub(crate) const MEDIA_TYPE: &str = "application/vnd.kubernetes.protobuf";
 const MAGIC: &[u8] = b"k8s\0";
 
 #[derive(Debug, thiserror::Error)]
@@ -24,22 +25,28 @@ pub(crate) enum Error {
     Time(#[from] jiff::Error),
 }
 
-/// Decodes the fields that an election uses, and drops the others.
+/// Decodes the fields that a client can set, except for `managedFields`.
 pub(crate) fn decode_lease(body: &[u8]) -> Result<api::Lease, Error> {
     let Lease { metadata, spec } = decode_object(body)?;
     let metadata = metadata.unwrap_or_default();
     let spec = spec.unwrap_or_default();
     let non_empty = |map: BTreeMap<_, _>| Some(map).filter(|map| !map.is_empty());
+    let if_set = |text: String| Some(text).filter(|text| !text.is_empty());
     let owners = metadata.owner_references.into_iter().map(|owner| meta::OwnerReference {
         api_version: owner.api_version,
         kind: owner.kind,
         name: owner.name,
         uid: owner.uid,
-        ..meta::OwnerReference::default()
+        controller: owner.controller,
+        block_owner_deletion: owner.block_owner_deletion,
     });
     Ok(api::Lease {
         metadata: meta::ObjectMeta {
-            name: Some(metadata.name),
+            name: if_set(metadata.name),
+            namespace: if_set(metadata.namespace),
+            uid: if_set(metadata.uid),
+            resource_version: if_set(metadata.resource_version),
+            finalizers: Some(metadata.finalizers).filter(|list| !list.is_empty()),
             labels: non_empty(metadata.labels),
             annotations: non_empty(metadata.annotations),
             owner_references: Some(owners.collect::<Vec<_>>()).filter(|list| !list.is_empty()),
@@ -57,10 +64,22 @@ pub(crate) fn decode_lease(body: &[u8]) -> Result<api::Lease, Error> {
     })
 }
 
-/// Decodes `dryRun` alone.
+/// The name of an object of any kind, and its annotations.
+pub(crate) fn decode_metadata(body: &[u8]) -> Result<meta::ObjectMeta, Error> {
+    let Object { metadata } = decode_object(body)?;
+    let ObjectMeta { name, annotations, .. } = metadata.unwrap_or_default();
+    Ok(meta::ObjectMeta { name: Some(name), annotations: Some(annotations), ..Default::default() })
+}
+
+/// Decodes `dryRun` and the preconditions.
 pub(super) fn decode_delete_options(body: &[u8]) -> Result<meta::DeleteOptions, Error> {
-    let DeleteOptions { dry_run } = decode_object(body)?;
-    Ok(meta::DeleteOptions { dry_run: Some(dry_run), ..meta::DeleteOptions::default() })
+    let DeleteOptions { preconditions, dry_run } = decode_object(body)?;
+    let Preconditions { uid, resource_version } = preconditions.unwrap_or_default();
+    Ok(meta::DeleteOptions {
+        preconditions: Some(meta::Preconditions { uid, resource_version }),
+        dry_run: Some(dry_run),
+        ..meta::DeleteOptions::default()
+    })
 }
 
 fn decode_object<T: Message + Default>(body: &[u8]) -> Result<T, Error> {
@@ -90,7 +109,17 @@ struct Unknown {
 }
 
 #[derive(Message)]
+struct Preconditions {
+    #[prost(string, optional, tag = "1")]
+    uid: Option<String>,
+    #[prost(string, optional, tag = "2")]
+    resource_version: Option<String>,
+}
+
+#[derive(Message)]
 struct DeleteOptions {
+    #[prost(message, tag = "2")]
+    preconditions: Option<Preconditions>,
     #[prost(string, repeated, tag = "5")]
     dry_run: Vec<String>,
 }
@@ -130,6 +159,12 @@ struct Status {
 }
 
 #[derive(Message)]
+struct Object {
+    #[prost(message, tag = "1")]
+    metadata: Option<ObjectMeta>,
+}
+
+#[derive(Message)]
 struct Lease {
     #[prost(message, tag = "1")]
     metadata: Option<ObjectMeta>,
@@ -141,12 +176,20 @@ struct Lease {
 struct ObjectMeta {
     #[prost(string, tag = "1")]
     name: String,
+    #[prost(string, tag = "3")]
+    namespace: String,
+    #[prost(string, tag = "5")]
+    uid: String,
+    #[prost(string, tag = "6")]
+    resource_version: String,
     #[prost(btree_map = "string, string", tag = "11")]
     labels: BTreeMap<String, String>,
     #[prost(btree_map = "string, string", tag = "12")]
     annotations: BTreeMap<String, String>,
     #[prost(message, repeated, tag = "13")]
     owner_references: Vec<OwnerReference>,
+    #[prost(string, repeated, tag = "14")]
+    finalizers: Vec<String>,
 }
 
 #[derive(Message)]
@@ -159,6 +202,10 @@ struct OwnerReference {
     uid: String,
     #[prost(string, tag = "5")]
     api_version: String,
+    #[prost(bool, optional, tag = "6")]
+    controller: Option<bool>,
+    #[prost(bool, optional, tag = "7")]
+    block_owner_deletion: Option<bool>,
 }
 
 #[derive(Message)]

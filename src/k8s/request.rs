@@ -48,6 +48,11 @@ pub(crate) fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<Cow<'a, str>> {
     Some(value)
 }
 
+/// Reads the value of a boolean query parameter as the apiserver does.
+pub(crate) fn is_true(value: &str) -> bool {
+    value != "0" && !value.eq_ignore_ascii_case("false")
+}
+
 impl<'a> RequestInfo<'a> {
     pub(crate) fn new(head: &Parts, path: &'a str) -> Self {
         let path = path.strip_prefix('/').unwrap_or(path);
@@ -116,6 +121,14 @@ impl<'a> RequestInfo<'a> {
         is_built_in && bypasses_cache
     }
 
+    /// Whether the target is the Leases of `namespace`, or of all namespaces.
+    pub(crate) fn includes_leases_of(&self, namespace: &str) -> bool {
+        self.target.is_some_and(|t| {
+            (t.group, t.resource) == ("coordination.k8s.io", "leases")
+                && ["", namespace].contains(&t.namespace)
+        })
+    }
+
     /// The target, if this is a plain call on a Lease or on a namespace's Leases.
     pub(crate) fn lease(&self) -> Option<Target<'a>> {
         if self.class == Class::Watch || self.upgrade {
@@ -153,12 +166,12 @@ struct Parsed<'s, 'a> {
 
 impl Parsed<'_, '_> {
     fn is_watch(&self, uri: &Uri) -> bool {
-        let is_set = |value: Cow<'_, str>| value != "0" && !value.eq_ignore_ascii_case("false");
         if !self.after_name.is_empty() {
             return false;
         }
         let is_collection = self.target.name.is_empty();
-        self.watch_prefix || (is_collection && parameter(uri, "watch").is_some_and(is_set))
+        self.watch_prefix
+            || (is_collection && parameter(uri, "watch").is_some_and(|value| is_true(&value)))
     }
 
     fn is_pod_log(&self) -> bool {

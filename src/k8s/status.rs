@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use crate::support::server;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
 pub(crate) struct Failure {
     pub(super) code: StatusCode,
     pub(super) reason: &'static str,
@@ -64,6 +65,14 @@ impl Failure {
         Self::new(StatusCode::FORBIDDEN, "Forbidden", message)
     }
 
+    pub(crate) fn not_found(message: impl Display) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "NotFound", message)
+    }
+
+    pub(crate) fn invalid(message: impl Display) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", message)
+    }
+
     pub(crate) fn conflict(message: impl Display) -> Self {
         Self::new(StatusCode::CONFLICT, "Conflict", message)
     }
@@ -83,6 +92,11 @@ impl Failure {
     pub(crate) fn on_create(self) -> Self {
         let reason = if self.code == StatusCode::CONFLICT { "AlreadyExists" } else { self.reason };
         Self { reason, ..self }
+    }
+
+    /// Changes the status to 423. kube-rs and fabric8 retry a 503 unasked, but no client retries this.
+    pub(crate) fn stop_retries(self) -> Self {
+        Self { code: StatusCode::LOCKED, reason: "Locked", retry: false, ..self }
     }
 
     pub(crate) fn invite_retry(self, retry: bool) -> Self {

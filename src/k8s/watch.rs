@@ -35,7 +35,7 @@ impl EventBuffer {
         let framing = match content_type.and_then(|value| value.split(';').next()) {
             _ if headers.contains_key(header::CONTENT_ENCODING) => Framing::Opaque,
             Some("application/json") => Framing::Json,
-            Some("application/vnd.kubernetes.protobuf") => Framing::Protobuf,
+            Some(protobuf::MEDIA_TYPE) => Framing::Protobuf,
             _ => Framing::Opaque,
         };
         Self { framing, partial: BytesMut::new() }

@@ -11,6 +11,7 @@ use super::{
     allow::Rules,
     body,
     metrics::{GateMetrics, GaugeGuard},
+    repeats::RejectedWrites,
 };
 use crate::{
     election::driver::LeaseHandle,
@@ -46,6 +47,7 @@ pub(crate) struct WriteGate {
     upstream: Arc<Upstream>,
     held_bytes: Semaphore,
     rejection_log: LogThrottle,
+    rejected_writes: RejectedWrites,
 }
 
 /// One write at the gate, from its arrival until it is answered.
@@ -83,6 +85,7 @@ impl WriteGate {
             upstream,
             held_bytes: Semaphore::new(HELD_BYTES),
             rejection_log: LogThrottle::default(),
+            rejected_writes: RejectedWrites::default(),
         })
     }
 
@@ -92,7 +95,7 @@ impl WriteGate {
 
     /// The policy for the sockets that carry the writes of `period`.
     pub(super) fn socket_policy(&self, period: OpenPeriod) -> SocketPolicy {
-        SocketPolicy::Gated { period, overrun: self.lease.timings.retransmit_overrun() }
+        SocketPolicy::Gated { period, overrun: self.lease.timings().retransmit_overrun() }
     }
 
     pub(super) fn arrive(&self, info: &RequestInfo<'_>) -> PendingWrite<'_> {
@@ -145,6 +148,12 @@ impl PendingWrite<'_> {
                 }
             }
             let failure = self.rejection(request, &refusal);
+            // With `--lease`, the program does not know whether it leads, and so writes as a standby.
+            let is_outside_term = matches!(refusal, Refusal::GateClosed(_)) && !may_reopen;
+            if is_outside_term && self.gate.lease.calls.is_none() {
+                let is_repeat = self.gate.rejected_writes.is_repeat(request).await;
+                return Err(if is_repeat { failure.stop_retries() } else { failure });
+            }
             body::discard(request.body_mut()).await;
             return Err(failure.invite_retry(may_reopen && self.may_be_delayed()));
         }

@@ -2,6 +2,7 @@
 
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -14,6 +15,7 @@ use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::presence::{ClientWatch, OpenConnection};
 use crate::{
     gate::WritePermit,
     k8s::status::Failure,
@@ -52,7 +54,16 @@ pub(super) async fn buffer(payload: &mut Payload, limit: usize) -> Result<Bytes,
 /// Reads and drops a refused request's body. A client that is still sending may otherwise see a
 /// reset instead of our answer.
 pub(super) async fn discard(payload: &mut Payload) {
-    let drain = async { while let Some(Ok(_)) = payload.frame().await {} };
+    discard_with(payload, |_| {}).await;
+}
+
+/// Like [`discard`], but shows each chunk to `inspect`.
+pub(super) async fn discard_with(payload: &mut Payload, mut inspect: impl FnMut(&[u8])) {
+    let drain = async {
+        while let Some(Ok(frame)) = payload.frame().await {
+            inspect(&frame.into_data().unwrap_or_default());
+        }
+    };
     let _ = tokio::time::timeout(DISCARD_TIMEOUT, drain).await;
 }
 
@@ -60,6 +71,9 @@ pub(super) async fn discard(payload: &mut Payload) {
 pub(super) struct RequestGuards {
     /// Its place among the open requests of its class.
     _slot: OwnedSemaphorePermit,
+    /// A tunnel outlives the HTTP connection that it began as.
+    _connection: Arc<OpenConnection>,
+    pub(super) watch: Option<Arc<ClientWatch>>,
     /// Its place among the lists that have a large window.
     pub(super) high_latency_list: Option<OwnedSemaphorePermit>,
     /// Its place among the reads of its pool.
@@ -69,8 +83,23 @@ pub(super) struct RequestGuards {
 }
 
 impl RequestGuards {
-    pub(super) fn new(slot: OwnedSemaphorePermit) -> Self {
-        Self { _slot: slot, high_latency_list: None, open_read: None, stream: None, permit: None }
+    pub(super) fn new(slot: OwnedSemaphorePermit, connection: Arc<OpenConnection>) -> Self {
+        Self {
+            _slot: slot,
+            _connection: connection,
+            watch: None,
+            high_latency_list: None,
+            open_read: None,
+            stream: None,
+            permit: None,
+        }
+    }
+
+    /// If this is a watch, it has ended for another reason than that its client left.
+    pub(super) fn note_end_of_watch(&self) {
+        if let Some(watch) = &self.watch {
+            watch.note_end();
+        }
     }
 }
 

@@ -8,9 +8,10 @@ use std::{
 use bytes::Bytes;
 use http::{
     HeaderValue, Method, Request, Response, StatusCode,
-    header::{AUTHORIZATION, CONTENT_TYPE},
+    header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT},
 };
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Body as _;
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
 
@@ -18,7 +19,7 @@ use super::{Client, Proxy, body, read::Read};
 use crate::{
     BoxError,
     k8s::{
-        lease::{self, Change, ConnectionId, LeaseAnswer, LeaseCall, LeaseMessage, LeaseName},
+        lease::{Change, LeaseAnswer, LeaseCall, LeaseName, Write, WriteOptions},
         request::{self, Class, Target},
         status::Failure,
     },
@@ -34,7 +35,7 @@ const MAX_OPEN_CALLS: usize = 256;
 
 pub(crate) struct LocalLease {
     name: LeaseName,
-    calls: mpsc::Sender<LeaseMessage>,
+    calls: mpsc::Sender<LeaseCall>,
     /// Tokens that may call the Lease, so that a new connection need not wait for the apiserver.
     accepted_tokens: Mutex<VecDeque<HeaderValue>>,
     open_authorized_calls: Semaphore,
@@ -42,7 +43,16 @@ pub(crate) struct LocalLease {
     open_other_calls: Semaphore,
 }
 
-/// The apiserver's answer to whether a token may update the real Lease.
+/// What becomes of a call on a Lease.
+pub(super) enum Routing {
+    Answered(Response<Full<Bytes>>),
+    /// It is a dry run on our Lease. That changes nothing, so it may pass a closed gate.
+    DryRun,
+    /// It is about another Lease.
+    NotOurs,
+}
+
+/// The apiserver's answer to whether a token may write the real Lease.
 enum Access {
     Allowed,
     Forbidden,
@@ -51,7 +61,7 @@ enum Access {
 
 impl LocalLease {
     /// Whoever receives from `calls` answers them.
-    pub(crate) fn new(name: LeaseName, calls: mpsc::Sender<LeaseMessage>) -> Self {
+    pub(crate) fn new(name: LeaseName, calls: mpsc::Sender<LeaseCall>) -> Self {
         Self {
             name,
             calls,
@@ -61,19 +71,18 @@ impl LocalLease {
         }
     }
 
-    /// Returns `None` if the request is not about this Lease, and must be forwarded.
     pub(super) async fn answer(
         &self,
         client: &Client,
         authenticate_as: AuthenticateAs,
         target: Target<'_>,
         request: &mut Request<Payload>,
-    ) -> Result<Option<Response<Full<Bytes>>>, Failure> {
+    ) -> Result<Routing, Failure> {
         // A create names its Lease in the body alone.
         let is_create = request.method() == Method::POST && target.name.is_empty();
         let may_be_ours = is_create || target.name == self.name.name;
         if target.namespace != self.name.namespace || !may_be_ours {
-            return Ok(None);
+            return Ok(Routing::NotOurs);
         }
         let token = request.headers().get(AUTHORIZATION).cloned();
         let is_authorized =
@@ -83,9 +92,14 @@ impl LocalLease {
         let _create_slot =
             is_create.then(|| client.proxy.open_request(Class::Write)).transpose()?;
         let _call_slot = if is_create { None } else { Some(self.open_call(is_authorized)?) };
-        let change = read_change(request).await?;
-        if is_create && change.as_ref().and_then(Change::name) != Some(&self.name.name) {
-            return Ok(None);
+        let write = read_write(request).await?;
+        if let Some(Write { change, .. }) = &write {
+            if is_create && change.created_name() != Some(&self.name.name) {
+                return Ok(Routing::NotOurs);
+            }
+            if is_dry_run(request, change)? {
+                return Ok(Routing::DryRun);
+            }
         }
 
         // A call makes the sidecar write the real Lease with its own credentials, so the caller
@@ -97,29 +111,18 @@ impl LocalLease {
         client.proxy.observer.saw_expected_lease();
         client.proxy.pools.connect_ahead(authenticate_as);
 
-        let dry_run = is_dry_run(request).await?;
-        let answer = self.call(LeaseCall { change, dry_run, connection: client.id }).await;
+        let answer = self.call(write).await;
         // The first call may have waited for the first measurement of the round trip.
         client.proxy.pools.connect_ahead(authenticate_as);
-        let (status, lease) = if is_create {
-            (StatusCode::CREATED, answer.map_err(Failure::on_create)?)
-        } else {
-            (StatusCode::OK, answer?)
-        };
-        let json = serde_json::to_vec(&lease).map_err(Failure::bad_request)?;
-        Ok(Some(server::respond(status, "application/json", json)))
+        let response = if is_create { answer.map_err(Failure::on_create)? } else { answer? };
+        let body = response.body.to_string();
+        Ok(Routing::Answered(server::respond(response.status, "application/json", body)))
     }
 
-    /// The message is dropped if the queue is full. The term then ends a little later, when the
-    /// controller's renewals are overdue.
-    pub(super) fn disconnected(&self, connection: ConnectionId) {
-        let _ = self.calls.try_send(LeaseMessage::Disconnected(connection));
-    }
-
-    async fn call(&self, call: LeaseCall) -> LeaseAnswer {
+    async fn call(&self, write: Option<Write>) -> LeaseAnswer {
         let shutting_down = || Failure::unavailable("the sidecar is shutting down");
         let (answer, answered) = oneshot::channel();
-        self.calls.send(LeaseMessage::Call { call, answer }).await.map_err(|_| shutting_down())?;
+        self.calls.send(LeaseCall { write, answer }).await.map_err(|_| shutting_down())?;
         answered.await.map_err(|_| shutting_down())?
     }
 
@@ -142,10 +145,14 @@ impl LocalLease {
             return Err(Failure::unauthorized("calls on the controller's Lease need a token"));
         };
         if !proxy.upstream.is_own(token.as_bytes()) {
-            match self.review(proxy, token).await {
+            let mut access = self.review(proxy, token, "update").await;
+            if let Ok(Access::Forbidden) = access {
+                access = self.review(proxy, token, "patch").await;
+            }
+            match access {
                 Ok(Access::Allowed) => {}
                 Ok(Access::Forbidden) => {
-                    let message = format!("you may not update Lease {}", self.name);
+                    let message = format!("you may neither update nor patch Lease {}", self.name);
                     return Err(Failure::forbidden(message));
                 }
                 Ok(Access::InvalidToken) => {
@@ -169,10 +176,15 @@ impl LocalLease {
         accepted.iter().any(|known| tls::same_secret(known.as_bytes(), token.as_bytes()))
     }
 
-    /// Asks the apiserver whether `token` may update the real Lease.
-    async fn review(&self, proxy: &Proxy, token: &HeaderValue) -> Result<Access, BoxError> {
+    /// Asks the apiserver whether `token` may use `verb` on the real Lease.
+    async fn review(
+        &self,
+        proxy: &Proxy,
+        token: &HeaderValue,
+        verb: &str,
+    ) -> Result<Access, BoxError> {
         let review = json!({"spec": {"resourceAttributes": {
-            "verb": "update", "group": "coordination.k8s.io", "resource": "leases",
+            "verb": verb, "group": "coordination.k8s.io", "resource": "leases",
             "namespace": self.name.namespace, "name": self.name.name,
         }}});
         let request = Request::post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews")
@@ -195,31 +207,35 @@ impl LocalLease {
     }
 }
 
-/// What `request` asks to change, or `None` for a read.
-async fn read_change(request: &mut Request<Payload>) -> Result<Option<Change>, Failure> {
-    match *request.method() {
-        Method::GET | Method::HEAD => Ok(None),
-        // A delete releases the Lease, as a write with no holder does.
-        Method::DELETE => Ok(Some(Change::Replace(Box::default()))),
-        _ => {
-            let body = body::buffer(request.body_mut(), MAX_LEASE).await?;
-            Change::decode(content_type(request), &body).map(Some)
-        }
+/// `None` for a read.
+async fn read_write(request: &mut Request<Payload>) -> Result<Option<Write>, Failure> {
+    if [Method::GET, Method::HEAD].contains(request.method()) {
+        return Ok(None);
     }
+    let body = body::buffer(request.body_mut(), MAX_LEASE).await?;
+    let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+    let parameter = |name| request::parameter(request.uri(), name).map(String::from);
+    let change = Change::decode(request.method(), header(CONTENT_TYPE).unwrap_or_default(), &body)?;
+    let options = WriteOptions {
+        user_agent: header(USER_AGENT).map(str::to_owned),
+        field_manager: parameter("fieldManager"),
+        field_validation: parameter("fieldValidation"),
+        force: parameter("force").is_some_and(|value| request::is_true(&value)),
+    };
+    Ok(Some(Write { change, options }))
 }
 
-/// A delete may have its options in its body, and the apiserver then ignores the query.
-async fn is_dry_run(request: &mut Request<Payload>) -> Result<bool, Failure> {
-    if request.method() == Method::DELETE {
-        let options = body::buffer(request.body_mut(), MAX_LEASE).await?;
-        if !options.is_empty() {
-            return lease::is_dry_run_delete(content_type(request), &options);
-        }
+/// A dry run goes to the apiserver as it is, so anything that it might not take for one is refused.
+fn is_dry_run(request: &Request<Payload>, change: &Change) -> Result<bool, Failure> {
+    let has_body = request.body().size_hint().exact() != Some(0);
+    let stage = match change {
+        // The apiserver ignores the query of a delete that has its options in its body.
+        Change::Delete(options) if has_body => options.dry_run.iter().flatten().next().cloned(),
+        _ => request::parameter(request.uri(), "dryRun").map(String::from),
+    };
+    match stage.as_deref() {
+        None => Ok(false),
+        Some("All") => Ok(true),
+        Some(_) => Err(Failure::invalid("the only supported value of dryRun is \"All\"")),
     }
-    Ok(request::parameter(request.uri(), "dryRun").is_some())
-}
-
-fn content_type(request: &Request<Payload>) -> &str {
-    let value = request.headers().get(CONTENT_TYPE);
-    value.and_then(|value| value.to_str().ok()).unwrap_or_default()
 }

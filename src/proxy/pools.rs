@@ -149,7 +149,7 @@ impl Pools {
         while pool.open_reads.is_empty() {
             tokio::time::sleep(OPEN_READS_POLL_INTERVAL).await;
         }
-        let limit = lease.timings.attempt_timeout().min(MAX_ROUND_TIME);
+        let limit = lease.timings().attempt_timeout().min(MAX_ROUND_TIME);
         let _round = self.upstream.read_health.begin_round(limit);
         std::future::pending().await
     }
@@ -185,6 +185,6 @@ async fn check_gated_writes(pool: &Pool, gate: &WriteGate) -> Infallible {
 
 fn checker<'a>(pool: &'a Pool, lease: &LeaseHandle) -> HealthChecker<'a> {
     let timings =
-        CheckTimings::for_proxy(lease.timings.retry_period(), lease.timings.renew_deadline());
+        CheckTimings::for_proxy(lease.timings().retry_period(), lease.timings().renew_deadline());
     HealthChecker::new(pool, lease.name.path(), timings, Some(lease.gate.clone()))
 }

@@ -3,8 +3,12 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, Response, StatusCode, header};
-use hyper::{body::Incoming, upgrade::OnUpgrade};
+use hyper::{
+    body::Incoming,
+    upgrade::{OnUpgrade, Upgraded},
+};
 use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
 use tracing::debug;
 
 use super::body::{Body, RequestGuards};
@@ -71,8 +75,11 @@ async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, mut guards: RequestGuard
     let period = guards.permit.take().map(|permit| permit.period().clone());
     let copy = async {
         let (client, upstream) = tokio::try_join!(client, upstream)?;
-        tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream))
-            .await?;
+        let (mut client, mut upstream) = (TokioIo::new(client), TokioIo::new(upstream));
+        if guards.watch.is_some() {
+            return copy_watch(client, upstream, &guards).await;
+        }
+        tokio::io::copy_bidirectional(&mut client, &mut upstream).await?;
         Ok::<_, BoxError>(())
     };
     let outcome = match period {
@@ -82,6 +89,28 @@ async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, mut guards: RequestGuard
     if let Err(error) = outcome {
         debug!(%error, "a tunnel broke");
     }
+}
+
+/// Carries a watch over a WebSocket until either side ends it, and notes which side did.
+async fn copy_watch(
+    client: TokioIo<Upgraded>,
+    upstream: TokioIo<Upgraded>,
+    guards: &RequestGuards,
+) -> Result<(), BoxError> {
+    let (mut from_client, mut to_client) = tokio::io::split(client);
+    let (mut from_upstream, mut to_upstream) = tokio::io::split(upstream);
+    tokio::select! {
+        biased;
+        result = tokio::io::copy(&mut from_upstream, &mut to_client) => {
+            guards.note_end_of_watch();
+            result?;
+            to_client.shutdown().await?;
+        }
+        result = tokio::io::copy(&mut from_client, &mut to_upstream) => {
+            result?;
+        }
+    }
+    Ok(())
 }
 
 /// Removes the hop-by-hop headers. An upgrade keeps `Connection` and `Upgrade`.

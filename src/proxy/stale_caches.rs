@@ -40,7 +40,7 @@ impl StaleCaches {
             validity.restored.cancel();
             // A controller that runs its own election will exit, and would list again for nothing.
             if lease.calls.is_some() {
-                tokio::time::sleep(lease.timings.deposed_controller_exit()).await;
+                tokio::time::sleep(lease.timings().deposed_controller_exit()).await;
             }
             validity.expired.cancel();
         }

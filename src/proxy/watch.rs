@@ -41,7 +41,7 @@ struct OpenWatch {
     stream: Stream,
     cache_expiry: CancellationToken,
     began: Instant,
-    _guards: RequestGuards,
+    guards: RequestGuards,
 }
 
 impl Proxy {
@@ -64,7 +64,7 @@ impl Proxy {
         let events = EventBuffer::new(response.headers());
         Ok(response.map(|body| {
             let began = Instant::now();
-            OpenWatch { body, events, stream, cache_expiry, began, _guards: guards }.into_body()
+            OpenWatch { body, events, stream, cache_expiry, began, guards }.into_body()
         }))
     }
 
@@ -118,15 +118,20 @@ impl OpenWatch {
                     let events = self.events.push(frame.into_data().unwrap_or_default());
                     return (events, Some(self));
                 }
-                None => return (self.events.take_rest(), None),
+                None => {
+                    self.guards.note_end_of_watch();
+                    return (self.events.take_rest(), None);
+                }
                 Some(Err(_connection_broke)) => {}
             },
             () = self.cache_expiry.cancelled() => {
+                self.guards.note_end_of_watch();
                 return (self.events.error_event(&etcd_restored()), None);
             }
             () = retired_and_silent => {}
         }
         let earliest_end = self.began + MIN_DURATION;
+        self.guards.note_end_of_watch();
         drop(self);
         sleep_until(earliest_end).await;
         (Bytes::new(), None)

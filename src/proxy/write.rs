@@ -49,7 +49,9 @@ impl Proxy {
     ) -> Result<Response<Body>, Failure> {
         match &self.write_gate {
             None => self.write_exempt(exchange, info).await,
-            Some(gate) if gate.policy.allow.permit(info) => self.write_exempt(exchange, info).await,
+            Some(gate) if exchange.is_part_of_election || gate.policy.allow.permit(info) => {
+                self.write_exempt(exchange, info).await
+            }
             Some(gate) if gate.policy.audit => {
                 if !gate.arrive(info).would_pass() {
                     gate.metrics.audited.inc();

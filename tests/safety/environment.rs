@@ -158,18 +158,22 @@ async fn without_descriptors_the_gate_closes_and_with_them_it_reopens() {
 }
 
 #[tokio::test]
-async fn a_term_that_could_not_be_saved_is_not_resumed() {
+async fn a_term_that_could_not_be_saved_is_neither_vouched_for_nor_resumed() {
     let fixture = Fixture::shared().await;
     let sidecar = fixture.controller_sidecar(&[]).await;
     // Permissions do not stop root from saving, but a folder with the temporary file's name does.
     fs::create_dir(sidecar.state_dir.join(".term.json.new")).unwrap();
     let set_mode = |mode| fs::set_permissions(&sidecar.state_dir, PermissionsExt::from_mode(mode));
     set_mode(0o555).unwrap();
-    let lease = json!({"spec": {"holderIdentity": "controller", "leaseDurationSeconds": 600}});
-    let acquires = async || sidecar.api().put(&fixture.lease_path(), &lease).await.status == 200;
+    let acquires =
+        async || fixture.write_lease(&sidecar.api(), "controller", 600).await.status < 300;
     until("the controller leads", acquires).await;
     sidecar.process.logged("will not survive a restart").await;
     fixture.can_write(&sidecar).await;
+    sidecar.link.set(lab::Fault::Refuse);
+    assert_eq!(fixture.write_lease(&sidecar.api(), "controller", 600).await.status, 503);
+    sidecar.link.heal();
+    until("it renews again", acquires).await;
 
     sidecar.process.kill();
     fixture.edit_lease(json!({"leaseDurationSeconds": 3600})).await;

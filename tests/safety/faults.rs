@@ -11,7 +11,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{assert_running_without_panic, env_number, history::History, renew_forever};
+use crate::{assert_running_without_panic, env_number, history::History};
 
 const IDENTITIES: [&str; 3] = ["a", "b", "c"];
 /// For each replica, which also has one writer on HTTP/1.1.
@@ -38,6 +38,7 @@ enum Disruption {
     /// The leader dies with writes queued in a partition, which heals after the takeover.
     KillInPartition,
     Terminate,
+    DeleteLease,
     RestartApiserver,
     RestartEtcd,
 }
@@ -61,13 +62,14 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
         fixture.create(&fixture.api, name).await.ok();
         let identity = format!("--identity={name}");
         let pause = format!("--pause-writes={}", name != "a");
-        let flags = [&TIMINGS[..], &[&pause]].concat();
         let replica = if name == "c" {
-            let sidecar = fixture.controller_sidecar(&flags).await;
-            writers.spawn(renew_forever(sidecar.api(), fixture.lease_path(), name, 3));
+            let sidecar = fixture.following_sidecar(&[&pause]).await;
+            writers.spawn(elect(sidecar.api(), fixture.lease_path(), name));
             sidecar
         } else {
-            fixture.replica(&[&flags[..], &[&identity, "--on-loss=standby"]].concat()).await
+            fixture
+                .replica(&[&TIMINGS[..], &[&pause, &identity, "--on-loss=standby"]].concat())
+                .await
         };
         let api = replica.api();
         let path = format!("{}/{name}", fixture.config_maps());
@@ -125,6 +127,7 @@ fn shuffled_disruptions(round: usize, random: &mut fastrand::Rng) -> Vec<Disrupt
         Disruption::Kill,
         Disruption::KillInPartition,
         Disruption::Terminate,
+        Disruption::DeleteLease,
     ]);
     // Restarts take long and seldom move the Lease, so seven rounds in eight replace them with the
     // disruptions that are likeliest to expose a second writer.
@@ -142,8 +145,11 @@ async fn disrupt(
     leader: &Replica,
     random: &mut fastrand::Rng,
 ) {
-    let before = transitions(fixture).await;
-    let takeover = until("the Lease changes hands", async || transitions(fixture).await > before);
+    let before = leader.leader().await["identity"].take();
+    let takeover = until("the Lease changes hands", async || {
+        let holder = holder(fixture).await;
+        !holder.is_empty() && before != holder
+    });
     match disruption {
         Disruption::LinkFaultUntilTakeover(fault) => {
             leader.link.set(fault);
@@ -172,6 +178,7 @@ async fn disrupt(
             leader.process.exited().await;
             leader.process.restart();
         }
+        Disruption::DeleteLease => drop(fixture.api.delete(&fixture.lease_path()).await.ok()),
         Disruption::RestartApiserver => fixture.cluster.apiserver.restart(),
         Disruption::RestartEtcd => fixture.cluster.etcd.restart(),
     }
@@ -199,8 +206,8 @@ async fn leader(fixture: &Fixture<'_>, replicas: &[Replica]) -> Option<usize> {
     if replicas[index].is("leading").await { Some(index) } else { None }
 }
 
-async fn transitions(fixture: &Fixture<'_>) -> u64 {
-    let read = async || lease_spec(fixture).await?["leaseTransitions"].as_u64();
+async fn holder(fixture: &Fixture<'_>) -> String {
+    let read = async || lease_spec(fixture).await?["holderIdentity"].as_str().map(str::to_owned);
     until_some("the Lease can be read", read).await
 }
 
@@ -213,6 +220,20 @@ async fn lease_spec(fixture: &Fixture<'_>) -> Option<Value> {
 async fn try_get(fixture: &Fixture<'_>, path: &str) -> Option<Value> {
     let reply = fixture.api.try_call("GET", path, &Value::Null).await.ok()?;
     if reply.status == 200 { Some(reply.json()) } else { None }
+}
+
+/// A controller that ignores every refusal. It declares the lease duration of [`TIMINGS`]. Now and
+/// then it releases the Lease, or falls silent, and comes back under the same identity.
+async fn elect(api: Api, path: String, identity: &str) {
+    loop {
+        let (holder, pause) = match fastrand::u8(..40) {
+            0 => ("", Duration::ZERO),
+            1 => (identity, Duration::from_secs(4)),
+            _ => (identity, WRITE_INTERVAL),
+        };
+        let _ = api.try_write_lease(&path, holder, 3).await;
+        sleep(pause).await;
+    }
 }
 
 /// Each write changes the object, so each one that commits gets a revision of its own.

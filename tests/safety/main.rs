@@ -34,10 +34,8 @@ fn assert_running_without_panic(sidecar: &lab::Sidecar) {
 
 /// Claims and renews a Lease like a controller that ignores every refusal.
 async fn renew_forever(api: lab::http::Api, path: String, identity: &str, seconds: u32) {
-    let spec = serde_json::json!({"holderIdentity": identity, "leaseDurationSeconds": seconds});
-    let lease = serde_json::json!({"spec": spec});
     loop {
-        let _ = api.try_call("PUT", &path, &lease).await;
+        let _ = api.try_write_lease(&path, identity, seconds).await;
         tokio::time::sleep(std::time::Duration::from_millis(300)).await;
     }
 }

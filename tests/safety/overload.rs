@@ -58,9 +58,11 @@ async fn held_writes_are_bounded_in_size_and_in_number() {
     if env_number("FULL_LOAD").is_some() {
         cases.push((json!({}), 8192));
     }
+    // Connect first. Encoding the bodies can keep this thread busy for longer than a handshake may take.
+    let api = leader.api();
+    api.get("/version").await;
     for (body, limit) in cases {
-        let mut writes =
-            send_concurrently(&leader.api(), limit + 3, "POST", &fixture.config_maps(), &body);
+        let mut writes = send_concurrently(&api, limit + 3, "POST", &fixture.config_maps(), &body);
         for _ in 0..3 {
             assert!(next_reply(&mut writes).await.is_rejection());
         }
@@ -201,7 +203,7 @@ async fn calls_on_the_local_lease_are_limited_and_strangers_cannot_crowd_the_con
     let mut calls = send_concurrently(&stranger, 257, "GET", &fixture.lease_path(), &Value::Null);
     let refusal = next_reply(&mut calls).await;
     assert_eq!(refusal.status, 429, "{refusal:?}");
-    sidecar.api().get(&fixture.lease_path()).await.ok();
+    assert_eq!(sidecar.api().get(&fixture.lease_path()).await.status, 404);
 }
 
 #[tokio::test]

@@ -1,4 +1,6 @@
 //! The short form of the side-by-side suite: short Lease timings where the fault allows, and
 //! assertions on outcomes, never on times. `docs/side-by-side.md` describes the suite.
 
+mod differential;
+mod lease_calls;
 mod suite;

@@ -4,42 +4,19 @@ use std::time::Duration;
 
 use lab::{
     Fixture, LEASE_DURATION, RETRY_PERIOD, Replica, holds_for,
-    http::{Api, Reply},
+    http::{Api, Reply, lease_time},
     unique, until,
 };
 use serde_json::{Value, json};
 
-/// A Lease as a controller writes it.
-fn lease_body(fixture: &Fixture<'_>, identity: &str, seconds: u32) -> Value {
-    json!({
-        "metadata": {"name": fixture.name, "labels": {"app": "mine"}},
-        "spec": {"holderIdentity": identity, "leaseDurationSeconds": seconds},
-    })
-}
-
 async fn renew(fixture: &Fixture<'_>, api: &Api, identity: &str) -> Reply {
-    api.put(&fixture.lease_path(), &lease_body(fixture, identity, 600)).await
-}
-
-async fn until_free(fixture: &Fixture<'_>, api: &Api) {
-    until("the Lease looks free", async || {
-        api.get(&fixture.lease_path()).await.ok()["spec"]["holderIdentity"] == ""
-    })
-    .await;
-}
-
-async fn acquire(fixture: &Fixture<'_>, api: &Api, identity: &str, seconds: u32) {
-    let lease = lease_body(fixture, identity, seconds);
-    until("the claim succeeds", async || {
-        api.put(&fixture.lease_path(), &lease).await.status == 200
-    })
-    .await;
+    fixture.write_lease(api, identity, 600).await
 }
 
 async fn leading(fixture: &Fixture<'_>, args: &[&str]) -> (Replica, Api) {
     let sidecar = fixture.controller_sidecar(args).await;
     let api = sidecar.api();
-    acquire(fixture, &api, "controller", 600).await;
+    fixture.acquire(&api, "controller", 600).await;
     (sidecar, api)
 }
 
@@ -48,11 +25,15 @@ async fn the_sidecar_campaigns_only_when_the_controller_does_and_in_its_name() {
     let fixture = Fixture::shared().await;
     let sidecar = fixture.controller_sidecar(&[]).await;
     let api = sidecar.api();
-    until_free(&fixture, &api).await;
-    let dry_run = format!("{}?dryRun=All", fixture.lease_path());
-    api.put(&dry_run, &lease_body(&fixture, "controller", 600)).await.ok();
+    let lease = json!({
+        "metadata": {"name": fixture.name, "labels": {"app": "mine"}},
+        "spec": {"holderIdentity": "controller", "leaseDurationSeconds": 600},
+    });
+    api.post(&format!("{}?dryRun=All", fixture.leases()), &lease).await.ok();
+    let not_a_dry_run = format!("{}?dryRun=All;", fixture.leases());
+    assert_eq!(api.post(&not_a_dry_run, &lease).await.status, 422);
     holds_for(3 * RETRY_PERIOD, "there is no Lease", async || {
-        fixture.api.get(&fixture.lease_path()).await.status == 404
+        api.get(&fixture.lease_path()).await.status == 404
     })
     .await;
 
@@ -60,12 +41,12 @@ async fn the_sidecar_campaigns_only_when_the_controller_does_and_in_its_name() {
     // creating any other Lease is an ordinary write, which the closed gate rejects.
     let other = json!({"metadata": {"name": "other"}});
     assert!(api.post(&fixture.leases(), &other).await.is_rejection());
-    let lease = lease_body(&fixture, "controller", 600);
     until("it is created", async || api.post(&fixture.leases(), &lease).await.status == 201).await;
     let real = fixture.lease().await;
     assert_eq!(real["spec"]["holderIdentity"], "controller");
     assert_eq!(real["spec"]["leaseDurationSeconds"], LEASE_DURATION.as_secs());
     assert_eq!(real["metadata"]["labels"], json!({"app": "mine"}));
+    assert_eq!(api.get(&fixture.lease_path()).await.ok()["spec"]["leaseDurationSeconds"], 600);
     until("the other is created", async || api.post(&fixture.leases(), &other).await.status == 201)
         .await;
     assert_eq!(api.get(&fixture.leases()).await.ok()["items"].as_array().unwrap().len(), 2);
@@ -77,56 +58,150 @@ async fn a_standby_sees_the_lease_held_and_cannot_claim_or_release_it() {
     let _leader = fixture.leader(&["--identity=rival"]).await;
     let sidecar = fixture.controller_sidecar(&[]).await;
     let api = sidecar.api();
-    let served_spec = async || api.get(&fixture.lease_path()).await.ok()["spec"].clone();
-    until("it sees the rival", async || served_spec().await["holderIdentity"] == "rival").await;
+    let path = fixture.lease_path();
+    until("it sees the rival", async || {
+        api.get(&path).await.json()["spec"]["holderIdentity"] == "rival"
+    })
+    .await;
 
-    // Cut off from the apiserver, the sidecar still advances `renewTime`, so that the controller
-    // does not take the Lease for expired.
-    sidecar.link.partition();
-    let before = served_spec().await;
-    assert_ne!(served_spec().await["renewTime"], before["renewTime"]);
-    for identity in ["controller", "rival", ""] {
-        assert_eq!(renew(&fixture, &api, identity).await.status, 409);
+    for _connected_and_cut_off in 0..2 {
+        for identity in ["controller", "rival", ""] {
+            assert_eq!(renew(&fixture, &api, identity).await.status, 409);
+        }
+        assert_eq!(api.delete(&path).await.status, 409);
+        let created =
+            api.post(&fixture.leases(), &json!({"metadata": {"name": fixture.name}})).await;
+        assert_eq!(created.json()["reason"], "AlreadyExists");
+        assert_eq!(api.get(&path).await.ok()["spec"]["holderIdentity"], "rival");
+        assert_eq!(fixture.holder().await, "rival");
+        sidecar.link.partition();
     }
-    let created = api.post(&fixture.leases(), &lease_body(&fixture, "controller", 600)).await;
-    assert_eq!(created.json()["reason"], "AlreadyExists");
+}
+
+#[tokio::test]
+async fn in_an_outage_every_kind_of_write_renews_and_its_metadata_arrives_afterwards() {
+    let fixture = Fixture::shared().await;
+    let (sidecar, api) = leading(&fixture, &[]).await;
+    let path = fixture.lease_path();
+    for kind in [
+        "json",
+        "merge-patch+json",
+        "strategic-merge-patch+json; charset=utf-8",
+        "json-patch+json",
+        "apply-patch+yaml",
+    ] {
+        sidecar.link.set(lab::Fault::Refuse);
+        let (time, note) = (lease_time(), json!({"note": kind}));
+        let mut lease = api.get(&path).await.ok();
+        lease["spec"]["renewTime"] = time.clone();
+        lease["metadata"]["annotations"] = note.clone();
+        lease["metadata"].as_object_mut().unwrap().remove("managedFields");
+        let (method, query, body) = match kind {
+            "json" => ("PUT", "", lease),
+            "json-patch+json" => (
+                "PATCH",
+                "",
+                json!([
+                    {"op": "add", "path": "/spec/renewTime", "value": time},
+                    {"op": "add", "path": "/metadata/annotations", "value": note},
+                ]),
+            ),
+            "apply-patch+yaml" => ("PATCH", "?fieldManager=test&force=true", lease),
+            _ => ("PATCH", "", lease),
+        };
+        let (uri, content_type) = (format!("{path}{query}"), format!("application/{kind}"));
+        let answer = api.try_call_as(method, &uri, &content_type, body.to_string().into()).await;
+        assert_eq!(answer.unwrap().ok()["spec"]["renewTime"], time, "{kind}");
+        assert_eq!(api.get(&path).await.ok()["metadata"]["annotations"], note, "{kind}");
+
+        sidecar.link.heal();
+        until("it arrives", async || fixture.lease().await["metadata"]["annotations"] == note)
+            .await;
+    }
+    assert_eq!(sidecar.metric("writegate_terms_total").await, 1.0);
+}
+
+#[tokio::test]
+async fn the_sidecars_own_renewals_cause_no_conflict() {
+    let fixture = Fixture::shared().await;
+    let (_sidecar, api) = leading(&fixture, &[]).await;
+    let path = fixture.lease_path();
+    let mut lease = api.get(&path).await.ok();
+    let version = |lease: &Value| lease["metadata"]["resourceVersion"].clone();
+    until("the sidecar renews", async || version(&fixture.lease().await) != version(&lease)).await;
+
+    // Without `force`, this would conflict with another field manager.
+    lease["spec"]["renewTime"] = lease_time();
+    lease["metadata"].as_object_mut().unwrap().remove("managedFields");
+    let uri = format!("{path}?fieldManager=test");
+    let apply =
+        api.try_call_as("PATCH", &uri, "application/apply-patch+yaml", lease.to_string().into());
+    apply.await.unwrap().ok();
+}
+
+#[tokio::test]
+async fn no_verb_overwrites_a_rival_that_the_sidecar_has_not_seen_yet() {
+    let time = json!({"spec": {"holderIdentity": "controller", "renewTime": "2100-01-01T00:00:00.000000Z"}});
+    let operations = json!([{"op": "add", "path": "/spec/holderIdentity", "value": "controller"}]);
+    for (kind, body) in [
+        ("merge-patch+json", Some(&time)),
+        ("strategic-merge-patch+json", Some(&time)),
+        ("json-patch+json", Some(&operations)),
+        ("apply-patch+yaml", None),
+    ] {
+        let fixture = Fixture::shared().await;
+        let sidecar = fixture.following_sidecar(&[]).await;
+        let api = sidecar.api();
+        fixture.acquire(&api, "controller", 600).await;
+        fixture.write_lease(&fixture.api, "rival", 600).await.ok();
+        let reply = match body {
+            Some(body) => {
+                let (path, content_type) = (fixture.lease_path(), format!("application/{kind}"));
+                api.try_call_as("PATCH", &path, &content_type, body.to_string().into())
+                    .await
+                    .unwrap()
+            }
+            None => renew(&fixture, &api, "controller").await,
+        };
+        assert_eq!((reply.status, fixture.holder().await.as_str()), (409, "rival"), "{kind}");
+    }
+
+    // An apply creates a missing Lease, and must not take over one that has appeared meanwhile.
+    let fixture = Fixture::shared().await;
+    let sidecar = fixture.following_sidecar(&[]).await;
+    assert_eq!(sidecar.api().get(&fixture.lease_path()).await.status, 404);
+    fixture.write_lease(&fixture.api, "rival", 600).await.ok();
+    assert_eq!(renew(&fixture, &sidecar.api(), "controller").await.status, 409);
     assert_eq!(fixture.holder().await, "rival");
 }
 
 #[tokio::test]
-async fn every_kind_of_patch_renews_and_bad_bodies_are_explained() {
+async fn bad_bodies_are_explained_and_end_no_term() {
     let fixture = Fixture::shared().await;
     let (_sidecar, api) = leading(&fixture, &[]).await;
-    let send = async |kind: &str, body: String| {
-        let request = http::Request::patch(fixture.lease_path()).header("content-type", kind);
-        let response = api.send(request.body(body.into()).unwrap()).await.unwrap();
-        Reply::read(response).await.unwrap()
-    };
-    let time = |second| format!("2030-01-01T00:00:0{second}.000000Z");
-    let merge = |second| json!({"spec": {"renewTime": time(second)}}).to_string();
-    let add = json!([{"op": "add", "path": "/spec/renewTime", "value": time(2)}]).to_string();
-    let apply = format!(
-        "spec:\n  holderIdentity: controller\n  leaseDurationSeconds: 600\n  renewTime: '{}'",
-        time(3)
-    );
-    let patches = [
-        (0, "application/merge-patch+json", merge(0)),
-        (1, "application/strategic-merge-patch+json; charset=utf-8", merge(1)),
-        (2, "application/json-patch+json", add),
-        (3, "application/apply-patch+yaml", apply),
-    ];
-    for (second, kind, body) in patches {
-        assert_eq!(send(kind, body).await.ok()["spec"]["renewTime"], time(second), "{kind}");
-    }
-    assert_eq!(send("application/cbor", "x".into()).await.status, 415);
-    assert_eq!(
-        send("application/vnd.kubernetes.protobuf", "k8s\0\x12\x7f".into()).await.status,
-        400
-    );
-    assert_eq!(send("application/json", "{".into()).await.status, 400);
-    assert_eq!(send("application/json", " ".repeat(1 << 20)).await.status, 413);
+    let path = fixture.lease_path();
     let coordinated = json!({"spec": {"strategy": "OldestEmulationVersion"}}).to_string();
-    assert!(send("application/merge-patch+json", coordinated).await.text().contains("coordinated"));
+    for (method, kind, body, status, text) in [
+        ("PUT", "cbor", "x", 415, "send JSON"),
+        ("PUT", "vnd.kubernetes.protobuf", "k8s\0\x12\x7f", 400, "not valid"),
+        ("PUT", "json", "{", 400, "not valid"),
+        ("PUT", "json", "[]", 400, "not valid"),
+        ("PUT", "json", &" ".repeat(1 << 20), 413, "limit"),
+        ("PATCH", "merge-patch+json", &coordinated, 400, "coordinated"),
+        ("PATCH", "merge-patch+json", r#"{"spec": 1}"#, 422, "LeaseSpec"),
+        (
+            "PATCH",
+            "strategic-merge-patch+json",
+            r#"{"spec": {"$patch": "replace"}}"#,
+            400,
+            "$patch",
+        ),
+        ("PATCH", "json-patch+json", r#"[{"op": "add", "path": "", "value": 1}]"#, 422, "object"),
+    ] {
+        let content_type = format!("application/{kind}");
+        let reply = api.try_call_as(method, &path, &content_type, body.into()).await.unwrap();
+        assert!(reply.status == status && reply.text().contains(text), "{kind}: {reply:?}");
+    }
     assert_eq!(fixture.holder().await, "controller");
 }
 
@@ -159,7 +234,7 @@ async fn a_release_or_silence_ends_the_term_and_frees_the_real_lease() {
     until("it is released", async || fixture.holder().await.is_empty()).await;
 
     // This controller stays connected and keeps reading the Lease, but never renews it.
-    acquire(&fixture, &api, "idle", 4).await;
+    fixture.acquire(&api, "idle", 4).await;
     until("it is released again", async || {
         api.get(&fixture.lease_path()).await.ok();
         fixture.holder().await.is_empty()
@@ -180,9 +255,9 @@ async fn a_deposed_identity_is_refused_for_its_duration_from_its_next_call() {
     let fixture = Fixture::shared().await;
     let sidecar = fixture.controller_sidecar(&[]).await;
     let api = sidecar.api();
-    acquire(&fixture, &api, "deposed", DECLARED.as_secs() as u32).await;
+    fixture.acquire(&api, "deposed", DECLARED.as_secs() as u32).await;
     fixture.edit_lease(json!({"holderIdentity": "", "leaseTransitions": 3})).await;
-    until_free(&fixture, &api).await;
+    until("the term ends", async || sidecar.leader().await["lastTermEnded"].is_string()).await;
 
     // The controller makes no call for its whole declared duration, as if it were frozen, and the
     // sidecar restarts meanwhile. The refusal must still last that long from the next call.
@@ -190,7 +265,7 @@ async fn a_deposed_identity_is_refused_for_its_duration_from_its_next_call() {
     sidecar.ready().await;
     holds_for(DECLARED, "the Lease is free", async || fixture.holder().await.is_empty()).await;
     let first_call = std::time::Instant::now();
-    acquire(&fixture, &sidecar.api(), "deposed", 600).await;
+    fixture.acquire(&sidecar.api(), "deposed", 600).await;
     assert!(first_call.elapsed() >= DECLARED);
 }
 
@@ -247,20 +322,6 @@ async fn the_recovery_deadline_keeps_running_while_the_sidecar_restarts() {
 }
 
 #[tokio::test]
-async fn a_free_lease_has_an_empty_holder_until_it_is_cleared_as_on_an_apiserver() {
-    let fixture = Fixture::shared().await;
-    fixture.api.post(&fixture.leases(), &lease_body(&fixture, "", 1)).await.ok();
-    let sidecar = fixture.controller_sidecar(&[]).await;
-    let path = fixture.lease_path();
-    let clear = json!({"spec": {"holderIdentity": null, "acquireTime": null, "renewTime": null}});
-    for api in [sidecar.api(), fixture.api.clone()] {
-        until_free(&fixture, &api).await;
-        assert_eq!(api.patch(&path, &clear).await.ok()["spec"].get("holderIdentity"), None);
-        assert_eq!(api.get(&path).await.ok()["spec"].get("holderIdentity"), None);
-    }
-}
-
-#[tokio::test]
 async fn a_dry_run_of_a_delete_ends_no_term() {
     let fixture = Fixture::shared().await;
     let (sidecar, api) = leading(&fixture, &[]).await;
@@ -289,7 +350,7 @@ async fn a_sidecar_that_stops_before_its_controller_lets_writes_finish_and_keeps
     let long_timings = ["--leader-elect-lease-duration=60s", "--leader-elect-renew-deadline=40s"];
     let sidecar = fixture.controller_sidecar(&long_timings).await;
     // This client closes its connection after every call, which must not count as an exit.
-    acquire(&fixture, &sidecar.api().http1(), "controller", 600).await;
+    fixture.acquire(&sidecar.api().http1(), "controller", 600).await;
     crate::election::assert_write_finishes_on_sigterm(&fixture, &sidecar).await;
     assert_eq!(fixture.holder().await, "controller");
 }
@@ -299,7 +360,6 @@ async fn unauthorized_callers_cannot_campaign_with_the_sidecars_credentials() {
     let fixture = Fixture::shared().await;
     let cluster = fixture.cluster;
     let sidecar = fixture.controller_sidecar(&[]).await;
-    until_free(&fixture, &sidecar.api()).await;
     let account = cluster.service_account(&fixture.namespace, "controller").await;
     let token = account.auth["token"].as_str();
     let caller = |token| sidecar.api().http1().with_token(token);
@@ -308,9 +368,9 @@ async fn unauthorized_callers_cannot_campaign_with_the_sidecars_credentials() {
     }
     assert_eq!(fixture.api.get(&fixture.lease_path()).await.status, 404);
 
-    let rule = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["update"]}]);
+    let rule = json!([{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["patch"]}]);
     cluster.grant(&account.name, rule).await;
-    acquire(&fixture, &caller(token), "controller", 600).await;
+    fixture.acquire(&caller(token), "controller", 600).await;
     sidecar.link.partition();
     renew(&fixture, &caller(token), "controller").await.ok();
 }
@@ -331,4 +391,34 @@ async fn it_warns_of_no_traffic_and_of_an_election_on_another_lease() {
     sidecar.process.logged(&named).await;
     assert!(warnings().await.contains(&named));
     assert!(!warnings().await.contains("no traffic"));
+}
+
+#[tokio::test]
+async fn only_a_config_map_that_is_the_lock_passes_a_closed_gate() {
+    let fixture = Fixture::shared().await;
+    let sidecar = fixture.controller_sidecar(&[]).await;
+    let api = sidecar.api();
+    let lock = json!({"control-plane.alpha.kubernetes.io/leader": "{}"});
+    let map = |name: &str, annotations: &Value| json!({"metadata": {"name": name, "annotations": annotations}});
+    let path = format!("{}/{}", fixture.config_maps(), fixture.name);
+    assert!(api.post(&fixture.config_maps(), &map("other", &lock)).await.is_rejection());
+    assert!(api.post(&fixture.config_maps(), &map(fixture.name, &json!({}))).await.is_rejection());
+    api.post(&fixture.config_maps(), &map(fixture.name, &lock)).await.ok();
+    api.put(&path, &map(fixture.name, &lock)).await.ok();
+    assert!(api.put(&path, &map(fixture.name, &Value::Null)).await.is_rejection());
+    assert!(api.delete(&path).await.is_rejection());
+}
+
+#[tokio::test]
+async fn a_patch_of_the_time_alone_does_not_claim_a_rivals_expired_lease() {
+    let fixture = Fixture::shared().await;
+    fixture.write_lease(&fixture.api, "rival", 1).await.ok();
+    let sidecar = fixture.controller_sidecar(&[]).await;
+    until("it sees the rival", async || sidecar.leader().await["holder"] == "rival").await;
+    holds_for(Duration::from_secs(2), "it is refused", async || {
+        let renewal = json!({"spec": {"renewTime": lease_time()}});
+        sidecar.api().patch(&fixture.lease_path(), &renewal).await.status == 409
+    })
+    .await;
+    fixture.acquire(&sidecar.api(), "controller", 600).await;
 }

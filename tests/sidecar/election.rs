@@ -183,12 +183,21 @@ async fn a_lease_deleted_during_recovery_ends_the_term() {
 }
 
 #[tokio::test]
-async fn a_renewal_does_not_bring_a_deleted_lease_back() {
+async fn a_lease_deleted_while_the_gate_is_open_is_created_again_in_the_same_term() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
+    let metadata = json!({"metadata": {"labels": {"kept": "yes"}}});
+    let before = fixture.api.patch(&fixture.lease_path(), &metadata).await.ok();
+    until("it renews", async || fixture.lease().await["spec"] != before["spec"]).await;
     fixture.api.delete(&fixture.lease_path()).await.ok();
-    assert_exits_because(&leader, "the Lease was deleted").await;
-    assert_eq!(fixture.api.get(&fixture.lease_path()).await.status, 404);
+    until("it is back", async || !fixture.holder().await.is_empty()).await;
+
+    let after = fixture.lease().await;
+    assert_eq!(after["spec"]["acquireTime"], before["spec"]["acquireTime"]);
+    assert_eq!(after["metadata"]["labels"], before["metadata"]["labels"]);
+    holds_for(LEASE_DURATION, "it leads", async || leader.process.is_running()).await;
+    fixture.can_write(&leader).await;
+    assert_eq!(leader.metric("writegate_terms_total").await, 1.0);
 }
 
 #[tokio::test]

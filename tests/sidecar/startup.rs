@@ -181,7 +181,7 @@ async fn a_state_folder_of_format_1_keeps_its_ca_token_and_term() {
     sidecar.process.restart();
     sidecar.ready().await;
     let api = lab::http::Api::new(sidecar.address(), &ca.cert, Some(&token));
-    api.put(&fixture.lease_path(), &lease).await.ok();
+    api.put(&fixture.lease_path(), &fixture.lease().await).await.ok();
     sidecar.reaches("leading").await;
     assert_eq!(fixture.lease().await["spec"]["leaseTransitions"], 4);
 }

@@ -22,5 +22,5 @@ spec:
         - apiGroups: [coordination.k8s.io]
           resources: [leases]
           namespaces: ["*"]
-          verbs: [get, create, update]
+          verbs: [get, create, update, patch]
 {{- end }}

@@ -1,34 +1,29 @@
 //! Performs the election's requests, on a connection that nothing else uses.
 
 use std::{
-    collections::BTreeMap,
     convert::Infallible,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use bytes::Bytes;
-use http::{Method, StatusCode, header};
+use http::StatusCode;
 use http_body_util::{BodyExt, Limited};
-use k8s_openapi::{
-    api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
-};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
+use super::lease_request;
 use crate::{
     BoxError,
-    election::machine::{Acquisition, LeaseRecord, Reply, Request, Timings, WallMicros},
-    k8s::lease::LeaseName,
+    election::machine::{LeaseRecord, Outgoing, Reply, Request, Timings},
+    k8s::lease::{LeaseName, LeaseResponse},
     support::{sync::lock, telemetry::ErrorChain},
     upstream::{
-        AuthenticateAs, CheckTimings, DialError, FailedBackend, HealthChecker, Payload, Pool,
-        SocketPolicy, Stream, Upstream, Windows, is_useful_answer,
+        AuthenticateAs, CheckTimings, DialError, FailedBackend, HealthChecker, Pool, SocketPolicy,
+        Stream, Upstream, Windows, is_useful_answer,
     },
 };
 
-const USER_AGENT: &str = concat!("writegate/", env!("CARGO_PKG_VERSION"), "/leader-election");
 const MAX_REPLY: usize = 3 << 20;
 
 /// Why a request for the Lease failed. `message` is the apiserver's own.
@@ -70,6 +65,13 @@ impl Problem {
     }
 }
 
+/// How a request for the Lease went.
+pub(super) struct Performed {
+    pub(super) result: Result<Reply, Problem>,
+    /// What the server sent, if that was a JSON object.
+    pub(super) response: Option<LeaseResponse>,
+}
+
 pub(super) struct LeaseClient {
     lease: LeaseName,
     timings: Timings,
@@ -78,23 +80,13 @@ pub(super) struct LeaseClient {
     policy: SocketPolicy,
     /// Where a write last failed, until one succeeds.
     failed_backend: Mutex<Option<FailedBackend>>,
-    /// The Lease as last received, so that an update keeps the fields that are not ours.
-    document: Mutex<Value>,
 }
 
 impl LeaseClient {
     pub(super) fn new(lease: LeaseName, timings: Timings, upstream: Arc<Upstream>) -> Self {
         let pool = Pool::new(upstream.clone(), AuthenticateAs::Sidecar, Windows::SMALL_STREAMS);
         let policy = SocketPolicy::Limited(timings.attempt_timeout());
-        Self {
-            lease,
-            timings,
-            upstream,
-            pool,
-            policy,
-            failed_backend: Mutex::default(),
-            document: Mutex::default(),
-        }
+        Self { lease, timings, upstream, pool, policy, failed_backend: Mutex::default() }
     }
 
     /// Replaces the connection if it stalls or gets only errors, and a new one does better.
@@ -113,24 +105,37 @@ impl LeaseClient {
         self.pool.replaced().await;
     }
 
-    /// Returns within the attempt timeout.
-    pub(super) async fn perform(
-        self: Arc<Self>,
-        request: Request,
-        labels: BTreeMap<String, String>,
-    ) -> Result<Reply, Problem> {
-        let limit = self.timings.attempt_timeout();
+    /// Returns within `limit`.
+    pub(super) async fn perform(self: Arc<Self>, outgoing: Outgoing, limit: Duration) -> Performed {
+        match self.exchange(&outgoing, limit).await {
+            Err(problem) => Performed { result: Err(problem), response: None },
+            Ok((status, body)) => {
+                let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+                let result = self.interpret(&outgoing, status, &body);
+                Performed {
+                    result,
+                    response: body.is_object().then_some(LeaseResponse { status, body }),
+                }
+            }
+        }
+    }
+
+    async fn exchange(
+        &self,
+        outgoing: &Outgoing,
+        limit: Duration,
+    ) -> Result<(StatusCode, Bytes), Problem> {
         let deadline = Instant::now() + limit;
         let stream = timeout_at(deadline, self.pool.stream(&self.policy)).await;
         let stream = stream.map_err(|_| Problem::Timeout(limit))??;
         let sent = Instant::now();
         let answer = tokio::select! {
             biased;
-            answer = timeout_at(deadline, self.send(&stream, &request, labels)) => answer,
+            answer = timeout_at(deadline, self.send(&stream, outgoing, limit)) => answer,
             () = stream.retired() => Ok(Err("the connection failed its health check".into())),
         };
 
-        if request != Request::Read {
+        if outgoing.request != Request::Read {
             match &answer {
                 Ok(Ok((status, _))) if status.is_success() => self.note_write_succeeded(),
                 Ok(Ok((status, _))) if status.is_server_error() => {
@@ -141,8 +146,7 @@ impl LeaseClient {
             }
         }
         let answer = answer.map_err(|_| Problem::Timeout(limit))?;
-        let (status, body) = answer.map_err(Problem::ConnectionBroke)?;
-        self.interpret(&request, status, &body)
+        answer.map_err(Problem::ConnectionBroke)
     }
 
     /// Health checks only read, so they would not find an apiserver that fails only writes.
@@ -161,11 +165,11 @@ impl LeaseClient {
     async fn send(
         &self,
         stream: &Stream,
-        request: &Request,
-        labels: BTreeMap<String, String>,
+        outgoing: &Outgoing,
+        limit: Duration,
     ) -> Result<(StatusCode, Bytes), BoxError> {
         let sent = Instant::now();
-        let response = stream.send(self.http_request(request, labels)?).await?;
+        let response = stream.send(lease_request::build(&self.lease, outgoing, limit)?).await?;
         let status = response.status();
         let body = Limited::new(response.into_body(), MAX_REPLY).collect().await?;
         if is_useful_answer(status) {
@@ -175,78 +179,34 @@ impl LeaseClient {
         Ok((status, body.to_bytes()))
     }
 
-    fn http_request(
-        &self,
-        request: &Request,
-        labels: BTreeMap<String, String>,
-    ) -> Result<http::Request<Payload>, BoxError> {
-        let (method, path, body) = match request {
-            Request::Read => (Method::GET, self.lease.path(), String::new()),
-            Request::Create(record) => {
-                let blank = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease"});
-                (Method::POST, self.lease.collection_path(), self.encode(blank, record, labels)?)
-            }
-            Request::Update(record) => {
-                let base = lock(&self.document).clone();
-                (Method::PUT, self.lease.path(), self.encode(base, record, labels)?)
-            }
-        };
-        let request = http::Request::builder()
-            .method(method)
-            .uri(format!("{path}?timeout={}ms", self.timings.attempt_timeout().as_millis()))
-            .header(header::USER_AGENT, USER_AGENT)
-            .header(header::ACCEPT, "application/json")
-            .header(header::CONTENT_TYPE, "application/json");
-        Ok(request.body(Payload::Buffered(body.into()))?)
-    }
-
-    fn encode(
-        &self,
-        mut document: Value,
-        record: &LeaseRecord,
-        labels: BTreeMap<String, String>,
-    ) -> Result<String, BoxError> {
-        let time = |micros| Timestamp::from_microsecond(micros).map(MicroTime);
-        // A create has neither a uid nor a version, and a null leaves the field out.
-        let non_empty = |value: &str| if value.is_empty() { Value::Null } else { value.into() };
-        let ours = json!({
-            "metadata": {
-                "name": self.lease.name,
-                "labels": labels,
-                // Without the uid, an update would create a Lease that has been deleted.
-                "uid": non_empty(&record.uid),
-                "resourceVersion": non_empty(&record.version),
-            },
-            "spec": {
-                "holderIdentity": record.acquisition.holder,
-                "leaseDurationSeconds": record.duration.as_secs(),
-                "leaseTransitions": record.acquisition.transitions,
-                "acquireTime": time(record.acquisition.acquired)?,
-                "renewTime": time(record.renewed)?,
-            },
-        });
-        json_patch::merge(&mut document, &ours);
-        Ok(document.to_string())
-    }
-
     fn interpret(
         &self,
-        request: &Request,
+        outgoing: &Outgoing,
         status: StatusCode,
-        body: &[u8],
+        body: &Value,
     ) -> Result<Reply, Problem> {
-        let document: Value = serde_json::from_slice(body).unwrap_or_default();
+        let request = &outgoing.request;
         if status.is_success() {
-            let record = decode(&document).ok_or(Problem::NotALease)?;
-            *lock(&self.document) = document;
-            return Ok(Reply::Found(record));
+            if matches!(request, Request::Delete(_)) && body["kind"] == "Status" {
+                return Ok(Reply::Missing);
+            }
+            let record = LeaseRecord::decode(body).ok();
+            let record =
+                record.filter(|record| !record.uid.is_empty() && !record.version.is_empty());
+            return record.map(Reply::Found).ok_or(Problem::NotALease);
         }
-        let message = document["message"].as_str().unwrap_or_default().to_owned();
+        let message = body["message"].as_str().unwrap_or_default().to_owned();
         // A 404 from a load balancer has no such reason, and does not mean that the Lease is gone.
-        let not_found = status == StatusCode::NOT_FOUND && document["reason"] == "NotFound";
+        let not_found = status == StatusCode::NOT_FOUND && body["reason"] == "NotFound";
+        let is_invalid =
+            matches!(status.as_u16(), 400 | 413 | 415 | 422) && body["kind"] == "Status";
         match (status, request) {
             (_, Request::Read) if not_found => Ok(Reply::Missing),
             (_, Request::Create(_)) if not_found => Err(Problem::NoNamespace { message }),
+            _ if not_found => Ok(Reply::Conflict),
+            _ if is_invalid && outgoing.is_forwarded && outgoing.form.is_some() => {
+                Ok(Reply::Invalid)
+            }
             (StatusCode::CONFLICT, _) => Ok(Reply::Conflict),
             (StatusCode::FORBIDDEN, _) => {
                 Err(Problem::Forbidden { message, lease: self.lease.clone() })
@@ -255,25 +215,4 @@ impl LeaseClient {
             _ => Err(Problem::Status { status, message }),
         }
     }
-}
-
-fn decode(document: &Value) -> Option<LeaseRecord> {
-    let Lease { metadata, spec } = Lease::deserialize(document).ok()?;
-    let spec = spec.unwrap_or_default();
-    let micros =
-        |time: Option<MicroTime>| -> WallMicros { time.map_or(0, |t| t.0.as_microsecond()) };
-    let seconds = spec.lease_duration_seconds.unwrap_or_default();
-    let is_set = |field: &Option<String>| field.as_ref().is_some_and(|value| !value.is_empty());
-    Some(LeaseRecord {
-        uid: metadata.uid.filter(|uid| !uid.is_empty())?,
-        version: metadata.resource_version.filter(|version| !version.is_empty())?,
-        coordinated: is_set(&spec.strategy) || is_set(&spec.preferred_holder),
-        acquisition: Acquisition {
-            holder: spec.holder_identity.unwrap_or_default(),
-            transitions: spec.lease_transitions.unwrap_or_default(),
-            acquired: micros(spec.acquire_time),
-        },
-        renewed: micros(spec.renew_time),
-        duration: Duration::from_secs(seconds.try_into().unwrap_or_default()),
-    })
 }

@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::lease_client::Problem;
 use crate::{
-    election::machine::{Elector, EndReason, Event, Request, State},
+    election::machine::{Elector, EndReason, Event, Outgoing, Request, State},
     gate,
     k8s::lease::LeaseName,
     support::{
@@ -86,10 +86,10 @@ impl Reporter {
         Ok((reporter, receiver))
     }
 
-    pub(super) fn note_attempt(&mut self, request: &Request, elector: &Elector) {
+    pub(super) fn note_attempt(&mut self, outgoing: &Outgoing, elector: &Elector) {
         self.report.send_modify(|report| report.attempt_at = Instant::now());
-        self.attempt_is_write = *request != Request::Read;
-        if !self.attempt_is_write && elector.election().term().is_some() {
+        self.attempt_is_write = outgoing.request != Request::Read;
+        if !self.attempt_is_write && !outgoing.is_forwarded && elector.election().term().is_some() {
             self.slow_paths.inc();
         }
     }

@@ -34,8 +34,15 @@ impl TermFile {
         self.unsaved = Some(term);
         if self.failures.count_if_due().is_some() {
             let error = ErrorChain(&error).to_string();
-            warn!(error, "the controller's term will not survive a restart of the sidecar");
+            warn!(
+                error,
+                "the controller's term will not survive a restart of the sidecar, or an outage"
+            );
         }
+    }
+
+    pub(super) fn is_saved(&self) -> bool {
+        self.unsaved.is_none()
     }
 
     pub(super) fn retry_failed_save(&mut self) {

@@ -16,7 +16,7 @@ use super::*;
 use crate::{
     election::machine::{EndReason, Recovery},
     gate::{GateStatus, State, WriteProgress},
-    k8s::lease::{Change, ConnectionId, LeaseCall},
+    k8s::lease::{Change, Write, WriteOptions},
     upstream::testing::MockUpstream,
 };
 
@@ -133,15 +133,19 @@ impl Running {
     }
 
     async fn renew(&self) -> LeaseAnswer {
-        let lease = json!({"spec": {"holderIdentity": "controller", "leaseDurationSeconds": 600}});
-        self.call(Some(Change::Merge(lease))).await
+        let mut lease = self.call(None).await.map_or(json!({}), |response| response.body);
+        lease["spec"]["holderIdentity"] = json!("controller");
+        lease["spec"]["leaseDurationSeconds"] = json!(600);
+        let answer = self.call(Some(Change::Update(lease))).await;
+        assert!(answer.iter().all(|response| response.status.is_success()), "{answer:?}");
+        answer
     }
 
     async fn call(&self, change: Option<Change>) -> LeaseAnswer {
-        let call = LeaseCall { change, dry_run: false, connection: ConnectionId(1) };
+        let write = change.map(|change| Write { change, options: WriteOptions::default() });
         let (answer, answered) = oneshot::channel();
         let calls = self.lease.calls.as_ref().unwrap();
-        calls.send(LeaseMessage::Call { call, answer }).await.unwrap();
+        calls.send(LeaseCall { write, answer }).await.unwrap();
         within("the call is answered", answered).await.unwrap()
     }
 
@@ -209,8 +213,9 @@ async fn a_controller_that_has_won_finds_the_gate_open_and_its_term_on_disk() {
 #[tokio::test]
 async fn a_standbys_first_read_waits_for_the_real_lease() {
     let fixture = Fixture::new().await;
-    let lease = fixture.start(Mode::ControllerLease).call(None).await.unwrap();
-    assert_eq!(lease.spec.unwrap().holder_identity.unwrap_or_default(), "");
+    fixture.apiserver.lock().unwrap().store(json!({"metadata": {"uid": "uid"}, "spec": {}}));
+    let response = fixture.start(Mode::ControllerLease).call(None).await.unwrap();
+    assert_eq!(Some(response.body), fixture.apiserver.lock().unwrap().lease);
 }
 
 #[tokio::test]

@@ -1,8 +1,7 @@
-//! Ties a controller's own election to ours, for `--controller-lease`.
+//! Ties a controller's own election to ours, for `--controller-lease`: whether the controller leads,
+//! whether it is still running, and which identities may not lead again yet.
 //!
-//! The controller is shown a free Lease only when the real one can be claimed, and its claim
-//! succeeds only when the real claim does. From then on its renewals are answered here, and tell
-//! us that it is alive. Call [`ControllerSession::sync`] after any change to the [`Election`].
+//! Call [`ControllerSession::sync`] after any change to the [`Election`].
 
 use std::time::Duration;
 
@@ -11,41 +10,22 @@ use serde::{Deserialize, Serialize};
 use super::{
     event::EndReason,
     lease_election::{Election, State},
-    record::Term,
+    record::{Revision, Term},
 };
-use crate::{k8s::lease::ConnectionId, support::clock::Instant};
+use crate::support::clock::Instant;
 
 /// A controller in a crash loop has a new identity each time. Only the latest can still be alive.
 const MAX_DEPOSED: usize = 16;
+/// A controller that has hung up has exited, unless it connects again within this time.
+const RECONNECT_WAIT: Duration = Duration::from_secs(2);
 
-/// A controller's write to its Lease that names a holder: a claim or a renewal.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct LeaseWrite {
-    pub(super) identity: String,
-    /// Its `leaseDurationSeconds`.
-    pub(super) lease_duration: Duration,
-    pub(super) connection: ConnectionId,
-}
-
+/// Where the identity in a controller's write stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum WriteOutcome {
-    Accepted,
-    /// The real claim is in flight. When [`ControllerSession::is_claiming`] turns false,
-    /// [`ControllerSession::view`] tells how it went.
-    Pending,
-    /// The Lease cannot be claimed now.
-    NotFree,
-    /// This identity led a term that has ended.
+pub(super) enum Role {
+    Leader,
+    Candidate,
+    /// It led a term that has ended, and may not know that.
     Deposed,
-}
-
-/// How the Lease looks to the controller.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum View<'a> {
-    /// Held by the controller, under this identity.
-    Own(&'a str),
-    Free,
-    Taken,
 }
 
 /// The controller's last term, as kept in `term.json` across a restart of the sidecar.
@@ -60,6 +40,9 @@ pub(crate) struct StoredTerm {
     /// While the term is in recovery, since when: the time from the machine's boot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) recovering_since: Option<Duration>,
+    /// If the controller gave the term up, our last write to the Lease.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) left_as: Option<Revision>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -68,6 +51,14 @@ pub(super) struct ControllerSession {
     /// The latest comes first.
     deposed: Vec<DeposedIdentity>,
     last_term: Option<StoredTerm>,
+    /// The last term ended by the controller's release, silence or hang-up.
+    gave_up_last_term: bool,
+    /// The identity of the last claim, which may have committed although we got no answer.
+    last_claimant: Option<String>,
+    /// When the controller closed its last connection with a watch open, if it has made none since.
+    hung_up_at: Option<Instant>,
+    /// The controller has watched Leases.
+    watches_lease: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -92,21 +83,16 @@ struct DeposedIdentity {
     lease_duration: Duration,
     /// Refusals last one lease duration from here, and not from the end of the term, because the
     /// process may have been suspended in between.
-    first_refused: Option<Instant>,
+    told_at: Option<Instant>,
 }
 
-/// What the controller's writes to its Lease say about whether it is still running.
+/// The controller's last write to its Lease that named a holder.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Heartbeat {
-    identity: String,
-    lease_duration: Duration,
-    last_write: Instant,
-    /// The longest time between two writes so far.
-    longest_interval: Duration,
-    /// The connection of the last write, while it is open.
-    connection: Option<ConnectionId>,
-    /// The last two writes came on one connection, so this client keeps its connections open.
-    reuses_connection: bool,
+pub(super) struct Heartbeat {
+    pub(super) identity: String,
+    /// Its `leaseDurationSeconds`.
+    pub(super) lease_duration: Duration,
+    pub(super) at: Instant,
 }
 
 impl ControllerSession {
@@ -115,14 +101,15 @@ impl ControllerSession {
         let heartbeat = Heartbeat {
             identity: stored.term.acquisition.holder.clone(),
             lease_duration: Duration::from_secs(stored.declared_seconds),
-            last_write: now,
-            longest_interval: Duration::ZERO,
-            connection: None,
-            reuses_connection: false,
+            at: now,
         };
         let ended = stored.ended;
-        let state = SessionState::Restarted(heartbeat, stored.term.clone());
-        let mut session = Self { state, deposed: Vec::new(), last_term: Some(stored) };
+        let mut session = Self {
+            state: SessionState::Restarted(heartbeat, stored.term.clone()),
+            gave_up_last_term: stored.left_as.is_some(),
+            last_term: Some(stored),
+            ..Self::default()
+        };
         if ended {
             session.depose();
         }
@@ -133,22 +120,14 @@ impl ControllerSession {
         self.last_term.as_ref()
     }
 
-    pub(super) fn view(&self, election: &Election, now: Instant) -> View<'_> {
+    /// The last heartbeat, while the controller is to believe that it leads.
+    pub(super) fn leader(&self) -> Option<&Heartbeat> {
         match &self.state {
             SessionState::Leading(heartbeat) | SessionState::Restarted(heartbeat, _) => {
-                View::Own(&heartbeat.identity)
+                Some(heartbeat)
             }
-            SessionState::Standby if election.is_claimable(now) => View::Free,
-            SessionState::Standby | SessionState::Claiming(_) => View::Taken,
+            SessionState::Standby | SessionState::Claiming(_) => None,
         }
-    }
-
-    pub(super) fn is_standby(&self) -> bool {
-        matches!(self.state, SessionState::Standby)
-    }
-
-    pub(super) fn is_claiming(&self) -> bool {
-        matches!(self.state, SessionState::Claiming(_))
     }
 
     /// Whether the sidecar restarted in a term that the controller has not renewed since.
@@ -158,89 +137,133 @@ impl ControllerSession {
 
     /// Whether the controller leads and is, as far as we can tell, still running.
     pub(super) fn is_leader_running(&self) -> bool {
-        matches!(&self.state, SessionState::Leading(heartbeat) if !heartbeat.has_disconnected())
+        matches!(self.state, SessionState::Leading(_)) && self.hung_up_at.is_none()
     }
 
-    pub(super) fn handle_write(
+    /// Whether the controller has led, or has lately tried to, under `identity`.
+    pub(super) fn has_used(&self, identity: &str) -> bool {
+        self.last_holder() == Some(identity) || self.last_claimant.as_deref() == Some(identity)
+    }
+
+    /// Judges a write that names `identity` as the holder. It resumes that identity's term after a
+    /// restart.
+    pub(super) fn role_of(
         &mut self,
+        identity: &str,
         election: &mut Election,
         now: Instant,
-        write: LeaseWrite,
-    ) -> WriteOutcome {
-        self.sync(election, now);
-        if matches!(&self.state, SessionState::Restarted(heartbeat, _) if heartbeat.identity == write.identity)
-        {
+    ) -> Role {
+        let is_leader = |session: &Self| session.leader().is_some_and(|l| l.identity == identity);
+        if is_leader(self) {
             self.resume(election, now);
         }
-        self.deposed.retain(|deposed| !deposed.has_expired(now));
-        if let Some(deposed) = self.deposed.iter_mut().find(|d| d.identity == write.identity) {
-            deposed.first_refused.get_or_insert(now);
-            return WriteOutcome::Deposed;
+        if is_leader(self) {
+            return Role::Leader;
         }
-        match &mut self.state {
-            SessionState::Leading(heartbeat) if heartbeat.identity == write.identity => {
-                heartbeat.record(write, now);
-                WriteOutcome::Accepted
-            }
-            SessionState::Standby if election.is_claimable(now) => {
-                election.campaign(Some(write.identity.clone()));
-                self.state = SessionState::Claiming(Heartbeat::first(write, now));
-                WriteOutcome::Pending
-            }
-            _ => WriteOutcome::NotFree,
-        }
-    }
-
-    /// The controller gives its Lease up. Returns whether it held it.
-    pub(super) fn handle_release(&mut self, election: &mut Election, now: Instant) -> bool {
-        self.sync(election, now);
-        self.resume(election, now);
-        if !matches!(self.state, SessionState::Leading(_)) {
-            return false;
-        }
-        election.resign(EndReason::Released, now);
-        self.depose();
-        true
-    }
-
-    pub(super) fn handle_disconnect(&mut self, closed: ConnectionId) {
-        if let SessionState::Leading(heartbeat) | SessionState::Claiming(heartbeat) =
-            &mut self.state
-            && heartbeat.connection == Some(closed)
+        // A process that has missed nobody else's term has no reason to exit.
+        if self.gave_up_last_term
+            && self.last_holder() == Some(identity)
+            && election.is_as_last_written()
         {
-            heartbeat.connection = None;
+            return Role::Candidate;
         }
+        self.deposed.retain(|deposed| !deposed.has_expired(now));
+        match self.deposed.iter_mut().find(|deposed| deposed.identity == identity) {
+            Some(deposed) => {
+                deposed.told_at.get_or_insert(now);
+                Role::Deposed
+            }
+            None => Role::Candidate,
+        }
+    }
+
+    /// The controller has read that a rival holds the Lease, which tells it as much as a refusal.
+    pub(super) fn note_rival_shown(&mut self, now: Instant) {
+        for deposed in &mut self.deposed {
+            deposed.told_at.get_or_insert(now);
+        }
+    }
+
+    pub(super) fn note_renewal(&mut self, renewal: Heartbeat) {
+        if let SessionState::Leading(heartbeat) = &mut self.state {
+            *heartbeat = Heartbeat { at: heartbeat.at.max(renewal.at), ..renewal };
+        }
+    }
+
+    /// The claim must be sent before the next [`Self::sync`].
+    pub(super) fn begin_claim(&mut self, claim: Heartbeat, election: &mut Election) {
+        election.declare_duration(Some(claim.lease_duration));
+        self.last_claimant = Some(claim.identity.clone());
+        self.state = SessionState::Claiming(claim);
+    }
+
+    /// The leading controller gives its Lease up.
+    pub(super) fn release(&mut self, election: &mut Election, now: Instant) {
+        self.resume(election, now);
+        self.give_up(EndReason::Released, election, now);
+    }
+
+    /// `at` is `None` once the controller has connected again.
+    pub(super) fn handle_hang_up(&mut self, at: Option<Instant>) {
+        self.hung_up_at = at;
+    }
+
+    pub(super) fn note_watch(&mut self) {
+        self.watches_lease = true;
+    }
+
+    /// The sidecar has not run for `duration`. That is not the controller's silence.
+    pub(super) fn handle_stall(&mut self, duration: Duration) {
+        if let SessionState::Leading(heartbeat)
+        | SessionState::Restarted(heartbeat, _)
+        | SessionState::Claiming(heartbeat) = &mut self.state
+        {
+            heartbeat.at = heartbeat.at + duration;
+        }
+        self.hung_up_at = self.hung_up_at.map(|at| at + duration);
     }
 
     /// When [`Self::sync`] next has something to do.
     pub(super) fn wake_at(&self) -> Option<Instant> {
-        match &self.state {
-            SessionState::Leading(heartbeat) | SessionState::Restarted(heartbeat, _) => {
-                Some(heartbeat.expiry().at)
-            }
-            SessionState::Standby | SessionState::Claiming(_) => None,
-        }
+        Some(self.expiry()?.at)
     }
 
     /// Follows the election, and ends the term if the controller has stopped renewing.
     pub(super) fn sync(&mut self, election: &mut Election, now: Instant) {
         election.tick(now);
         self.finish_claim(election, now);
-        self.note_recovery(election);
         match &self.state {
             SessionState::Leading(_) if election.term().is_none() => self.depose(),
             SessionState::Restarted(_, term) if election.observed_end_of(term).is_some() => {
                 self.depose();
             }
-            SessionState::Leading(heartbeat) | SessionState::Restarted(heartbeat, _) => {
-                let expiry = heartbeat.expiry();
-                if expiry.at <= now {
-                    election.resign(expiry.reason, now);
-                    self.depose();
-                }
-            }
-            SessionState::Standby | SessionState::Claiming(_) => {}
+            _ => {}
         }
+        // An elector that watches its Lease may renew only after an event, and an outage brings none.
+        if let (SessionState::Leading(heartbeat), true) = (&mut self.state, self.watches_lease)
+            && election.is_failing()
+        {
+            heartbeat.at = heartbeat.at.max(now);
+        }
+        if let Some(expiry) = self.expiry()
+            && expiry.at <= now
+        {
+            self.give_up(expiry.reason, election, now);
+        }
+        self.update_stored_term(election);
+    }
+
+    fn last_holder(&self) -> Option<&str> {
+        self.last_term.as_ref().map(|stored| stored.term.acquisition.holder.as_str())
+    }
+
+    fn expiry(&self) -> Option<Expiry> {
+        let heartbeat = self.leader()?;
+        let silent_at = heartbeat.at + heartbeat.lease_duration;
+        Some(match self.hung_up_at.map(|at| at + RECONNECT_WAIT) {
+            Some(at) if at < silent_at => Expiry { at, reason: EndReason::ControllerDisconnected },
+            _ => Expiry { at: silent_at, reason: EndReason::ControllerSilent },
+        })
     }
 
     /// Takes up the term from before a restart, if there is one. Its recovery deadline has kept
@@ -250,56 +273,65 @@ impl ControllerSession {
         let stored = self.last_term.as_ref().and_then(|stored| stored.recovering_since);
         // A time in the future is from before a reboot.
         let since = stored.map_or(now, |since| now.min(Instant::ZERO + since));
+        election.declare_duration(Some(heartbeat.lease_duration));
         election.resume(term.clone(), since, now);
-        self.state = SessionState::Leading(Heartbeat { last_write: now, ..heartbeat.clone() });
+        self.state = SessionState::Leading(Heartbeat { at: now, ..heartbeat.clone() });
         self.sync(election, now);
     }
 
-    /// Keeps the start of a recovery in the stored term, for the next process.
-    fn note_recovery(&mut self, election: &Election) {
-        let (SessionState::Leading(_), Some(stored)) = (&self.state, &mut self.last_term) else {
-            return;
-        };
-        stored.recovering_since = match election.state() {
-            State::Recovering { since, .. } => Some(*since - Instant::ZERO),
-            _ => None,
-        };
+    /// Keeps in the stored term what the next process must know.
+    fn update_stored_term(&mut self, election: &mut Election) {
+        let Some(stored) = &mut self.last_term else { return };
+        if let Some(term) = election.term() {
+            stored.term.clone_from(term);
+            stored.recovering_since = match election.state() {
+                State::Recovering { since, .. } => Some(*since - Instant::ZERO),
+                _ => None,
+            };
+        } else if self.gave_up_last_term {
+            if let Some(revision) = stored.left_as.clone() {
+                election.restore_last_written(revision);
+            }
+            stored.left_as = election.last_written().cloned();
+        }
     }
 
     /// Leaves [`SessionState::Claiming`] if the real claim has succeeded or failed.
     fn finish_claim(&mut self, election: &mut Election, now: Instant) {
-        let SessionState::Claiming(heartbeat) = &self.state else { return };
-        let is_standby = matches!(election.state(), State::Standby { .. });
-        if is_standby && (election.is_writing() || election.is_claimable(now)) {
+        let SessionState::Claiming(heartbeat) = self.state.clone() else { return };
+        if election.is_writing() {
             return;
         }
-        self.state = match election.term() {
-            Some(term) => {
-                let declared_seconds = heartbeat.lease_duration.as_secs();
-                self.last_term = Some(StoredTerm {
-                    term: term.clone(),
-                    declared_seconds,
-                    ended: false,
-                    recovering_since: None,
-                });
-                SessionState::Leading(heartbeat.clone())
-            }
-            None => SessionState::Standby,
-        };
         election.campaign(None);
+        let Some(term) = election.term().cloned() else {
+            // A claim that was answered too late has still changed the Lease.
+            self.gave_up_last_term &= self.last_holder() == Some(&heartbeat.identity);
+            election.declare_duration(None);
+            self.state = SessionState::Standby;
+            return;
+        };
+        self.last_term = Some(StoredTerm {
+            term,
+            declared_seconds: heartbeat.lease_duration.as_secs(),
+            ended: false,
+            recovering_since: None,
+            left_as: None,
+        });
+        self.gave_up_last_term = false;
+        self.deposed.retain(|deposed| deposed.identity != heartbeat.identity);
+        self.state = SessionState::Leading(Heartbeat { at: now, ..heartbeat });
+    }
+
+    fn give_up(&mut self, reason: EndReason, election: &mut Election, now: Instant) {
+        self.gave_up_last_term = self.leader().is_some();
+        election.resign(reason, now);
+        self.depose();
     }
 
     /// Ends the controller's part in its term.
     fn depose(&mut self) {
-        if let SessionState::Leading(heartbeat) | SessionState::Restarted(heartbeat, _) =
-            &self.state
-        {
-            let deposed = DeposedIdentity {
-                identity: heartbeat.identity.clone(),
-                lease_duration: heartbeat.lease_duration,
-                first_refused: None,
-            };
-            self.deposed.insert(0, deposed);
+        if let Some(Heartbeat { identity, lease_duration, .. }) = self.leader().cloned() {
+            self.deposed.insert(0, DeposedIdentity { identity, lease_duration, told_at: None });
             self.deposed.truncate(MAX_DEPOSED);
         }
         self.state = SessionState::Standby;
@@ -311,7 +343,7 @@ impl ControllerSession {
 
 impl DeposedIdentity {
     fn has_expired(&self, now: Instant) -> bool {
-        self.first_refused.is_some_and(|first| first + self.lease_duration <= now)
+        self.told_at.is_some_and(|at| at + self.lease_duration <= now)
     }
 }
 
@@ -319,42 +351,4 @@ impl DeposedIdentity {
 struct Expiry {
     at: Instant,
     reason: EndReason,
-}
-
-impl Heartbeat {
-    fn first(write: LeaseWrite, now: Instant) -> Self {
-        Self {
-            identity: write.identity,
-            lease_duration: write.lease_duration,
-            last_write: now,
-            longest_interval: Duration::ZERO,
-            connection: Some(write.connection),
-            reuses_connection: false,
-        }
-    }
-
-    fn record(&mut self, write: LeaseWrite, now: Instant) {
-        let longest_interval = self.longest_interval.max(now - self.last_write);
-        let reuses_connection = self.connection == Some(write.connection);
-        *self = Self { longest_interval, reuses_connection, ..Self::first(write, now) };
-    }
-
-    /// A client that closes its connection after every call has not disconnected.
-    fn has_disconnected(&self) -> bool {
-        self.connection.is_none() && self.reuses_connection
-    }
-
-    /// A controller that has disconnected has probably exited, so it gets less time than it
-    /// declared: two of its usual intervals, but at least a quarter of the declared duration.
-    fn expiry(&self) -> Expiry {
-        let shortened = (2 * self.longest_interval).max(self.lease_duration / 4);
-        if self.has_disconnected() && shortened < self.lease_duration {
-            Expiry { at: self.last_write + shortened, reason: EndReason::ControllerDisconnected }
-        } else {
-            Expiry {
-                at: self.last_write + self.lease_duration,
-                reason: EndReason::ControllerSilent,
-            }
-        }
-    }
 }

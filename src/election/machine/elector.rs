@@ -5,19 +5,19 @@
 //! [`Elector::wake_at`], it calls [`Elector::poll_output`] until that returns `None`, and carries
 //! out each output before it asks for the next.
 
-use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::{
     controller_session::StoredTerm,
     event::{EndReason, Event},
     lease_election::{Election, Release, State},
-    record::{Reply, Request},
+    record::Reply,
     timings::Timings,
-    virtual_lease::{CallId, VirtualLease},
+    virtual_lease::{CallId, Outgoing, VirtualLease},
 };
 use crate::{
     gate::WritesStatus,
-    k8s::lease::{ConnectionId, LeaseAnswer, LeaseCall},
+    k8s::lease::{LeaseAnswer, LeaseResponse, Write},
     support::clock::{Instant, Now},
 };
 
@@ -37,12 +37,12 @@ pub(crate) enum Candidate {
 pub(crate) enum Output {
     /// Move the gate by [`gate_move`](super::gate_move).
     Event(Event),
-    /// Write this to the state folder.
+    /// Write this to the state folder, and pass the result to [`Elector::handle_stored`].
     Store(StoredTerm),
     /// Answer a call of the controller's.
     Answer(CallId, Box<LeaseAnswer>),
     /// Send this to the apiserver, and pass the result to [`Elector::handle_reply`].
-    Send(Request),
+    Send(Box<Outgoing>),
     Exit(Result<(), TermEnded>),
 }
 
@@ -53,7 +53,6 @@ pub(crate) struct TermEnded(EndReason);
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(test, derive(Hash))]
 pub(crate) struct Elector {
-    timings: Timings,
     election: Election,
     candidate: Candidate,
     app_is_healthy: bool,
@@ -68,9 +67,12 @@ pub(crate) struct Elector {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct UnconfirmedReads {
     since: Instant,
-    /// The renewals that have succeeded since. Many mean that only the connections for reads are
-    /// broken, because in a full outage the count stays at zero.
-    renewals: u32,
+    /// For how long renewals have succeeded since. In a full outage this stays at zero, so a long
+    /// time means that only the connections for reads are broken.
+    renewed_for: Duration,
+    last_renewal: Instant,
+    /// `renewed_for` has exceeded the renew deadline, after which client-go would give up too.
+    has_lasted_too_long: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -88,7 +90,6 @@ impl Elector {
         let is_restarted =
             matches!(&candidate, Candidate::Controller(lease) if lease.session().is_restarted());
         Self {
-            timings,
             election: Election::new(timings),
             candidate,
             app_is_healthy: true,
@@ -110,9 +111,9 @@ impl Elector {
         }
     }
 
-    /// The labels to put on the real Lease.
-    pub(crate) fn labels(&self) -> BTreeMap<String, String> {
-        self.virtual_lease().map(VirtualLease::labels).unwrap_or_default()
+    /// Those of the present term.
+    pub(crate) fn timings(&self) -> Timings {
+        self.election.timings()
     }
 
     pub(crate) fn warning(&self) -> Option<&str> {
@@ -125,7 +126,8 @@ impl Elector {
 
     /// While this is false, the driver leaves the controller's calls waiting.
     pub(crate) fn accepts_calls(&self) -> bool {
-        self.first_read_deadline.is_none() && !self.is_exiting()
+        let has_room = self.virtual_lease().is_none_or(VirtualLease::has_room);
+        has_room && self.first_read_deadline.is_none() && !self.is_exiting()
     }
 
     pub(crate) fn is_exiting(&self) -> bool {
@@ -141,23 +143,51 @@ impl Elector {
     /// While leading, when the last successful renewal was sent.
     pub(crate) fn renewed_at(&self) -> Option<Instant> {
         let State::Leading { until, .. } = self.election.state() else { return None };
-        Some(*until - self.timings.renew_deadline())
+        Some(*until - self.timings().renew_deadline())
     }
 
-    pub(crate) fn handle_reply(&mut self, now: Instant, reply: Reply) {
-        self.election.handle_reply(now, reply);
+    /// `response` is what the apiserver sent, if it sent a Lease or a `Status`.
+    pub(crate) fn handle_reply(&mut self, now: Now, reply: Reply, response: Option<LeaseResponse>) {
+        self.election.handle_reply(now.instant, reply.clone());
         self.first_read_deadline = None;
-    }
-
-    pub(crate) fn handle_call(&mut self, now: Now, id: CallId, call: LeaseCall) {
         if let Candidate::Controller(lease) = &mut self.candidate {
-            lease.handle_call(&mut self.election, now, id, call);
+            lease.handle_reply(&mut self.election, now, &reply, response);
         }
     }
 
-    pub(crate) fn handle_disconnect(&mut self, connection: ConnectionId) {
-        if let Candidate::Controller(lease) = &mut self.candidate {
-            lease.handle_disconnect(connection);
+    /// `write` is `None` for a read.
+    pub(crate) fn handle_call(&mut self, now: Instant, id: CallId, write: Option<Write>) {
+        if let Some(lease) = self.virtual_lease_mut() {
+            lease.handle_call(now, id, write);
+        }
+    }
+
+    /// Whether the term in the last [`Output::Store`] is on disk.
+    pub(crate) fn handle_stored(&mut self, is_on_disk: bool) {
+        if let Some(lease) = self.virtual_lease_mut() {
+            lease.handle_stored(is_on_disk);
+        }
+    }
+
+    /// `at` is when the controller closed its last connection with a watch open, or `None` once it
+    /// has connected again.
+    pub(crate) fn handle_hang_up(&mut self, at: Option<Instant>) {
+        if let Some(lease) = self.virtual_lease_mut() {
+            lease.session_mut().handle_hang_up(at);
+        }
+    }
+
+    /// The controller has begun a watch that includes its Lease.
+    pub(crate) fn handle_lease_watch(&mut self) {
+        if let Some(lease) = self.virtual_lease_mut() {
+            lease.session_mut().note_watch();
+        }
+    }
+
+    /// This process has not run for `duration`. Call this before anything else that follows.
+    pub(crate) fn handle_stall(&mut self, duration: Duration) {
+        if let Some(lease) = self.virtual_lease_mut() {
+            lease.session_mut().handle_stall(duration);
         }
     }
 
@@ -173,15 +203,18 @@ impl Elector {
     /// `unconfirmed_since` is when the oldest check of reads that has not passed began.
     pub(crate) fn handle_read_health(&mut self, unconfirmed_since: Option<Instant>) {
         if unconfirmed_since != self.unconfirmed_reads.map(|reads| reads.since) {
-            self.unconfirmed_reads =
-                unconfirmed_since.map(|since| UnconfirmedReads { since, renewals: 0 });
+            self.unconfirmed_reads = unconfirmed_since.map(|since| UnconfirmedReads {
+                since,
+                renewed_for: Duration::ZERO,
+                last_renewal: since,
+                has_lasted_too_long: false,
+            });
         }
     }
 
     /// Whether we have resigned because reads fail, and will not campaign until they work.
     pub(crate) fn cannot_read(&self) -> bool {
-        let limit = self.timings.max_renewals_without_reads();
-        self.unconfirmed_reads.is_some_and(|reads| reads.renewals > limit)
+        self.unconfirmed_reads.is_some_and(|reads| reads.has_lasted_too_long)
     }
 
     pub(crate) fn handle_shutdown(&mut self) {
@@ -196,7 +229,7 @@ impl Elector {
         match (self.phase, self.election.state()) {
             (Phase::Exiting { deadline, .. }, _) => Some(deadline),
             (_, State::Ended { at, release: Release::Draining(_), .. }) => {
-                Some(*at + self.timings.release_timeout())
+                Some(*at + self.timings().release_timeout())
             }
             _ => None,
         }
@@ -207,7 +240,7 @@ impl Elector {
         if let Phase::Exiting { deadline, .. } = self.phase {
             return Some(deadline);
         }
-        let session = self.virtual_lease().and_then(|lease| lease.wake_at(&self.election));
+        let session = self.virtual_lease().and_then(VirtualLease::wake_at);
         let times =
             [self.election.wake_at(), session, self.drain_deadline(), self.first_read_deadline];
         times.into_iter().flatten().min()
@@ -224,23 +257,25 @@ impl Elector {
             self.first_read_deadline = None;
         }
         self.follow_candidate(now);
-        if let Some(output) = self.poll_queued_output() {
+        if let Some(output) = self.poll_queued_output(now.instant) {
             return Some(output);
         }
         // Every event has reached the gate by now. So if we have resigned, the gate has stopped
         // admitting writes, and `writes` covers all that it ever admitted.
         if self.drain_deadline().is_some_and(drain_is_over) {
             self.election.end_drain(writes, now.instant);
-            return self.poll_queued_output();
+            return self.poll_queued_output(now.instant);
         }
         if let Phase::Stopping(result) = self.phase
             && self.can_stop()
         {
-            let deadline = now.instant + self.timings.release_timeout();
+            let deadline = now.instant + self.timings().release_timeout();
             self.phase = Phase::Exiting { result, deadline };
             return Some(Output::Event(Event::Exiting));
         }
-        self.election.poll_request(now.instant, now.wall.as_microsecond()).map(Output::Send)
+        let request = self.election.poll_request(now.instant, now.wall.as_microsecond())?;
+        let form = self.virtual_lease_mut().and_then(|lease| lease.form_of(&request));
+        Some(Output::Send(Box::new(Outgoing { request, form, is_forwarded: false })))
     }
 
     /// Campaigns or resigns, as the candidate wants.
@@ -284,19 +319,21 @@ impl Elector {
         }
     }
 
-    fn poll_queued_output(&mut self) -> Option<Output> {
+    fn poll_queued_output(&mut self, now: Instant) -> Option<Output> {
         if let Some(event) = self.election.poll_event() {
             if let (Event::Renewed { .. }, Some(reads)) = (event, &mut self.unconfirmed_reads) {
-                reads.renewals += 1;
+                reads.note_renewal(now, &self.election.timings());
             }
             return Some(Output::Event(event));
         }
-        let Candidate::Controller(lease) = &mut self.candidate else { return None };
+        let lease = self.virtual_lease_mut()?;
         if let Some(term) = lease.poll_store() {
             return Some(Output::Store(term));
         }
-        let (id, answer) = lease.poll_answer()?;
-        Some(Output::Answer(id, Box::new(answer)))
+        if let Some((id, answer)) = lease.poll_answer() {
+            return Some(Output::Answer(id, Box::new(answer)));
+        }
+        lease.poll_forwarded().map(Box::new).map(Output::Send)
     }
 
     /// False while a claim is in flight, which may leave the Lease held by a process that has
@@ -314,5 +351,21 @@ impl Elector {
             Candidate::Sidecar { .. } => None,
             Candidate::Controller(lease) => Some(lease),
         }
+    }
+
+    fn virtual_lease_mut(&mut self) -> Option<&mut VirtualLease> {
+        match &mut self.candidate {
+            Candidate::Sidecar { .. } => None,
+            Candidate::Controller(lease) => Some(lease),
+        }
+    }
+}
+
+impl UnconfirmedReads {
+    /// A longer time than usual since the last renewal was an outage, and does not count.
+    fn note_renewal(&mut self, now: Instant, timings: &Timings) {
+        self.renewed_for += (now - self.last_renewal).min(timings.longest_renewal_period());
+        self.last_renewal = now;
+        self.has_lasted_too_long |= self.renewed_for > timings.renew_deadline();
     }
 }

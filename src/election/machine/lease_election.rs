@@ -2,19 +2,26 @@
 //!
 //! The caller sends each request from [`Election::poll_request`], and passes the result to
 //! [`Election::handle_reply`] within [`Timings::attempt_timeout`]. At most one request is in
-//! flight. The time passed in never goes backwards.
+//! flight. The time passed in never goes backwards. A controller's own calls become requests through
+//! the methods in [`forwarding`].
 //!
 //! Why no two gates are open at once: a holder's gate closes one renew deadline after it *sent*
 //! its last successful renewal. A rival starts counting when it *receives* that renewal's record,
 //! which is later, and counts a lease duration, which is longer. Its claim is conditional on the
 //! record's version, so it fails if the holder has renewed since.
 
-use std::{collections::VecDeque, time::Duration};
+mod forwarding;
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use serde_json::Value;
 
 use super::{
     event::{EndReason, Event},
     observed_lease::ObservedLease,
-    record::{Acquisition, LeaseRecord, Reply, Request, Term, WallMicros},
+    record::{
+        Acquisition, LeaseRecord, MICROS_PER_SECOND, Reply, Request, Revision, Term, WallMicros,
+    },
     timings::{Recovery, Timings},
 };
 use crate::{gate::WritesStatus, support::clock::Instant};
@@ -57,13 +64,26 @@ pub(crate) enum Release {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Attempt {
     sent: Instant,
-    /// What it writes to the Lease, or `None` for a read.
-    acquisition: Option<Acquisition>,
+    purpose: Purpose,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Purpose {
+    Read,
+    /// A claim, a renewal or a release. If it succeeds, we renew after `next_renewal_in`.
+    Write {
+        acquisition: Acquisition,
+        next_renewal_in: Duration,
+    },
+    /// A write that neither begins, extends nor releases a term.
+    Edit,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Election {
+    /// The timings of the present term, or outside a term the configured ones.
     timings: Timings,
+    configured_timings: Timings,
     state: State,
     /// The identity to campaign under, if any.
     identity: Option<String>,
@@ -72,12 +92,22 @@ pub(crate) struct Election {
     /// What we observed may be out of date, so the next request is a read.
     must_read: bool,
     last_write_conflicted: bool,
-    /// The lowest `renewTime` that the Lease can show in this term, unless etcd was restored. It is
-    /// that of our last acknowledged write, or of a later write if the wall clock went back.
+    /// The last attempt got no answer, or an error that says nothing about the Lease.
+    is_failing: bool,
+    /// The `renewTime` of our last acknowledged write. Within a term it never goes back, unless etcd
+    /// was restored.
     earliest_renewal: WallMicros,
+    /// Our last acknowledged claim, renewal or release.
+    last_written: Option<Revision>,
+    /// The `acquireTime` of our last term.
+    last_acquire_time: WallMicros,
+    /// The Lease as it was before somebody deleted it in our term.
+    deleted_document: Arc<Value>,
     claims_suspended: bool,
     attempt: Option<Attempt>,
+    /// When to send the next request, unless that is a renewal.
     next_attempt: Instant,
+    next_renewal: Instant,
     events: VecDeque<Event>,
 }
 
@@ -85,21 +115,31 @@ impl Election {
     pub(super) fn new(timings: Timings) -> Self {
         Self {
             timings,
+            configured_timings: timings,
             state: State::Standby { claim: None },
             identity: None,
             observed: None,
             must_read: true,
             last_write_conflicted: false,
+            is_failing: false,
             earliest_renewal: WallMicros::MIN,
+            last_written: None,
+            last_acquire_time: 0,
+            deleted_document: Arc::default(),
             claims_suspended: false,
             attempt: None,
             next_attempt: Instant::ZERO,
+            next_renewal: Instant::ZERO,
             events: VecDeque::new(),
         }
     }
 
     pub(crate) fn state(&self) -> &State {
         &self.state
+    }
+
+    pub(crate) fn timings(&self) -> Timings {
+        self.timings
     }
 
     /// Our term, while leading or recovering.
@@ -126,20 +166,6 @@ impl Election {
         recently_read && self.claimable_at().is_some_and(|at| at <= now)
     }
 
-    /// Whether a read might show a standby that it can claim the Lease. False once a read has
-    /// failed, unless none has ever succeeded.
-    pub(super) fn could_gain_from_read(&self, now: Instant) -> bool {
-        let is_in_outage = self.must_read && self.observed.is_some();
-        matches!(self.state, State::Standby { .. }) && !is_in_outage && !self.is_claimable(now)
-    }
-
-    /// Brings a standby's next read forward, unless the last one has failed.
-    pub(super) fn read_at_once(&mut self, now: Instant) {
-        if !self.must_read {
-            self.next_attempt = self.next_attempt.min(now);
-        }
-    }
-
     /// Brings the next attempt forward, if the last one has failed.
     pub(super) fn retry_at_once(&mut self, now: Instant) {
         if self.must_read {
@@ -147,9 +173,11 @@ impl Election {
         }
     }
 
-    /// Whether a write to the Lease is in flight.
+    /// Whether a claim, a renewal or a release is in flight.
     pub(super) fn is_writing(&self) -> bool {
-        self.attempt.as_ref().is_some_and(|attempt| attempt.acquisition.is_some())
+        self.attempt
+            .as_ref()
+            .is_some_and(|attempt| matches!(attempt.purpose, Purpose::Write { .. }))
     }
 
     /// Sets the identity under which to claim the Lease. A term in progress is not affected.
@@ -168,6 +196,7 @@ impl Election {
         self.enter(State::Recovering { term, since }, Event::Resumed);
         self.must_read = true;
         self.next_attempt = now;
+        self.next_renewal = now;
     }
 
     /// Ends the term, if there is one. [`Self::end_drain`] must follow.
@@ -211,6 +240,7 @@ impl Election {
                 }
                 State::Recovering { .. } => self.lose(EndReason::RecoveryDeadline, now),
                 State::Ended { release: Release::Done, .. } => {
+                    self.timings = self.configured_timings;
                     self.enter(State::Standby { claim: None }, Event::StandingBy);
                 }
                 State::Ended { release, .. } => {
@@ -247,32 +277,80 @@ impl Election {
             return None;
         }
         let acquisition = if self.must_read { None } else { self.acquisition_to_write(now, wall) };
-        self.attempt = Some(Attempt { sent: now, acquisition: acquisition.clone() });
-        let Some(acquisition) = acquisition else { return Some(Request::Read) };
+        let Some(acquisition) = acquisition else { return Some(self.begin_read(now)) };
+        let is_release = acquisition.holder.is_empty();
+        let duration = if is_release { RELEASED_DURATION } else { self.timings.lease_duration() };
+        let mut record = LeaseRecord { acquisition, renewed: wall, duration, ..Default::default() };
+        if let (Some(_), Some(last)) = (self.term(), self.record()) {
+            // A rival that saw a `renewTime` twice would miss the renewals in between.
+            if wall <= last.renewed {
+                record.renewed = last.renewed + MICROS_PER_SECOND;
+            }
+            record.duration = self.timings.duration_to_write(last.duration);
+        }
+        Some(self.begin_write(now, record, self.timings.renewal_period()))
+    }
+
+    fn begin_read(&mut self, now: Instant) -> Request {
+        self.attempt = Some(Attempt { sent: now, purpose: Purpose::Read });
+        Request::Read
+    }
+
+    /// Begins a claim, a renewal or a release.
+    fn begin_write(
+        &mut self,
+        now: Instant,
+        record: LeaseRecord,
+        next_renewal_in: Duration,
+    ) -> Request {
+        let acquisition = record.acquisition.clone();
         if let State::Standby { claim } = &mut self.state {
             *claim = Some(acquisition.clone());
         }
-        self.earliest_renewal = self.earliest_renewal.min(wall);
-        let is_release = acquisition.holder.is_empty();
-        let duration = if is_release { RELEASED_DURATION } else { self.timings.lease_duration() };
-        let written = |base| LeaseRecord { acquisition, renewed: wall, duration, ..base };
-        Some(match self.record() {
-            Some(record) => Request::Update(written(record.clone())),
-            None => Request::Create(written(LeaseRecord::default())),
-        })
+        let purpose = Purpose::Write { acquisition, next_renewal_in };
+        self.attempt = Some(Attempt { sent: now, purpose });
+        self.conditional_write(record)
+    }
+
+    /// A request that writes `record` only if the Lease is still as we last saw it.
+    fn conditional_write(&self, record: LeaseRecord) -> Request {
+        match self.record().cloned() {
+            Some(LeaseRecord { uid, version, document, .. }) => {
+                Request::Update(LeaseRecord { uid, version, document, ..record })
+            }
+            None => {
+                let document = self.deleted_document.clone();
+                let (uid, version) = Default::default();
+                Request::Create(LeaseRecord { uid, version, document, ..record })
+            }
+        }
     }
 
     pub(super) fn handle_reply(&mut self, now: Instant, reply: Reply) {
         // Deadlines come first, so that a success after the recovery deadline finds the term ended.
         self.tick(now);
-        let Some(Attempt { sent, acquisition }) = self.attempt.take() else { return };
+        let Some(Attempt { sent, purpose }) = self.attempt.take() else { return };
         self.next_attempt = sent + self.timings.retry_period();
-        match (reply, acquisition) {
-            (Reply::Found(record), Some(written)) if record.acquisition == written => {
+        let is_recreating = self.term().is_some() && self.record().is_none();
+        match (reply, purpose) {
+            (Reply::Found(record), Purpose::Write { acquisition, next_renewal_in })
+                if record.acquisition == acquisition =>
+            {
+                self.next_renewal = sent + next_renewal_in;
+                if is_recreating {
+                    self.handle_recreated(&record, now);
+                }
                 self.handle_written(record, sent, now);
             }
-            (Reply::Found(record), None) => self.handle_read(Some(record), now),
-            (Reply::Missing, None) => self.handle_read(None, now),
+            (Reply::Found(record), Purpose::Read) => self.handle_read(Some(record), now),
+            (Reply::Missing, Purpose::Read) => self.handle_read(None, now),
+            (Reply::Found(record), Purpose::Edit) => self.handle_edited(record, now),
+            (Reply::Missing, Purpose::Edit) => self.handle_deleted(now),
+            (Reply::Invalid, _) => self.next_attempt = now,
+            (Reply::Conflict, Purpose::Write { .. }) if is_recreating => {
+                self.must_read = true;
+                self.lose(EndReason::Recreated, now);
+            }
             (Reply::Conflict, _) => {
                 // Only the first conflict in a row is retried at once, or a Lease that somebody
                 // keeps editing would make us spin.
@@ -282,24 +360,33 @@ impl Election {
                 self.last_write_conflicted = true;
                 self.must_read = true;
             }
-            (failure, written) => {
-                self.must_read = true;
-                if failure == Reply::Unreachable {
-                    self.next_attempt = self.next_attempt.min(sent + REDIAL_INTERVAL);
-                }
-                // Our write failed, so the holder's renewals may be failing too. Give it time to
-                // renew before we claim again.
-                if written.is_some()
-                    && let Some(observed) = &mut self.observed
-                {
-                    match failure {
-                        Reply::Unreachable => {
-                            observed.give_holder_remaining_grace(now, &self.timings)
-                        }
-                        _ => observed.give_holder_full_grace(now, &self.timings),
-                    }
-                }
+            (failure, purpose) => self.handle_failure(&failure, &purpose, sent, now),
+        }
+    }
+
+    fn handle_failure(&mut self, failure: &Reply, purpose: &Purpose, sent: Instant, now: Instant) {
+        self.must_read = true;
+        self.is_failing = true;
+        self.next_renewal = self.next_renewal.min(now);
+        if *failure == Reply::Unreachable {
+            self.next_attempt = self.next_attempt.min(sent + REDIAL_INTERVAL);
+        }
+        // Our write failed, so the holder's renewals may be failing too. Give it time to renew
+        // before we claim again.
+        if let (Purpose::Write { .. }, Some(observed)) = (purpose, &mut self.observed) {
+            match failure {
+                Reply::Unreachable => observed.give_holder_remaining_grace(now, &self.timings),
+                _ => observed.give_holder_full_grace(now, &self.timings),
             }
+        }
+    }
+
+    /// We have created the Lease again after somebody deleted it in our term. The term goes on only
+    /// if the gate has been open all the while.
+    fn handle_recreated(&mut self, record: &LeaseRecord, now: Instant) {
+        match &mut self.state {
+            State::Leading { term, .. } => *term = record.term(),
+            _ => self.lose(EndReason::Deleted, now),
         }
     }
 
@@ -307,6 +394,8 @@ impl Election {
     fn handle_written(&mut self, record: LeaseRecord, sent: Instant, now: Instant) {
         let term = record.term();
         self.earliest_renewal = record.renewed;
+        self.last_written = Some(record.revision());
+        self.deleted_document = Arc::default();
         self.observe(Some(record), now);
         self.last_write_conflicted = false;
 
@@ -325,6 +414,7 @@ impl Election {
             // An answer that comes this late says nothing about who holds the Lease now.
             _ if until <= now => {}
             State::Standby { claim: Some(_) } if still_campaigning => {
+                self.last_acquire_time = term.acquisition.acquired;
                 self.enter(State::Leading { term, until }, Event::Acquired { until });
             }
             // We have stopped campaigning, so release the Lease without opening the gate.
@@ -346,6 +436,9 @@ impl Election {
 
     /// A read has succeeded. That never opens the gate: only a write proves that we hold the Lease.
     fn handle_read(&mut self, record: Option<LeaseRecord>, now: Instant) {
+        if record.is_none() && matches!(self.state, State::Leading { .. }) {
+            return self.prepare_to_recreate(now);
+        }
         let is_restored = record.as_ref().is_some_and(|record| self.shows_restore(record));
         self.observe(record, now);
         if is_restored {
@@ -365,13 +458,23 @@ impl Election {
                 self.events.push_back(Event::Lost);
             }
             (Some(reason), _) => self.lose(reason, now),
-            (
-                None,
-                State::Ended { release: Release::Draining(_) | Release::Delayed { .. }, .. },
-            ) => {}
-            // The Lease is still ours, so the renewal or the release can follow at once.
-            (None, _) => self.next_attempt = now,
+            // The Lease is still ours, so the release can follow at once.
+            (None, State::Ended { release: Release::Sending { .. }, .. }) => {
+                self.next_attempt = now
+            }
+            (None, _) => {}
         }
+    }
+
+    /// The Lease was deleted while the gate is open, so the next request creates it, as client-go's does.
+    fn prepare_to_recreate(&mut self, now: Instant) {
+        if let Some(record) = self.record() {
+            self.deleted_document = record.document.clone();
+        }
+        // The deleted Lease was ours, so there is no holder to wait for.
+        self.observed = None;
+        self.observe(None, now);
+        self.next_renewal = now;
     }
 
     /// Whether a read during our term shows the Lease as it was before a write that succeeded.
@@ -407,12 +510,17 @@ impl Election {
             },
             State::Ended { release: Release::Delayed { until, .. }, .. } => Some(*until),
             State::Ended { release: Release::Sending { deadline, .. }, .. } => Some(*deadline),
+            // A controller that has released the Lease has no writes left to retry.
+            State::Ended { at, release: Release::Done, reason: EndReason::Released } => Some(*at),
             State::Ended { at, release: Release::Done, .. } => Some(*at + self.timings.cooldown()),
         }
     }
 
     /// A candidate claims the Lease as soon as it expires, without waiting for its next attempt.
     fn next_request_at(&self) -> Instant {
+        if self.term().is_some() && !self.must_read {
+            return self.next_renewal;
+        }
         match self.claimable_at() {
             Some(at) if self.identity.is_some() => at.min(self.next_attempt),
             _ => self.next_attempt,
@@ -431,6 +539,8 @@ impl Election {
     /// What the next request is to write, or `None` if it is to be a read.
     fn acquisition_to_write(&self, now: Instant, wall: WallMicros) -> Option<Acquisition> {
         match &self.state {
+            // Only an open gate lets us create a deleted Lease again.
+            State::Recovering { .. } if self.record().is_none() => None,
             State::Leading { term, .. } | State::Recovering { term, .. } => {
                 Some(term.acquisition.clone())
             }
@@ -455,6 +565,7 @@ impl Election {
 
     fn observe(&mut self, record: Option<LeaseRecord>, now: Instant) {
         self.must_read = false;
+        self.is_failing = false;
         match &mut self.observed {
             Some(observed) => observed.update(record, now, &self.timings),
             None => self.observed = Some(ObservedLease::first(record, now)),

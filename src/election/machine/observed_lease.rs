@@ -121,12 +121,7 @@ impl ObservedLease {
 /// Ignores the `resourceVersion`, because an edit to a label does not show that the holder is alive.
 fn is_same_renewal(old: Option<&LeaseRecord>, new: Option<&LeaseRecord>) -> bool {
     match (old, new) {
-        (Some(old), Some(new)) => {
-            old.uid == new.uid
-                && old.acquisition == new.acquisition
-                && old.renewed == new.renewed
-                && old.duration == new.duration
-        }
+        (Some(old), Some(new)) => old.revision() == new.revision(),
         (None, None) => true,
         _ => false,
     }

@@ -1,11 +1,17 @@
 //! The fields of a Lease that the election uses, and the requests that read and write them.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use k8s_openapi::{
+    api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
+};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 /// A Lease's timestamp, in microseconds since 1970. It is never compared with a clock.
 pub(crate) type WallMicros = i64;
+
+pub(super) const MICROS_PER_SECOND: WallMicros = 1_000_000;
 
 /// The fields that a takeover sets and a renewal keeps.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -27,6 +33,16 @@ pub(crate) struct Term {
     pub(crate) acquisition: Acquisition,
 }
 
+/// Identifies one claim, renewal or release. A rival's term would change it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Revision {
+    uid: String,
+    acquisition: Acquisition,
+    renewed: WallMicros,
+    duration_seconds: u64,
+}
+
 /// A Lease, like client-go's `LeaderElectionRecord`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct LeaseRecord {
@@ -40,9 +56,59 @@ pub(crate) struct LeaseRecord {
     pub(crate) duration: Duration,
     /// It has a `strategy` or a `preferredHolder`, and so belongs to coordinated leader election.
     pub(crate) coordinated: bool,
+    /// The whole Lease as the apiserver sent it, so that a write can keep the other fields.
+    pub(crate) document: Arc<Value>,
 }
 
 impl LeaseRecord {
+    /// An absent field is read as empty or zero.
+    pub(crate) fn decode(document: &Value) -> serde_json::Result<Self> {
+        let Lease { metadata, spec } = Lease::deserialize(document)?;
+        let spec = spec.unwrap_or_default();
+        let micros = |time: Option<MicroTime>| time.map_or(0, |time| time.0.as_microsecond());
+        let seconds = spec.lease_duration_seconds.unwrap_or_default();
+        let is_set = |field: &Option<String>| field.as_ref().is_some_and(|text| !text.is_empty());
+        Ok(Self {
+            uid: metadata.uid.unwrap_or_default(),
+            version: metadata.resource_version.unwrap_or_default(),
+            coordinated: is_set(&spec.strategy) || is_set(&spec.preferred_holder),
+            acquisition: Acquisition {
+                holder: spec.holder_identity.unwrap_or_default(),
+                transitions: spec.lease_transitions.unwrap_or_default(),
+                acquired: micros(spec.acquire_time),
+            },
+            renewed: micros(spec.renew_time),
+            duration: Duration::from_secs(seconds.try_into().unwrap_or_default()),
+            document: Arc::new(document.clone()),
+        })
+    }
+
+    /// The election's fields, as a Lease's spec.
+    pub(crate) fn spec(&self) -> Value {
+        let time = |micros| Timestamp::from_microsecond(micros).ok().map(MicroTime);
+        json!({
+            "holderIdentity": self.acquisition.holder,
+            "leaseDurationSeconds": self.duration.as_secs(),
+            "leaseTransitions": self.acquisition.transitions,
+            "acquireTime": time(self.acquisition.acquired),
+            "renewTime": time(self.renewed),
+        })
+    }
+
+    pub(super) fn revision(&self) -> Revision {
+        Revision {
+            uid: self.uid.clone(),
+            acquisition: self.acquisition.clone(),
+            renewed: self.renewed,
+            duration_seconds: self.duration.as_secs(),
+        }
+    }
+
+    /// Whether a client-go rival, which compares whole seconds, sees a later renewal than in `other`.
+    pub(super) fn is_renewed_after(&self, other: &Self) -> bool {
+        self.renewed.div_euclid(MICROS_PER_SECOND) > other.renewed.div_euclid(MICROS_PER_SECOND)
+    }
+
     pub(crate) fn term(&self) -> Term {
         Term { uid: self.uid.clone(), acquisition: self.acquisition.clone() }
     }
@@ -64,19 +130,24 @@ impl LeaseRecord {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Request {
     Read,
+    /// Conditional on there being no Lease.
     Create(LeaseRecord),
     /// Conditional on the record's `uid` and `version`.
     Update(LeaseRecord),
+    /// Conditional on the record's `uid` and `version`.
+    Delete(LeaseRecord),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Reply {
     /// The Lease as read, or as written.
     Found(LeaseRecord),
-    /// A read found no Lease.
+    /// A read found no Lease, or a delete removed it.
     Missing,
     /// A write's condition did not hold.
     Conflict,
+    /// The apiserver found a write of the controller's invalid, and stored nothing.
+    Invalid,
     /// The server answered with an error, or too slowly. A write may still commit.
     Failed,
     /// No connection could be made, or it broke. A write may still commit.

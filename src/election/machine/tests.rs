@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::{
-    controller_session::{ControllerSession, LeaseWrite, View, WriteOutcome},
+    controller_session::{ControllerSession, Heartbeat, Role},
     lease_election::Election,
     *,
 };
-use crate::{gate::WritesStatus, k8s::lease::ConnectionId, support::clock::Instant};
+use crate::{gate::WritesStatus, support::clock::Instant};
 
 fn at(seconds: f64) -> Instant {
     Instant::ZERO + Duration::from_secs_f64(1000.0 + seconds)
@@ -325,38 +325,133 @@ fn timings_are_checked_together_and_the_lease_is_rounded_up() {
     assert_eq!(new([2201, 1200, 1000]), None);
 }
 
-/// A controller that has won at time 0, and renewed at time 2, on connection 1.
+#[test]
+fn a_declared_duration_sets_the_timings_only_without_timing_flags() {
+    let seconds = |t: Timings| [t.lease_duration(), t.renew_deadline()].map(|d| d.as_secs_f64());
+    let flags = timings(Recovery::Unlimited);
+    for (declared, expected) in [
+        (1, [3.0, 1.5]),
+        (12, [12.0, 8.0]),
+        (15, [15.0, 10.0]),
+        (35, [35.0, 30.0]),
+        (60, [60.0, 54.0]),
+        (u64::MAX, [3600.0, 3240.0]),
+    ] {
+        let declared = Duration::from_secs(declared);
+        assert_eq!(seconds(flags.following_controller().for_declared(declared)), expected);
+        assert_eq!(flags.for_declared(declared), flags);
+    }
+}
+
+#[test]
+fn a_deleted_lease_is_created_again_only_while_the_gate_is_open() {
+    for (outage_until, ended) in [(2.0, None), (10.0, Some(EndReason::Deleted))] {
+        let mut timeline = Timeline::leader(Recovery::Unlimited);
+        let acquisition = timeline.lease.take().unwrap().acquisition;
+        timeline.outage = Some(Reply::Failed);
+        timeline.run_until(outage_until);
+        timeline.outage = None;
+        timeline.run_until(outage_until + 2.0);
+        assert_eq!(timeline.ended(), ended);
+        assert_eq!(
+            timeline.lease.map(|lease| lease.acquisition),
+            ended.is_none().then_some(acquisition)
+        );
+    }
+}
+
+#[test]
+fn creating_the_lease_again_ends_the_term_if_it_conflicts_or_is_answered_late() {
+    for (rival, answered, ended) in
+        [(held_by("rival", 15), 2.0, EndReason::Recreated), (None, 10.0, EndReason::Deleted)]
+    {
+        let mut timeline = Timeline::leader(Recovery::Unlimited);
+        timeline.lease = None;
+        timeline.now = at(2.0);
+        for _renewal_and_read in 0..2 {
+            let request = timeline.send().unwrap();
+            let reply = timeline.serve(request);
+            timeline.election.handle_reply(timeline.now, reply);
+        }
+        let create = timeline.send().unwrap();
+        timeline.lease = rival;
+        let reply = timeline.serve(create);
+        timeline.election.handle_reply(at(answered), reply);
+        assert_eq!(timeline.ended(), Some(ended));
+    }
+}
+
+#[test]
+fn only_a_write_that_every_rival_takes_for_a_renewal_extends_the_gate() {
+    for (change, closes_at) in [(-5_000_000, 10.0), (0, 10.0), (999_999, 10.0), (1_000_000, 11.0)] {
+        let mut timeline = Timeline::leader(Recovery::Unlimited);
+        let before = timeline.lease.clone().unwrap();
+        let proposed =
+            LeaseRecord { renewed: before.renewed + change, ..held_by("us", 1).unwrap() };
+        let request = timeline.election.forward_renewal(at(1.0), proposed);
+        let reply = timeline.serve(request);
+        timeline.election.handle_reply(at(1.0), reply);
+        let State::Leading { until, .. } = *timeline.election.state() else { panic!() };
+        assert_eq!(until, at(closes_at));
+
+        let after = timeline.lease.unwrap();
+        assert_eq!((after.term(), after.duration), (before.term(), before.duration));
+        assert!(after.renewed >= before.renewed);
+    }
+}
+
+/// A controller that has won at time 0, and renewed at time 2.
 fn leading_controller() -> (Timeline, ControllerSession) {
     let mut timeline = Timeline::new(Recovery::Unlimited, None);
     let mut session = ControllerSession::default();
     timeline.election.campaign(None);
-    assert_eq!(write(&mut timeline, &mut session, 0.0, "first"), WriteOutcome::Pending);
-    assert_eq!(write(&mut timeline, &mut session, 2.0, "first"), WriteOutcome::Accepted);
+    timeline.run_until(0.0);
+    let heartbeat = |time| Heartbeat {
+        identity: "first".to_owned(),
+        lease_duration: Duration::from_secs(15),
+        at: at(time),
+    };
+    session.begin_claim(heartbeat(0.0), &mut timeline.election);
+    let claim = timeline.election.forward_claim(at(0.0), 7, held_by("first", 15).unwrap());
+    let reply = timeline.serve(claim);
+    timeline.election.handle_reply(at(0.0), reply);
+    session.sync(&mut timeline.election, at(0.0));
+    assert_eq!(role(&mut timeline, &mut session, 2.0, "first"), Role::Leader);
+    session.note_renewal(heartbeat(2.0));
     (timeline, session)
 }
 
-fn write(
+fn role(
     timeline: &mut Timeline,
     session: &mut ControllerSession,
     time: f64,
     identity: &str,
-) -> WriteOutcome {
+) -> Role {
     timeline.run_until(time);
-    let write = LeaseWrite {
-        identity: identity.to_owned(),
-        lease_duration: Duration::from_secs(15),
-        connection: ConnectionId(1),
-    };
-    session.handle_write(&mut timeline.election, timeline.now, write)
+    session.sync(&mut timeline.election, timeline.now);
+    session.role_of(identity, &mut timeline.election, timeline.now)
 }
 
 #[test]
-fn a_controller_is_gone_after_its_duration_or_soon_after_disconnecting() {
-    for (closed, gone, reason) in
-        [(2, 17.0, EndReason::ControllerSilent), (1, 6.0, EndReason::ControllerDisconnected)]
-    {
+fn a_controller_is_gone_after_its_duration_or_soon_after_hanging_up() {
+    type History = fn(&mut ControllerSession);
+    let histories: [(History, f64, EndReason); 4] = [
+        (|_| {}, 17.0, EndReason::ControllerSilent),
+        (|session| session.handle_hang_up(Some(at(3.0))), 5.0, EndReason::ControllerDisconnected),
+        (
+            |session| [Some(at(3.0)), None].into_iter().for_each(|at| session.handle_hang_up(at)),
+            17.0,
+            EndReason::ControllerSilent,
+        ),
+        (
+            |session| session.handle_stall(Duration::from_secs(20)),
+            37.0,
+            EndReason::ControllerSilent,
+        ),
+    ];
+    for (history, gone, reason) in histories {
         let (mut timeline, mut session) = leading_controller();
-        session.handle_disconnect(ConnectionId(closed));
+        history(&mut session);
         assert_eq!(session.wake_at(), Some(at(gone)));
         timeline.run_until(gone);
         session.sync(&mut timeline.election, timeline.now);
@@ -371,28 +466,43 @@ fn restarts_of_the_sidecar_do_not_extend_the_recovery_deadline() {
         let mut timeline = Timeline::new(Recovery::Within(Duration::from_secs(8)), None);
         timeline.outage = Some(Reply::Unreachable);
         session = ControllerSession::after_restart(session.last_term().unwrap().clone(), at(time));
-        write(&mut timeline, &mut session, time, "first") == WriteOutcome::Accepted
+        role(&mut timeline, &mut session, time, "first") == Role::Leader
     });
     assert_eq!(outcomes, [true, true, true, false, false]);
 }
 
 #[test]
 fn a_deposed_controller_is_refused_while_its_successor_may_win() {
-    for (identity, outcome) in [("first", WriteOutcome::Deposed), ("second", WriteOutcome::Pending)]
-    {
+    let (mut timeline, mut session) = leading_controller();
+    timeline.lease.as_mut().unwrap().acquisition.holder.clear();
+    timeline.lease.as_mut().unwrap().version.clear();
+    for (time, identity, expected) in [
+        (500.0, "second", Role::Candidate),
+        (500.0, "first", Role::Deposed),
+        (514.999, "first", Role::Deposed),
+        (515.0, "first", Role::Candidate),
+    ] {
+        assert_eq!(role(&mut timeline, &mut session, time, identity), expected);
+    }
+}
+
+#[test]
+fn a_controller_that_gave_its_term_up_may_return_unless_somebody_else_has_led() {
+    for (restarts, rival_led) in [(false, false), (true, false), (false, true), (true, true)] {
         let (mut timeline, mut session) = leading_controller();
-        timeline.lease.as_mut().unwrap().acquisition.holder.clear();
-        timeline.lease.as_mut().unwrap().version.clear();
-        timeline.run_until(500.0);
-        session.sync(&mut timeline.election, timeline.now);
-        assert_eq!(session.view(&timeline.election, timeline.now), View::Free);
-        assert_eq!(write(&mut timeline, &mut session, 500.0, identity), outcome);
-        if outcome == WriteOutcome::Deposed {
-            assert_eq!(
-                write(&mut timeline, &mut session, 514.999, identity),
-                WriteOutcome::Deposed
-            );
-            assert_eq!(write(&mut timeline, &mut session, 515.0, identity), WriteOutcome::Pending);
+        session.release(&mut timeline.election, timeline.now);
+        timeline.election.end_drain(WritesStatus::Finished, timeline.now);
+        assert_eq!(role(&mut timeline, &mut session, 2.0, "first"), Role::Candidate);
+        assert!(timeline.election.is_claimable(timeline.now));
+        if rival_led {
+            timeline.lease.as_mut().unwrap().acquisition.transitions += 1;
         }
+        if restarts {
+            timeline.election = Election::new(timings(Recovery::Unlimited));
+            session =
+                ControllerSession::after_restart(session.last_term().unwrap().clone(), at(2.0));
+        }
+        let expected = if rival_led { Role::Deposed } else { Role::Candidate };
+        assert_eq!(role(&mut timeline, &mut session, 5.0, "first"), expected);
     }
 }

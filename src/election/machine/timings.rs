@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 const SECOND: Duration = Duration::from_secs(1);
+/// The range of the lease durations from which timings are derived.
+const SHORTEST_DECLARED: Duration = Duration::from_secs(3);
+const LONGEST_DECLARED: Duration = Duration::from_secs(3600);
 
 /// How long a holder that cannot renew keeps trying, with its gate closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +38,8 @@ pub(crate) struct Timings {
     renew_deadline: Duration,
     retry_period: Duration,
     recovery: Recovery,
+    /// In each term, the durations follow from the one that the controller declares.
+    follows_controller: bool,
 }
 
 impl Timings {
@@ -55,7 +60,43 @@ impl Timings {
         }
         // A Lease holds whole seconds, and only rounding up is safe.
         let lease_duration = Duration::from_secs_f64(lease_duration.as_secs_f64().ceil());
-        Ok(Self { lease_duration, renew_deadline, retry_period, recovery })
+        Ok(Self {
+            lease_duration,
+            renew_deadline,
+            retry_period,
+            recovery,
+            follows_controller: false,
+        })
+    }
+
+    pub(crate) fn following_controller(self) -> Self {
+        Self { follows_controller: true, ..self }
+    }
+
+    /// The timings for the term of a controller that declares `leaseDurationSeconds`.
+    ///
+    /// The controller's own renew deadline is not on the wire, so ours is as late as is safe. The gap
+    /// after it is a third of a short lease duration, as in client-go's defaults. For a long one it
+    /// stays at 5 s, but is a tenth at least, for clocks that drift.
+    pub(crate) fn for_declared(self, declared: Duration) -> Self {
+        if !self.follows_controller {
+            return self;
+        }
+        let lease_duration = declared.clamp(SHORTEST_DECLARED, LONGEST_DECLARED);
+        let gap = (lease_duration / 3).clamp(SECOND * 3 / 2, 5 * SECOND).max(lease_duration / 10);
+        let renew_deadline = lease_duration - gap;
+        let retry_period = (renew_deadline / 5).min(2 * SECOND);
+        Self { lease_duration, renew_deadline, retry_period, ..self }
+    }
+
+    /// The duration to write to the real Lease for a controller that declares `declared`. It is never
+    /// less than the one that the gate's deadline rests on.
+    pub(super) fn duration_to_write(&self, declared: Duration) -> Duration {
+        if self.follows_controller {
+            declared.max(self.lease_duration)
+        } else {
+            self.lease_duration
+        }
     }
 
     pub(crate) fn lease_duration(&self) -> Duration {
@@ -72,6 +113,16 @@ impl Timings {
 
     pub(crate) fn recovery(&self) -> Recovery {
         self.recovery
+    }
+
+    /// How long after a renewal of our own we send the next.
+    pub(super) fn renewal_period(&self) -> Duration {
+        if self.follows_controller { self.longest_renewal_period() } else { self.retry_period }
+    }
+
+    /// How long after a renewal of the controller's we send one of our own, if it sends no other.
+    pub(super) fn longest_renewal_period(&self) -> Duration {
+        (self.renew_deadline / 2).max(self.retry_period)
     }
 
     /// How long one request for the Lease may take. It leaves time to retry before the gate closes.
@@ -101,12 +152,6 @@ impl Timings {
         (gap / 2).max(Duration::from_millis(250))
     }
 
-    /// How many renewals may succeed while reads fail, before we resign. They take one renew
-    /// deadline, after which client-go would give up too.
-    pub(super) fn max_renewals_without_reads(&self) -> u32 {
-        self.renew_deadline.div_duration_f64(self.retry_period) as u32
-    }
-
     /// How long to wait for a deposed controller to exit. It is slightly less than a lease
     /// duration, after which a new term can begin.
     pub(crate) fn deposed_controller_exit(&self) -> Duration {
@@ -118,15 +163,15 @@ impl Timings {
         self.attempt_timeout().min(SECOND)
     }
 
-    /// A standby controller's GET is answered at once if our copy of the real Lease is this young.
-    pub(super) fn fresh_read_age(&self) -> Duration {
-        self.retry_period / 20
+    /// How long a leading controller's call waits for the apiserver before we answer it ourselves.
+    pub(super) fn leader_call_wait(&self) -> Duration {
+        (self.renew_deadline / 10).min(2 * SECOND)
     }
 
-    /// How long a standby controller's GET may wait for a fresh copy of the real Lease. It is just
+    /// How long any other call waits for a read of the real Lease, or for it to expire. It is just
     /// short of client-go's timeout for that call.
-    pub(super) fn standby_read_wait(&self) -> Duration {
-        self.attempt_timeout() * 9 / 10
+    pub(super) fn standby_call_wait(&self) -> Duration {
+        self.attempt_timeout().min(5 * SECOND) * 9 / 10
     }
 
     /// An election that has begun no attempt for this long is stuck.

@@ -1,66 +1,114 @@
-//! The Lease that a controller behind `--controller-lease` reads and writes instead of the real one.
+//! Answers the calls of a controller behind `--controller-lease` on its Lease, one at a time.
 //!
-//! This file translates: from the controller's calls to a [`ControllerSession`], which decides,
-//! and from that session's view back to a Lease object.
+//! While the apiserver answers, each call becomes a request of the [`Election`], and the controller
+//! gets the apiserver's response. When it does not, we *vouch* for the leader: we tell it that its
+//! renewal has succeeded, so that it keeps running while the gate stops its writes.
+//!
+//! This file has the queue of calls, and the reads. [`writes`] has the rest.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    time::Duration,
-};
+mod writes;
 
-use k8s_openapi::{
-    api::coordination::v1::{Lease, LeaseSpec},
-    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
-    jiff::Timestamp,
-};
+use std::{collections::VecDeque, time::Duration};
+
+use serde_json::Value;
 
 use super::{
-    controller_session::{ControllerSession, LeaseWrite, StoredTerm, View, WriteOutcome},
+    controller_session::{ControllerSession, StoredTerm},
     lease_election::Election,
-    timings::Timings,
+    lease_view::LeaseView,
+    own_writes::OwnWrites,
+    proposal::Proposal,
+    record::{Reply, Request},
 };
 use crate::{
     k8s::{
-        lease::{ConnectionId, LeaseAnswer, LeaseCall, LeaseName},
+        lease::{LeaseAnswer, LeaseName, LeaseResponse, Write},
         status::Failure,
     },
     support::clock::{Instant, Now},
 };
 
-/// Shown as the holder when the real one is unknown, or could be mistaken for the controller.
-const PLACEHOLDER_HOLDER: &str = "writegate";
+/// Further calls wait in the driver's queue.
+const MAX_CALLS: usize = 64;
+/// How long a call waits for the sidecar's first read of the Lease. It is Go's limit on a dial.
+const FIRST_CONTACT_WAIT: Duration = Duration::from_secs(30);
 
 /// Matches an answer to its call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CallId(pub(crate) u64);
 
+/// A request for the real Lease.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Outgoing {
+    pub(crate) request: Request,
+    /// The verb, body and options to send it with. Without one, it is a plain create or update.
+    pub(crate) form: Option<Write>,
+    /// It carries a call of the controller's.
+    pub(crate) is_forwarded: bool,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct VirtualLease {
     name: LeaseName,
-    timings: Timings,
-    /// Many electors use the host name as their identity.
-    host_name: String,
     session: ControllerSession,
-    /// The controller's last write that was accepted, or for which we are claiming the real Lease.
-    written: Lease,
-    /// The `holderIdentity` of a free Lease: empty, or absent if the controller has removed it.
-    free_holder: Option<String>,
-    resource_version: u64,
-    /// The call that waits for the real claim.
-    pending_claim: Option<CallId>,
-    /// The calls that wait for a read of the real Lease, each with the time at which it came.
-    pending_reads: VecDeque<(CallId, Instant)>,
-    answers: VecDeque<(CallId, LeaseAnswer)>,
+    view: LeaseView,
+    own_writes: OwnWrites,
+    /// Only the first is worked on.
+    calls: VecDeque<Call>,
+    /// When the first call stops waiting.
+    call_wake: Option<Instant>,
+    unsent: Option<Outgoing>,
+    in_flight: InFlight,
+    /// The apiserver's response to the last request, if that was an error.
+    last_error: Option<LeaseResponse>,
+    answer: Option<(CallId, LeaseAnswer)>,
     /// The term that we last asked the driver to store.
     stored: Option<StoredTerm>,
+    is_stored_on_disk: bool,
     warning: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Call {
+    id: CallId,
+    /// `None` for a read.
+    write: Option<Write>,
+    came: Instant,
+    progress: Progress,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Progress {
+    /// Lasts until the call can be answered or sent.
+    Waiting,
+    /// The term has ended. Lasts until the release is due.
+    Releasing(Proposal),
+    /// Lasts until the reply, or until we answer without it.
+    Sent(Proposal),
+    /// The write got this 409 when the Lease had this version. Lasts until a read shows whether the
+    /// cause was our condition, or the write itself.
+    Conflicted { version: String, response: LeaseResponse },
+}
+
+/// The kind of the election's last request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum InFlight {
+    Read,
+    OwnWrite,
+    ForwardedWrite,
+}
+
+/// What follows for the first call.
+enum Step {
+    Answer(LeaseAnswer),
+    /// Look again after the election's next event, and at this time.
+    Wait(Option<Instant>),
 }
 
 impl VirtualLease {
     /// `stored` is what the sidecar's previous process left in the state folder.
     pub(crate) fn new(
         name: LeaseName,
-        timings: Timings,
         host_name: String,
         stored: Option<StoredTerm>,
         now: Instant,
@@ -70,17 +118,18 @@ impl VirtualLease {
             None => ControllerSession::default(),
         };
         Self {
+            view: LeaseView::new(name.clone(), host_name),
             name,
-            timings,
-            host_name,
             session,
-            written: Lease::default(),
-            free_holder: Some(String::new()),
-            resource_version: 1,
-            pending_claim: None,
-            pending_reads: VecDeque::new(),
-            answers: VecDeque::new(),
+            own_writes: OwnWrites::default(),
+            calls: VecDeque::new(),
+            call_wake: None,
+            unsent: None,
+            in_flight: InFlight::Read,
+            last_error: None,
+            answer: None,
             stored,
+            is_stored_on_disk: true,
             warning: None,
         }
     }
@@ -88,11 +137,6 @@ impl VirtualLease {
     /// The identity under which the controller last led.
     pub(super) fn identity(&self) -> Option<&str> {
         self.session.last_term().map(|stored| stored.term.acquisition.holder.as_str())
-    }
-
-    /// The controller's labels, which are copied to the real Lease.
-    pub(super) fn labels(&self) -> BTreeMap<String, String> {
-        self.written.metadata.labels.clone().unwrap_or_default()
     }
 
     pub(super) fn warning(&self) -> Option<&str> {
@@ -103,211 +147,190 @@ impl VirtualLease {
         &self.session
     }
 
-    pub(super) fn handle_disconnect(&mut self, connection: ConnectionId) {
-        self.session.handle_disconnect(connection);
+    pub(super) fn session_mut(&mut self) -> &mut ControllerSession {
+        &mut self.session
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.calls.len() < MAX_CALLS
     }
 
     /// When [`Self::sync`] next has something to do.
-    pub(super) fn wake_at(&self, election: &Election) -> Option<Instant> {
-        let Some(&(_, came)) = self.pending_reads.front() else { return self.session.wake_at() };
-        let deadline = came + self.timings.standby_read_wait();
-        let claimable_at = election.claimable_at().filter(|&at| at > came);
-        Some(claimable_at.map_or(deadline, |at| at.min(deadline)))
-    }
-
-    /// Follows the election, and answers the calls that need wait for it no longer.
-    pub(super) fn sync(&mut self, election: &mut Election, now: Now) {
-        self.session.sync(election, now.instant);
-        if !self.session.is_claiming()
-            && let Some(id) = self.pending_claim.take()
-        {
-            let answer = match self.session.view(election, now.instant) {
-                View::Own(_) => Ok(self.current(election, now)),
-                View::Free | View::Taken => Err(self.not_free()),
-            };
-            self.answers.push_back((id, answer));
-        }
-        while let Some(&(id, came)) = self.pending_reads.front()
-            && !self.must_wait_for_read(election, came, now.instant)
-        {
-            self.pending_reads.pop_front();
-            self.answers.push_back((id, Ok(self.current(election, now))));
-        }
-    }
-
-    /// A standby's read waits for a read of the real Lease, as it would without a sidecar. It also
-    /// waits for a Lease that is about to become free. Otherwise the controller would find a free
-    /// Lease later than it would by itself.
-    fn must_wait_for_read(&self, election: &Election, came: Instant, now: Instant) -> bool {
-        let deadline = came + self.timings.standby_read_wait();
-        if deadline <= now || !self.session.is_standby() || !election.could_gain_from_read(now) {
-            return false;
-        }
-        if let Some(free_at) = election.claimable_at()
-            && came < free_at
-            && free_at <= deadline
-        {
-            return now < free_at;
-        }
-        let is_fresh = |seen_at| came < seen_at + self.timings.fresh_read_age();
-        !election.last_contact().is_some_and(is_fresh)
+    pub(super) fn wake_at(&self) -> Option<Instant> {
+        [self.session.wake_at(), self.call_wake].into_iter().flatten().min()
     }
 
     /// The controller's term, if it has changed since the last call.
     pub(super) fn poll_store(&mut self) -> Option<StoredTerm> {
-        if self.session.last_term() == self.stored.as_ref() {
+        if !self.has_term_to_store() {
             return None;
         }
         self.stored = self.session.last_term().cloned();
         self.stored.clone()
     }
 
+    pub(super) fn handle_stored(&mut self, is_on_disk: bool) {
+        self.is_stored_on_disk = is_on_disk;
+    }
+
     pub(super) fn poll_answer(&mut self) -> Option<(CallId, LeaseAnswer)> {
-        self.answers.pop_front()
+        self.answer.take()
     }
 
-    pub(super) fn handle_call(
+    pub(super) fn poll_forwarded(&mut self) -> Option<Outgoing> {
+        self.unsent.take()
+    }
+
+    /// The form for a request that the election makes by itself.
+    pub(super) fn form_of(&mut self, request: &Request) -> Option<Write> {
+        self.in_flight =
+            if *request == Request::Read { InFlight::Read } else { InFlight::OwnWrite };
+        self.own_writes.form_of(request)
+    }
+
+    pub(super) fn handle_call(&mut self, now: Instant, id: CallId, write: Option<Write>) {
+        self.calls.push_back(Call { id, write, came: now, progress: Progress::Waiting });
+    }
+
+    /// Call this after the election has handled `reply`.
+    pub(super) fn handle_reply(
         &mut self,
         election: &mut Election,
         now: Now,
-        id: CallId,
-        call: LeaseCall,
+        reply: &Reply,
+        response: Option<LeaseResponse>,
     ) {
-        self.sync(election, now);
-        let current = self.current(election, now);
-        let Some(change) = call.change else {
-            if self.must_wait_for_read(election, now.instant, now.instant) {
-                election.read_at_once(now.instant);
-                self.pending_reads.push_back((id, now.instant));
-            } else {
-                self.answers.push_back((id, Ok(current)));
-            }
+        self.session.sync(election, now.instant);
+        self.last_error = response.clone().filter(|_| *reply == Reply::Failed);
+        if let (InFlight::OwnWrite, Some(response)) = (self.in_flight, &response) {
+            self.own_writes.note_status(response.status);
+        }
+        let has_written = self.in_flight != InFlight::Read && matches!(reply, Reply::Found(_));
+        if has_written && !self.own_writes.has_unsent_metadata() {
+            self.view.forget_vouched();
+        }
+
+        let Some(mut call) = self.calls.pop_front() else { return };
+        match self.finish_write(&mut call, election, now, reply, response) {
+            Some(answer) => self.answer = Some((call.id, answer)),
+            None => self.calls.push_front(call),
+        }
+    }
+
+    /// Follows the election, and takes the first call as far as it can go.
+    pub(super) fn sync(&mut self, election: &mut Election, now: Now) {
+        self.session.sync(election, now.instant);
+        if self.session.leader().is_none() {
+            self.view.forget_vouched();
+            self.own_writes.forget_unsent_metadata();
+        }
+        self.call_wake = None;
+        // An answer goes out before the next call can make it untrue.
+        if self.answer.is_some() {
             return;
-        };
-        let answer = match change.apply(&current) {
-            Err(failure) => Some(Err(failure)),
-            Ok(wanted) if call.dry_run => Some(Ok(wanted)),
-            Ok(wanted) => self.write(election, now, wanted, current.metadata, call.connection),
-        };
-        match answer {
-            Some(answer) => self.answers.push_back((id, answer)),
-            None => self.pending_claim = Some(id),
         }
-    }
-
-    /// Returns `None` if the answer must wait for a claim of the real Lease.
-    fn write(
-        &mut self,
-        election: &mut Election,
-        now: Now,
-        wanted: Lease,
-        metadata: ObjectMeta,
-        connection: ConnectionId,
-    ) -> Option<LeaseAnswer> {
-        let spec = wanted.spec.clone().unwrap_or_default();
-        let is_set = |field: &Option<String>| field.as_ref().is_some_and(|text| !text.is_empty());
-        if is_set(&spec.strategy) || is_set(&spec.preferred_holder) {
-            return Some(Err(Failure::bad_request("coordinated leader election is not supported")));
-        }
-        let identity = spec.holder_identity.clone().unwrap_or_default();
-        if identity.is_empty() {
-            let is_free = self.session.view(election, now.instant) == View::Free;
-            let held_it = self.session.handle_release(election, now.instant);
-            if !held_it && !is_free {
-                return Some(Err(self.not_free()));
-            }
-            self.free_holder = spec.holder_identity;
-            return Some(Ok(Lease { metadata, ..wanted }));
-        }
-        let lease_duration = match spec.lease_duration_seconds {
-            Some(seconds @ 1..) => Duration::from_secs(seconds.unsigned_abs().into()),
-            _ => self.timings.lease_duration(),
-        };
-
-        let write = LeaseWrite { identity, lease_duration, connection };
-        match self.session.handle_write(election, now.instant, write) {
-            WriteOutcome::Accepted => {
-                self.keep(wanted, lease_duration);
-                Some(Ok(self.current(election, now)))
-            }
-            WriteOutcome::Pending => {
-                self.keep(wanted, lease_duration);
-                None
-            }
-            WriteOutcome::NotFree => Some(Err(self.not_free())),
-            WriteOutcome::Deposed => {
-                let message = format!("your term on Lease {} has ended", self.name);
-                Some(Err(Failure::conflict(message)))
+        let Some(mut call) = self.calls.pop_front() else { return };
+        match self.advance(&mut call, election, now) {
+            Step::Answer(answer) => self.answer = Some((call.id, answer)),
+            Step::Wait(until) => {
+                self.call_wake = until;
+                self.calls.push_front(call);
             }
         }
     }
 
-    /// Makes `written` the Lease that the controller reads back.
-    fn keep(&mut self, written: Lease, lease_duration: Duration) {
-        self.written = written;
-        self.resource_version += 1;
-        self.warning = None;
-        if lease_duration <= self.timings.renew_deadline() {
-            self.warning = Some(format!(
-                "the controller's lease duration ({lease_duration:?}) is within the sidecar's renew \
-                 deadline, so a replica without a sidecar could lead beside it; lower \
-                 --leader-elect-renew-deadline"
-            ));
+    fn advance(&mut self, call: &mut Call, election: &mut Election, now: Now) -> Step {
+        let knows_nothing = election.last_contact().is_none() && self.stored.is_none();
+        if knows_nothing {
+            return self.await_first_contact(call, now);
+        }
+        let Some(write) = call.write.clone() else { return self.read(call, election, now) };
+        match call.progress.clone() {
+            Progress::Waiting => self.write(call, &write, election, now),
+            Progress::Releasing(proposal) => self.release(call, &write, proposal, election, now),
+            Progress::Sent(proposal) => self.await_reply(call, &proposal, election, now),
+            Progress::Conflicted { version, response } => {
+                let is_unchanged = election.record().map_or("", |r| &r.version) == version;
+                if election.is_up_to_date() && is_unchanged {
+                    return Step::Answer(Ok(response));
+                }
+                self.write(call, &write, election, now)
+            }
         }
     }
 
-    /// The Lease as the controller is to see it.
-    fn current(&self, election: &Election, now: Now) -> Lease {
-        let record = election.record();
-        let held_by = |holder: &str| LeaseSpec {
-            holder_identity: Some(holder.to_owned()),
-            lease_duration_seconds: self.timings.lease_duration().as_secs().try_into().ok(),
-            lease_transitions: Some(record.map_or(0, |record| record.acquisition.transitions)),
-            acquire_time: Some(MicroTime(Timestamp::UNIX_EPOCH)),
-            // The time changes at every read, so that the controller never sees the Lease expire.
-            renew_time: Some(MicroTime(now.wall)),
-            ..LeaseSpec::default()
-        };
-        let spec = match self.session.view(election, now.instant) {
-            View::Own(identity) => self.written.spec.clone().unwrap_or_else(|| held_by(identity)),
-            View::Free => LeaseSpec {
-                holder_identity: self.free_holder.clone(),
-                lease_duration_seconds: Some(1),
-                renew_time: Some(MicroTime(Timestamp::UNIX_EPOCH)),
-                ..held_by("")
-            },
-            // Some electors start to lead as soon as they read their own identity.
-            View::Taken => match record.and_then(|record| record.holder()) {
-                Some(holder) if !self.could_be_controller(holder) => held_by(holder),
-                _ => held_by(PLACEHOLDER_HOLDER),
-            },
-        };
-        let metadata = ObjectMeta {
-            name: Some(self.name.name.clone()),
-            namespace: Some(self.name.namespace.clone()),
-            uid: record.map(|record| record.uid.clone()),
-            resource_version: Some(self.resource_version.to_string()),
-            labels: self.written.metadata.labels.clone(),
-            annotations: self.written.metadata.annotations.clone(),
-            ..ObjectMeta::default()
-        };
-        Lease { metadata, spec: Some(spec) }
+    fn await_first_contact(&self, call: &Call, now: Now) -> Step {
+        let deadline = call.came + FIRST_CONTACT_WAIT;
+        match &self.last_error {
+            Some(response) => Step::Answer(Ok(response.clone())),
+            None if deadline <= now.instant => Step::Answer(Err(self.unreachable())),
+            None => Step::Wait(Some(deadline)),
+        }
     }
 
-    fn could_be_controller(&self, identity: &str) -> bool {
-        identity == self.host_name || Some(identity) == self.identity()
+    fn read(&mut self, call: &Call, election: &mut Election, now: Now) -> Step {
+        if let Some(wait) = self.await_fresh_read(call, election, now) {
+            return wait;
+        }
+        if self.view.shows_rival(election, &self.session) {
+            self.session.note_rival_shown(now.instant);
+        }
+        Step::Answer(self.show(election, now).map(LeaseResponse::ok))
     }
 
-    fn not_free(&self) -> Failure {
-        Failure::conflict(format_args!("Lease {} is not free", self.name))
+    fn show(&mut self, election: &Election, now: Now) -> Result<Value, Failure> {
+        let not_found = || Failure::not_found(format_args!("Lease {} does not exist", self.name));
+        let lease = self.view.current(election, &self.session, now).ok_or_else(not_found)?;
+        self.view.note_shown(&lease);
+        Ok(lease)
+    }
+
+    /// Returns `None` once the Lease has been read since `call` came, or cannot be read in time.
+    fn await_fresh_read(&mut self, call: &Call, election: &mut Election, now: Now) -> Option<Step> {
+        let cannot_read = election.is_failing() || self.is_overdue(call, election, now);
+        if cannot_read || election.has_seen_since(call.came) {
+            return None;
+        }
+        self.request_read(election, now);
+        Some(Step::Wait(Some(self.deadline(call, election))))
+    }
+
+    /// After a failure the election reads at its own pace.
+    fn request_read(&mut self, election: &mut Election, now: Now) {
+        if !election.is_failing() && election.can_forward(now.instant) {
+            let request = election.forward_read(now.instant);
+            self.unsent = Some(Outgoing { request, form: None, is_forwarded: true });
+            self.in_flight = InFlight::Read;
+        }
+    }
+
+    /// When `call` stops waiting for the apiserver.
+    fn deadline(&self, call: &Call, election: &Election) -> Instant {
+        let timings = election.timings();
+        let may_vouch = self.session.leader().is_some() && self.is_stored_on_disk;
+        call.came + if may_vouch { timings.leader_call_wait() } else { timings.standby_call_wait() }
+    }
+
+    fn is_overdue(&self, call: &Call, election: &Election, now: Now) -> bool {
+        self.deadline(call, election) <= now.instant
+    }
+
+    fn has_term_to_store(&self) -> bool {
+        self.session.last_term() != self.stored.as_ref()
+    }
+
+    fn unreachable(&self) -> Failure {
+        Failure::unavailable(format_args!("the apiserver does not answer for Lease {}", self.name))
     }
 }
 
-/// The model checker needs a hash, which `Lease` lacks. This one covers all that decides anything.
+/// The model checker needs a hash, which a patch lacks. This one covers all that decides anything.
 #[cfg(test)]
 impl std::hash::Hash for VirtualLease {
     fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
-        let holder = self.written.spec.as_ref().map(|spec| &spec.holder_identity);
-        (&self.session, holder, self.pending_claim, &self.pending_reads, &self.stored).hash(hasher);
+        (&self.session, &self.stored, self.is_stored_on_disk).hash(hasher);
+        for call in &self.calls {
+            (call.id, call.came, std::mem::discriminant(&call.progress)).hash(hasher);
+        }
     }
 }

@@ -2,15 +2,20 @@
 
 use std::time::Duration;
 
-use crate::election::machine::{LeaseRecord, Reply, Request};
+use crate::election::machine::{Acquisition, LeaseRecord, Reply, Request};
 
-/// A Lease's `uid` is the number of deletions before it. Its `version` is `TERM.RENEWAL`, where
-/// `TERM` counts the terms as they really were, whatever the replicas believe.
+/// A Lease's `uid` is the number of deletions before it. Its `version` is `TERM.HOLDER.RENEWAL`.
+/// `TERM` counts the terms as they really were, whatever the replicas believe, and `HOLDER` counts
+/// the changes from one holder to another.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Apiserver {
     pub(super) lease: Option<LeaseRecord>,
     pub(super) terms: u32,
     renewals: u32,
+    holder_changes: u32,
+    last_holder: String,
+    /// That of the last write, even if the Lease has been deleted since.
+    last_acquisition: Acquisition,
     /// When each Lease was deleted, by `uid`.
     pub(super) deletions: Vec<Duration>,
 }
@@ -22,17 +27,23 @@ impl Apiserver {
             (Request::Read, lease) => return lease.clone().map_or(Reply::Missing, Reply::Found),
             (Request::Create(record), None) => record,
             (Request::Update(record), Some(_)) if is_current => record,
+            (Request::Delete(_), _) => unreachable!("no controller of the model deletes"),
             _ => return Reply::Conflict,
         };
-        if self.lease.as_ref().is_some_and(|old| old.acquisition == record.acquisition) {
+        if self.last_acquisition == record.acquisition {
             self.renewals += 1;
         } else {
             self.terms += 1;
             self.renewals = 0;
         }
+        self.last_acquisition = record.acquisition.clone();
+        if let Some(holder) = record.holder().filter(|&holder| holder != self.last_holder) {
+            self.holder_changes += 1;
+            self.last_holder = holder.to_owned();
+        }
         let uid = self.deletions.len().to_string();
-        let version = format!("{}.{}", self.terms, self.renewals);
-        let stored = LeaseRecord { uid, version, ..record };
+        let version = format!("{}.{}.{}", self.terms, self.holder_changes, self.renewals);
+        let stored = LeaseRecord { uid, version, document: Default::default(), ..record };
         self.lease = Some(stored.clone());
         Reply::Found(stored)
     }
@@ -60,4 +71,9 @@ pub(super) fn uid_of(record: &LeaseRecord) -> usize {
 /// The number of the term in which the apiserver stored `record`.
 pub(super) fn true_term_of(record: &LeaseRecord) -> u32 {
     record.version.split_once('.').unwrap().0.parse().unwrap()
+}
+
+/// How often the Lease had gone from one holder to another when the apiserver stored `record`.
+pub(super) fn holder_changes_of(record: &LeaseRecord) -> u32 {
+    record.version.split('.').nth(1).unwrap().parse().unwrap()
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use stateright::{Checker, Model, Property};
 
 use super::{
-    Action, World, env_number,
+    Action, CONTROLLER_SIDECAR, World, env_number,
     vocabulary::{Condition, Delivery, Finding, Violation},
 };
 use crate::election::machine::{Recovery, Timings};
@@ -31,7 +31,8 @@ impl Model for Bounds {
     type Action = Action;
 
     /// A cold start and each replica in the lead, with a controller that has the sidecar's
-    /// timings and with one that keeps trying for longer than the real Lease lasts.
+    /// timings, with one that keeps trying for longer than the real Lease lasts, and with one whose
+    /// longer timings its sidecar follows.
     fn init_states(&self) -> Vec<CheckedState> {
         let timings = |lease, renew| {
             Timings::new(lease * SECOND, renew * SECOND, SECOND, Recovery::Unlimited).unwrap()
@@ -39,8 +40,12 @@ impl Model for Bounds {
         // These are the shortest timings in whole seconds, so no margin can hide a mistake.
         let shortest = timings(3, 2);
         let mut states = Vec::new();
-        for controller_timings in [shortest, timings(7, 6)] {
-            let cold = World::new(shortest, controller_timings, [1000; 3]);
+        for (sidecars, controller) in [
+            (shortest, shortest),
+            (shortest, timings(7, 6)),
+            (shortest.following_controller(), timings(6, 4)),
+        ] {
+            let cold = World::new(sidecars, controller, [1000; 3]);
             let worlds = (0..3).map(|leader| led_by(leader, cold.clone())).chain([cold.clone()]);
             for world in worlds {
                 for reverse_order in [false, true] {
@@ -49,6 +54,12 @@ impl Model for Bounds {
                 }
             }
         }
+        // With no rival at hand, a controller that gave its term up can find the Lease unchanged.
+        let mut alone = led_by(CONTROLLER_SIDECAR, World::new(shortest, shortest, [1000; 3]));
+        for rival in (0..3).filter(|&i| i != CONTROLLER_SIDECAR) {
+            alone.apply(Action::Begin(rival, Condition::Frozen));
+        }
+        states.push(CheckedState { world: alone, faults_left: self.faults, reverse_order: false });
         states
     }
 
@@ -107,6 +118,8 @@ impl Model for Bounds {
             sometimes!(ReleaseDelayed),
             sometimes!(DeposedControllerRefused),
             sometimes!(OverlapAfterDeletion),
+            sometimes!(LeaseRecreated),
+            sometimes!(SameProcessLeadsAgain),
         ]
     }
 }

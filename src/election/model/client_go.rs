@@ -80,7 +80,7 @@ impl ClientGo {
         let record = match reply {
             Reply::Found(record) => Some(record),
             Reply::Missing => None,
-            Reply::Conflict | Reply::Failed | Reply::Unreachable => return,
+            Reply::Conflict | Reply::Invalid | Reply::Failed | Reply::Unreachable => return,
         };
         if record.as_ref().map(compared_fields) != self.observed.as_ref().map(compared_fields) {
             self.observed_time = now;

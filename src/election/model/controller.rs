@@ -1,21 +1,24 @@
 //! A controller behind `--controller-lease`. Like client-go's elector, it takes any successful
-//! write for leadership, and exits only after a whole renew deadline of failures.
+//! write for leadership, and exits only after a whole renew deadline of failures. Unlike it, it claims
+//! the Lease whoever holds it, and with no `resourceVersion`.
 
-use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
+use serde_json::json;
 
 use crate::{
-    election::machine::{CallId, Term, Timings},
-    k8s::lease::{Change, ConnectionId, LeaseAnswer, LeaseCall},
+    election::machine::{CallId, Timings},
+    k8s::lease::{Change, LeaseAnswer, Write, WriteOptions},
     support::clock::Instant,
 };
 
-pub(super) const CONNECTION: ConnectionId = ConnectionId(0);
+/// The id of a call whose process has exited. It is even, like a read's.
+const UNAWAITED: CallId = CallId(u64::MAX - 1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Controller {
     pub(super) next_attempt: Instant,
-    /// The term in which this process began to lead, which it cannot know itself.
-    pub(super) first_term: Option<Term>,
+    /// How often the Lease had changed hands when this process began to lead. It cannot know that.
+    pub(super) leads_after_changes: Option<u32>,
     timings: Timings,
     /// Part of its identity.
     number: u32,
@@ -33,7 +36,7 @@ enum Awaited {
 /// What follows from an answer.
 pub(super) enum Progress {
     None,
-    Call(CallId, LeaseCall),
+    Write(CallId, Box<Write>),
     Leads,
     LeaderRefused,
 }
@@ -42,7 +45,7 @@ impl Controller {
     pub(super) fn new(timings: Timings) -> Self {
         Self {
             next_attempt: Instant::ZERO,
-            first_term: None,
+            leads_after_changes: None,
             timings,
             number: 0,
             awaited: None,
@@ -56,48 +59,53 @@ impl Controller {
     }
 
     /// Gives up on any earlier call, and returns the first call of a new attempt.
-    pub(super) fn begin_attempt(&mut self, now: Instant) -> (CallId, LeaseCall) {
+    pub(super) fn begin_attempt(&mut self, now: Instant) -> (CallId, Option<Write>) {
         if self.trying_since.is_some_and(|since| since + self.timings.renew_deadline() <= now) {
             self.restart(now, false);
         }
         self.next_attempt = now + self.timings.retry_period();
-        if self.first_term.is_none() {
+        if self.leads_after_changes.is_none() {
             let id = read_id(now);
             self.awaited = Some(Awaited::Read(id));
-            return (id, LeaseCall { change: None, dry_run: false, connection: CONNECTION });
+            return (id, None);
         }
         self.trying_since.get_or_insert(now);
         let id = write_id(read_id(now));
         self.awaited = Some(Awaited::Write(id));
-        (id, self.write(self.identity()))
+        (id, Some(self.write(self.identity(), now)))
     }
 
     /// Returns the release that the old process sends before it exits.
-    pub(super) fn release_and_restart(&mut self, now: Instant) -> (CallId, LeaseCall) {
+    pub(super) fn release_and_restart(&mut self, now: Instant) -> (CallId, Write) {
         self.restart(now, false);
-        (write_id(read_id(now)), self.write(String::new()))
+        (UNAWAITED, self.write(String::new(), now))
     }
 
-    pub(super) fn handle_answer(&mut self, id: CallId, answer: LeaseAnswer) -> Progress {
+    pub(super) fn handle_answer(
+        &mut self,
+        now: Instant,
+        id: CallId,
+        answer: LeaseAnswer,
+    ) -> Progress {
+        let has_succeeded = answer.is_ok_and(|response| response.status.is_success());
+        let is_write = id.0 % 2 == 1;
+        if is_write && !has_succeeded && self.leads_after_changes.is_some() {
+            return Progress::LeaderRefused;
+        }
         let Some(awaited) = self.awaited.take_if(|awaited| awaited.id() == id) else {
             return Progress::None;
         };
-        match (awaited, answer) {
-            (Awaited::Read(_), Ok(lease)) => {
-                let holder = lease.spec.and_then(|spec| spec.holder_identity).unwrap_or_default();
-                if !holder.is_empty() && holder != self.identity() {
-                    return Progress::None;
-                }
+        match awaited {
+            Awaited::Read(_) => {
                 let id = write_id(id);
                 self.awaited = Some(Awaited::Write(id));
-                Progress::Call(id, self.write(self.identity()))
+                Progress::Write(id, self.write(self.identity(), now).into())
             }
-            (Awaited::Write(_), Ok(_)) => {
+            Awaited::Write(_) if has_succeeded => {
                 self.trying_since = None;
                 Progress::Leads
             }
-            (_, Err(_)) if self.first_term.is_some() => Progress::LeaderRefused,
-            (_, Err(_)) => Progress::None,
+            Awaited::Write(_) => Progress::None,
         }
     }
 
@@ -105,14 +113,13 @@ impl Controller {
         format!("controller-{}", self.number)
     }
 
-    fn write(&self, holder: String) -> LeaseCall {
-        let spec = LeaseSpec {
-            holder_identity: Some(holder),
-            lease_duration_seconds: Some(self.timings.lease_duration().as_secs() as i32),
-            ..LeaseSpec::default()
-        };
-        let change = Change::Replace(Box::new(Lease { spec: Some(spec), ..Lease::default() }));
-        LeaseCall { change: Some(change), dry_run: false, connection: CONNECTION }
+    fn write(&self, holder: String, now: Instant) -> Write {
+        let spec = json!({
+            "holderIdentity": holder,
+            "leaseDurationSeconds": self.timings.lease_duration().as_secs(),
+            "renewTime": MicroTime(Timestamp::UNIX_EPOCH + (now - Instant::ZERO)),
+        });
+        Write { change: Change::Apply(json!({"spec": spec})), options: WriteOptions::default() }
     }
 }
 

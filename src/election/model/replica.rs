@@ -36,6 +36,7 @@ pub(super) struct Replica {
     clock_rate: u32,
     program: Program,
     slow_exchange: Option<SlowExchange>,
+    frozen_since: Option<Instant>,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -76,6 +77,7 @@ impl Replica {
             clock_rate,
             program,
             slow_exchange: None,
+            frozen_since: None,
         }
     }
 
@@ -85,6 +87,15 @@ impl Replica {
             Program::Sidecar(sidecar) => sidecar.writes_under(self.clock(time)),
             Program::ClientGo(elector) => elector.writes_under(self.clock(time)),
         }
+    }
+
+    /// That of its present or last term, on its own clock.
+    pub(super) fn renew_deadline(&self) -> Duration {
+        let of_term = match &self.program {
+            Program::Sidecar(sidecar) => sidecar.renew_deadline(),
+            Program::ClientGo(_) => None,
+        };
+        of_term.unwrap_or(self.timings.renew_deadline())
     }
 
     /// How long it takes until its clock has advanced by `time`.
@@ -167,10 +178,21 @@ impl Replica {
         if condition == Condition::Down {
             self.restart(time);
         }
+        if condition == Condition::Frozen && self.kind == Kind::ControllerSidecar {
+            let now = self.clock(time);
+            self.frozen_since.get_or_insert(now);
+        }
         self.conditions.insert(condition);
     }
 
     pub(super) fn end(&mut self, time: Duration, condition: Condition) {
+        let now = self.clock(time);
+        if condition == Condition::Frozen
+            && let (Some(since), Program::Sidecar(sidecar)) =
+                (self.frozen_since.take(), &mut self.program)
+        {
+            sidecar.thaw(now - since);
+        }
         match (condition, &mut self.program) {
             (Condition::Down, _) => self.restart(time),
             (Condition::WriteInFlight, Program::Sidecar(sidecar)) => sidecar.finish_write(),
@@ -188,6 +210,7 @@ impl Replica {
         }
         self.conditions.remove(&Condition::Frozen);
         self.conditions.remove(&Condition::Down);
+        self.frozen_since = None;
         self.uids_seen.clear();
         self.abandon_slow_exchange();
     }

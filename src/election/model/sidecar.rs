@@ -1,11 +1,14 @@
 //! The shipped elector and gate, with a state folder and a controller around them, and the checks
 //! that concern one sidecar alone.
 
+use std::time::Duration;
+
 use k8s_openapi::jiff::Timestamp;
+use serde_json::json;
 
 use super::{
-    apiserver::{true_term_of, uid_of},
-    controller::{CONNECTION, Controller, Progress},
+    apiserver::{holder_changes_of, true_term_of, uid_of},
+    controller::{Controller, Progress},
     vocabulary::{Finding, Violation},
 };
 use crate::{
@@ -14,7 +17,7 @@ use crate::{
         Timings, VirtualLease, gate_move,
     },
     gate::{Admission, GateStatus, State, WritesStatus},
-    k8s::lease::{LeaseAnswer, LeaseCall},
+    k8s::lease::{LeaseAnswer, LeaseResponse, Write},
     support::clock::{Instant, Now},
 };
 
@@ -50,6 +53,8 @@ struct Opening {
     term: Term,
     uid: usize,
     true_term: u32,
+    holder_changes: u32,
+    renew_deadline: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
@@ -91,6 +96,11 @@ impl Sidecar {
         (gate.at(now).is_open() || is_draining).then_some(opening.uid)
     }
 
+    /// That of the term in which the gate last opened.
+    pub(super) fn renew_deadline(&self) -> Option<Duration> {
+        self.last_opening.as_ref().map(|opening| opening.renew_deadline)
+    }
+
     pub(super) fn has_write_in_flight(&self) -> bool {
         self.process.write == AdmittedWrite::InFlight
     }
@@ -121,9 +131,10 @@ impl Sidecar {
         if self.next_controller_attempt(is_running).is_none_or(|at| now < at) {
             return;
         }
-        let (id, call) = self.controller.as_mut().unwrap().begin_attempt(now);
+        let (id, write) = self.controller.as_mut().unwrap().begin_attempt(now);
         if is_running {
-            self.call(now, id, call);
+            self.process.elector.handle_hang_up(None);
+            self.call(now, id, write);
         }
     }
 
@@ -132,15 +143,27 @@ impl Sidecar {
         self.process.unsent.take()
     }
 
-    pub(super) fn handle_reply(&mut self, now: Instant, reply: Reply) {
+    pub(super) fn handle_reply(&mut self, now: Instant, mut reply: Reply) {
         let stored_term = self.stored.as_ref().map(|stored| &stored.term);
+        let is_gate_open = self.process.gate.at(now).is_open();
         self.stored_term_is_over |= match &reply {
             Reply::Found(record) => Some(&record.term()) != stored_term,
-            Reply::Missing => true,
-            Reply::Conflict | Reply::Failed | Reply::Unreachable => false,
+            Reply::Missing => !is_gate_open,
+            Reply::Conflict | Reply::Invalid | Reply::Failed | Reply::Unreachable => false,
         };
-        self.process.elector.handle_reply(now, reply);
+        let mut response = None;
+        if let (Reply::Found(record), Some(_)) = (&mut reply, &self.controller) {
+            let metadata = json!({"uid": record.uid, "resourceVersion": record.version});
+            let document = json!({"metadata": metadata, "spec": record.spec()});
+            response = Some(LeaseResponse::ok(document.clone()));
+            record.document = document.into();
+        }
+        self.process.elector.handle_reply(both_clocks(now), reply, response);
         self.carry_out_outputs(now);
+    }
+
+    pub(super) fn thaw(&mut self, frozen_for: Duration) {
+        self.process.elector.handle_stall(frozen_for);
     }
 
     pub(super) fn restart(&mut self, now: Instant) {
@@ -163,8 +186,8 @@ impl Sidecar {
                 self.process.elector.handle_app_health(true);
             }
             Some(controller) if self.process.elector.accepts_calls() => {
-                let (id, call) = controller.release_and_restart(now);
-                self.call(now, id, call);
+                let (id, write) = controller.release_and_restart(now);
+                self.call(now, id, Some(write));
             }
             Some(_) => {}
         }
@@ -175,8 +198,13 @@ impl Sidecar {
     }
 
     pub(super) fn restart_controller(&mut self, now: Instant, new_identity: bool) {
-        self.process.elector.handle_disconnect(CONNECTION);
-        self.controller.as_mut().unwrap().restart(now, new_identity);
+        self.process.elector.handle_hang_up(Some(now));
+        let controller = self.controller.as_mut().unwrap();
+        controller.restart(now, new_identity);
+        // One kind of restart is slow enough for the hang-up to end the term.
+        if new_identity {
+            controller.next_attempt = now + Duration::from_secs(2);
+        }
     }
 
     fn begin_write(&mut self, now: Instant) {
@@ -186,8 +214,8 @@ impl Sidecar {
         }
     }
 
-    fn call(&mut self, now: Instant, id: CallId, call: LeaseCall) {
-        self.process.elector.handle_call(both_clocks(now), id, call);
+    fn call(&mut self, now: Instant, id: CallId, write: Option<Write>) {
+        self.process.elector.handle_call(now, id, write);
         self.carry_out_outputs(now);
     }
 
@@ -210,10 +238,15 @@ impl Sidecar {
                 Some(Output::Store(stored)) => {
                     self.stored_term_is_over = stored.ended;
                     self.stored = Some(stored);
+                    self.process.elector.handle_stored(true);
                 }
                 Some(Output::Answer(id, answer)) => self.answer_controller(now, id, *answer),
-                Some(Output::Send(request)) => {
-                    if matches!(&request, Request::Update(record) if record.holder().is_none()) {
+                Some(Output::Send(outgoing)) => {
+                    let request = outgoing.request;
+                    let is_ending = self.process.elector.end_reason().is_some();
+                    if is_ending
+                        && matches!(&request, Request::Update(record) if record.holder().is_none())
+                    {
                         self.inspect_release(now);
                     }
                     self.process.unsent = Some(request);
@@ -225,16 +258,14 @@ impl Sidecar {
 
     fn answer_controller(&mut self, now: Instant, id: CallId, answer: LeaseAnswer) {
         let controller = self.controller.as_mut().unwrap();
-        match controller.handle_answer(id, answer) {
+        match controller.handle_answer(now, id, answer) {
             Progress::None => {}
-            Progress::Call(id, call) => {
-                self.process.elector.handle_call(both_clocks(now), id, call)
-            }
+            Progress::Write(id, write) => self.process.elector.handle_call(now, id, Some(*write)),
             Progress::LeaderRefused => self.findings.push(Finding::DeposedControllerRefused),
             Progress::Leads => {
-                let term = &self.stored.as_ref().expect("a success outside any term").term;
-                let first_term = controller.first_term.get_or_insert_with(|| term.clone());
-                if self.stored_term_is_over || first_term != term {
+                let opening = self.last_opening.as_ref().expect("a success outside any term");
+                let changes = *controller.leads_after_changes.get_or_insert(opening.holder_changes);
+                if self.stored_term_is_over || changes != opening.holder_changes {
                     self.findings.push(Finding::Violation(Violation::DeposedControllerAccepted));
                 }
             }
@@ -242,7 +273,8 @@ impl Sidecar {
     }
 
     fn inspect_release(&mut self, now: Instant) {
-        let gap = self.timings.lease_duration() - self.timings.renew_deadline();
+        let timings = self.process.elector.timings();
+        let gap = (timings.lease_duration() - timings.renew_deadline()).min(Duration::from_secs(5));
         match self.process.write {
             AdmittedWrite::Finished => {}
             AdmittedWrite::OutcomeUnknown { sent_by } if sent_by + gap <= now => {
@@ -278,9 +310,33 @@ impl Sidecar {
 
     /// The gate is open because the apiserver has stored `record`.
     fn inspect_opening(&mut self, event: Event, record: &LeaseRecord) {
-        let opening =
-            Opening { term: record.term(), uid: uid_of(record), true_term: true_term_of(record) };
+        let opening = Opening {
+            term: record.term(),
+            uid: uid_of(record),
+            true_term: true_term_of(record),
+            holder_changes: holder_changes_of(record),
+            renew_deadline: self.process.elector.timings().renew_deadline(),
+        };
         if let Some(last) = &self.last_opening {
+            let is_recreated = matches!(event, Event::Renewed { .. }) && last.uid != opening.uid;
+            if is_recreated {
+                self.findings.push(Finding::LeaseRecreated);
+            }
+            // A rival's whole Lease came and went between two of our requests, which nobody can see.
+            if is_recreated && last.uid + 1 < opening.uid {
+                self.process.held_write = None;
+                if let Some(controller) = &mut self.controller {
+                    controller.leads_after_changes =
+                        controller.leads_after_changes.and(Some(opening.holder_changes));
+                }
+                self.last_opening = Some(opening);
+                return;
+            }
+            let has_led_before =
+                self.controller.as_ref().is_some_and(|c| c.leads_after_changes.is_some());
+            if matches!(event, Event::Acquired { .. }) && has_led_before {
+                self.findings.push(Finding::SameProcessLeadsAgain);
+            }
             let is_same_term = matches!(event, Event::Renewed { .. }) || last.term == opening.term;
             if is_same_term && last.true_term != opening.true_term {
                 self.findings.push(Finding::Violation(Violation::ReopenedInAnotherTerm));
@@ -312,9 +368,7 @@ impl Process {
         let was_in_term = stored.as_ref().is_some_and(|stored| !stored.ended);
         let candidate = if has_controller {
             let name = "model/model".parse().unwrap();
-            Candidate::Controller(
-                VirtualLease::new(name, timings, String::new(), stored, now).into(),
-            )
+            Candidate::Controller(VirtualLease::new(name, String::new(), stored, now).into())
         } else {
             Candidate::Sidecar { identity: "sidecar".to_owned(), exit_on_loss: false }
         };

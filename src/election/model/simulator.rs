@@ -33,7 +33,7 @@ fn random_schedules_never_violate_safety_and_end_with_a_leader() {
         }
     }
     println!("{} schedules: {counts:?}", seeds.count());
-    assert!(replay.is_some() || counts.len() == 6, "some situation never arose");
+    assert!(replay.is_some() || counts.len() == 8, "some situation never arose");
 }
 
 #[test]
@@ -69,8 +69,14 @@ impl<'a> Run<'a> {
         };
         let default = timings([15, 10, 2]);
         let controller = if random.bool() { default } else { timings([30, 25, 2]) };
+        let (sidecars, drift) = match random.bool() {
+            // A long declared duration has a smaller share of itself as its gap.
+            true if controller != default => (default.following_controller(), drift / 3),
+            true => (default.following_controller(), drift),
+            false => (default, drift),
+        };
         let clock_rates = [(); 3].map(|()| 1000 - drift + drift * random.u32(..=2));
-        let world = World::new(default, controller, clock_rates);
+        let world = World::new(sidecars, controller, clock_rates);
         Self { world, random, counts, print_steps: false, steps_in_a_row: 0 }
     }
 

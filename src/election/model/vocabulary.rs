@@ -46,6 +46,9 @@ pub(super) enum Finding {
     TermResumed,
     ReleaseDelayed,
     DeposedControllerRefused,
+    LeaseRecreated,
+    /// A controller process that gave its term up has begun another.
+    SameProcessLeadsAgain,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -57,6 +60,6 @@ pub(super) enum Violation {
     /// A write with an unknown outcome had less time to commit than if the Lease had expired.
     ReleasedTooSoon,
     /// A controller was told that it leads, after a sidecar process had learnt that its term was
-    /// over, or in another term than the one in which it began to lead.
+    /// over, or after somebody else had led.
     DeposedControllerAccepted,
 }

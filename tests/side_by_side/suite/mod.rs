@@ -17,7 +17,7 @@ use lab::{Cluster, controllers::go_build};
 
 use self::{
     outcome::Outcome,
-    scenarios::{apiservers, networks, outages, random, streams},
+    scenarios::{apiservers, elections, networks, outages, random, streams},
     trial::{Timings, Trial},
 };
 
@@ -73,6 +73,9 @@ scenarios! {
     streams::idle_tunnels, DEFAULT;
     streams::watch_cut_in_mid_event, DEFAULT;
     streams::watch_stalls_in_mid_event, DEFAULT;
+    elections::lease_deleted, SHORT;
+    elections::pod_stopped, SHORT;
+    elections::long_declared_duration, DEFAULT;
     random::random_faults, SHORT;
 }
 

@@ -131,10 +131,14 @@ impl<'a> Side<'a> {
         self.measured.borrow().restarts
     }
 
+    pub(super) fn processes(&self) -> impl Iterator<Item = &Process> {
+        let sidecar = self.sidecar.get().map(|sidecar| &sidecar.process);
+        self.controller.get().into_iter().chain(sidecar)
+    }
+
     /// Restarts the controller or the sidecar if it has exited, as a kubelet would but at once.
     pub(super) fn restart_if_exited(&self) {
-        let sidecar = self.sidecar.get().map(|sidecar| &sidecar.process);
-        for process in self.controller.get().into_iter().chain(sidecar) {
+        for process in self.processes() {
             if !process.is_running() {
                 self.measured.borrow_mut().restarts += 1;
                 process.restart();

@@ -1,0 +1,141 @@
+//! Requests that carry a controller's own calls to the apiserver.
+//!
+//! The controller proposes a record. These methods correct the fields that the safety of the gate
+//! rests on, and make the write conditional like any other.
+
+use std::time::Duration;
+
+use super::{Attempt, Election, Purpose, Release, State};
+use crate::{
+    election::machine::record::{LeaseRecord, Request, Revision, WallMicros},
+    support::clock::Instant,
+};
+
+impl Election {
+    /// Whether the last attempt got no answer, or an error that says nothing about the Lease.
+    pub(crate) fn is_failing(&self) -> bool {
+        self.is_failing
+    }
+
+    /// Whether the apiserver has shown us the Lease since `time`, with no conflict afterwards.
+    pub(crate) fn has_seen_since(&self, time: Instant) -> bool {
+        self.is_up_to_date() && self.last_contact().is_some_and(|at| time <= at)
+    }
+
+    /// Whether a write could be based on the Lease as last seen.
+    pub(crate) fn is_up_to_date(&self) -> bool {
+        let is_recreating = self.term().is_some() && self.record().is_none();
+        !self.must_read && !is_recreating
+    }
+
+    /// Whether a request for the controller may be sent now. A renewal that is due goes first, so
+    /// that no number of calls can keep the gate from being extended.
+    pub(crate) fn can_forward(&self, now: Instant) -> bool {
+        let is_renewal_due = self.term().is_some() && self.next_request_at() <= now;
+        self.attempt.is_none() && !is_renewal_due
+    }
+
+    /// Whether the wait before the release is over.
+    pub(crate) fn is_release_due(&self) -> bool {
+        matches!(self.state, State::Ended { release: Release::Sending { .. }, .. })
+    }
+
+    /// Our last claim, renewal or release that the apiserver acknowledged.
+    pub(crate) fn last_written(&self) -> Option<&Revision> {
+        self.last_written.as_ref()
+    }
+
+    /// Takes over [`Self::last_written`] from the sidecar's previous process.
+    pub(crate) fn restore_last_written(&mut self, revision: Revision) {
+        self.last_written.get_or_insert(revision);
+    }
+
+    /// Whether the Lease, as last seen, shows that nobody has led since we did.
+    pub(crate) fn is_as_last_written(&self) -> bool {
+        self.record().is_some_and(|record| Some(record.revision()) == self.last_written)
+    }
+
+    /// Sets the timings for the coming term from the controller's lease duration, or with `None`
+    /// goes back to the configured ones. The timings never change within a term: a shorter duration
+    /// in the Lease would let a rival in before the gate's deadline.
+    pub(crate) fn declare_duration(&mut self, declared: Option<Duration>) {
+        if matches!(self.state, State::Standby { .. }) {
+            let configured = self.configured_timings;
+            self.timings =
+                declared.map_or(configured, |declared| configured.for_declared(declared));
+        }
+    }
+
+    pub(crate) fn forward_read(&mut self, now: Instant) -> Request {
+        self.begin_read(now)
+    }
+
+    /// The Lease must be [claimable](Self::is_claimable).
+    pub(crate) fn forward_claim(
+        &mut self,
+        now: Instant,
+        wall: WallMicros,
+        mut record: LeaseRecord,
+    ) -> Request {
+        // Two processes may share an identity, so only a new `acquireTime` tells their terms apart.
+        let last = self.record().cloned().unwrap_or_default();
+        let used = last.acquisition.acquired.max(self.last_acquire_time);
+        if record.acquisition.acquired <= used {
+            record.acquisition.acquired = wall.max(used + 1);
+        }
+        // A client-go rival must see the record change, or it would keep counting from the last holder.
+        if record.holder() == last.holder() && !record.is_renewed_after(&last) {
+            record.renewed = wall;
+        }
+        record.duration = self.timings.duration_to_write(record.duration);
+        self.campaign(Some(record.acquisition.holder.clone()));
+        self.begin_write(now, record, self.timings.longest_renewal_period())
+    }
+
+    /// A write of the holder's in its term. It extends the gate only if every rival will take it for
+    /// a renewal.
+    pub(crate) fn forward_renewal(&mut self, now: Instant, mut record: LeaseRecord) -> Request {
+        let last = self.record().cloned().unwrap_or_default();
+        record.acquisition = last.acquisition.clone();
+        record.duration = self.timings.duration_to_write(record.duration);
+        // A rival that saw a `renewTime` twice would miss the renewals in between.
+        record.renewed = record.renewed.max(last.renewed);
+        if record.is_renewed_after(&last) {
+            self.begin_write(now, record, self.timings.longest_renewal_period())
+        } else {
+            self.forward_edit(now, record)
+        }
+    }
+
+    /// The release must be [due](Self::is_release_due).
+    pub(crate) fn forward_release(&mut self, now: Instant, record: LeaseRecord) -> Request {
+        self.begin_write(now, record, Duration::ZERO)
+    }
+
+    /// A write that leaves the holder's term as it is, or that finds the Lease claimable and leaves
+    /// it free.
+    pub(crate) fn forward_edit(&mut self, now: Instant, record: LeaseRecord) -> Request {
+        self.attempt = Some(Attempt { sent: now, purpose: Purpose::Edit });
+        self.conditional_write(record)
+    }
+
+    /// The Lease must be [claimable](Self::is_claimable).
+    pub(crate) fn forward_delete(&mut self, now: Instant) -> Request {
+        self.attempt = Some(Attempt { sent: now, purpose: Purpose::Edit });
+        Request::Delete(self.record().cloned().unwrap_or_default())
+    }
+
+    pub(super) fn handle_edited(&mut self, record: LeaseRecord, now: Instant) {
+        if self.is_as_last_written() {
+            self.last_written = Some(record.revision());
+        }
+        self.last_write_conflicted = false;
+        self.handle_read(Some(record), now);
+    }
+
+    /// Our delete was conditional on a Lease that nobody held, so there is no holder to wait for.
+    pub(super) fn handle_deleted(&mut self, now: Instant) {
+        self.observed = None;
+        self.observe(None, now);
+    }
+}

@@ -1,0 +1,315 @@
+//! The way of a controller's write to its Lease: it is judged, forwarded or refused, and answered.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::{Call, InFlight, Outgoing, Progress, Step, VirtualLease};
+use crate::{
+    election::machine::{
+        controller_session::{Heartbeat, Role},
+        lease_election::{Election, State},
+        proposal::{Intent, Proposal, is_delete},
+        record::{LeaseRecord, Reply},
+    },
+    k8s::{
+        lease::{self, Change, LeaseAnswer, LeaseResponse, Write},
+        status::Failure,
+    },
+    support::clock::{Instant, Now},
+};
+
+const REFUSAL_PAUSE: Duration = Duration::from_millis(250);
+
+impl VirtualLease {
+    pub(super) fn write(
+        &mut self,
+        call: &mut Call,
+        write: &Write,
+        election: &mut Election,
+        now: Now,
+    ) -> Step {
+        let proposal = match self.judge(write, election, now) {
+            Ok(proposal) => proposal,
+            // Our copy of the Lease may be out of date, and the controller's not.
+            Err(refusal) => {
+                let wait = self.await_fresh_read(call, election, now);
+                return wait.unwrap_or_else(|| self.refuse(call, refusal, election, now));
+            }
+        };
+        match proposal.intent {
+            Intent::Renewal => self.renew(call, write, proposal, election, now),
+            Intent::Release => {
+                // The term must not end for a release that the apiserver would find out of date.
+                if let Some(wait) = self.await_fresh_read(call, election, now) {
+                    return wait;
+                }
+                self.session.release(election, now.instant);
+                call.progress = Progress::Releasing(proposal.clone());
+                self.release(call, write, proposal, election, now)
+            }
+            Intent::Claim | Intent::Clear if !election.is_claimable(now.instant) => {
+                self.await_expiry(call, election, now)
+            }
+            Intent::Claim | Intent::Clear | Intent::EditMetadata => {
+                self.forward(call, write, proposal, election, now)
+            }
+        }
+    }
+
+    /// What `write` asks for, unless it must be refused whatever the election's state.
+    fn judge(
+        &mut self,
+        write: &Write,
+        election: &mut Election,
+        now: Now,
+    ) -> Result<Proposal, Failure> {
+        let current = self.view.current(election, &self.session, now);
+        let leader = self.session.leader().map(|leader| leader.identity.as_str());
+        let mut proposal = Proposal::new(write, current.as_ref(), leader)?;
+        if let Intent::Claim | Intent::Renewal = proposal.intent {
+            let identity = &proposal.record.acquisition.holder;
+            if self.session.role_of(identity, election, now.instant) == Role::Deposed {
+                return Err(self.term_has_ended());
+            }
+            if proposal.record.duration.is_zero() {
+                proposal.record.duration = election.timings().lease_duration();
+            }
+        }
+        let is_leader = self.session.leader().is_some();
+        self.view.check_preconditions(
+            &write.change,
+            &proposal.record,
+            current.as_ref(),
+            is_leader,
+        )?;
+        Ok(proposal)
+    }
+
+    fn renew(
+        &mut self,
+        call: &mut Call,
+        write: &Write,
+        proposal: Proposal,
+        election: &mut Election,
+        now: Now,
+    ) -> Step {
+        self.session.note_renewal(heartbeat(&proposal.record, call.came));
+        self.own_writes.follow(write);
+        if self.has_term_to_store() {
+            return Step::Wait(None);
+        }
+        // A forwarded write must not overtake metadata that an earlier one left unsent.
+        let must_vouch = election.is_failing() || self.own_writes.has_unsent_metadata();
+        if self.is_stored_on_disk && (must_vouch || self.is_overdue(call, election, now)) {
+            return Step::Answer(self.vouch(&proposal, election, now));
+        }
+        self.forward(call, write, proposal, election, now)
+    }
+
+    /// The term has ended already. If the release is delayed, we answer first and send it later.
+    pub(super) fn release(
+        &mut self,
+        call: &mut Call,
+        write: &Write,
+        proposal: Proposal,
+        election: &mut Election,
+        now: Now,
+    ) -> Step {
+        let deadline = call.came + election.timings().leader_call_wait();
+        let has_stood_by = !matches!(election.state(), State::Ended { .. });
+        if deadline <= now.instant || election.is_failing() || has_stood_by {
+            return Step::Answer(Ok(release_response(write, &proposal)));
+        }
+        // Other sidecars would wait out a deleted Lease, so the election releases it instead.
+        if !is_delete(write) && election.is_release_due() {
+            self.try_to_send(call, write, proposal, election, now);
+        }
+        Step::Wait(Some(deadline))
+    }
+
+    /// Holds a claim for a Lease that is about to become free, so that the controller does not lose
+    /// a retry period to our later count.
+    fn await_expiry(&mut self, call: &Call, election: &mut Election, now: Now) -> Step {
+        let deadline = self.deadline(call, election);
+        if now.instant < deadline {
+            if !election.has_seen_since(call.came) {
+                self.request_read(election, now);
+                return Step::Wait(Some(deadline));
+            }
+            if let State::Ended { .. } = election.state() {
+                return Step::Wait(Some(deadline));
+            }
+            if let Some(at) = election.claimable_at().filter(|&at| at <= deadline) {
+                return Step::Wait(Some(at));
+            }
+        }
+        self.refuse(call, self.not_free(), election, now)
+    }
+
+    /// A refusal that an apiserver would not give comes after a pause, because some electors read the
+    /// Lease and try again at once for as long as they get a 409.
+    fn refuse(&self, call: &Call, refusal: Failure, election: &Election, now: Now) -> Step {
+        let is_ours_alone = refusal == self.not_free() || refusal == self.term_has_ended();
+        let earliest = (call.came + REFUSAL_PAUSE).min(self.deadline(call, election));
+        if is_ours_alone && now.instant < earliest {
+            return Step::Wait(Some(earliest));
+        }
+        Step::Answer(Err(refusal))
+    }
+
+    fn forward(
+        &mut self,
+        call: &mut Call,
+        write: &Write,
+        proposal: Proposal,
+        election: &mut Election,
+        now: Now,
+    ) -> Step {
+        if self.try_to_send(call, write, proposal.clone(), election, now) {
+            return self.await_reply(call, &proposal, election, now);
+        }
+        if self.is_overdue(call, election, now) {
+            return Step::Answer(Err(self.unreachable()));
+        }
+        if !election.is_up_to_date() {
+            self.request_read(election, now);
+        }
+        Step::Wait(Some(self.deadline(call, election)))
+    }
+
+    /// Returns whether the election has taken the write as its next request.
+    fn try_to_send(
+        &mut self,
+        call: &mut Call,
+        write: &Write,
+        proposal: Proposal,
+        election: &mut Election,
+        now: Now,
+    ) -> bool {
+        if !election.is_up_to_date() || !election.can_forward(now.instant) {
+            return false;
+        }
+        let real = election.record().cloned().unwrap_or_default();
+        let mut form = write.clone();
+        // A JSON patch has been tested against the Lease that we show, which may not be the real one.
+        if let Change::JsonPatch(patch) = &mut form.change {
+            *patch = json_patch::diff(&real.document, proposal.wanted());
+        }
+        let record = proposal.record.clone();
+        let request = match proposal.intent {
+            Intent::Claim => {
+                self.session.begin_claim(heartbeat(&record, call.came), election);
+                self.own_writes.follow(write);
+                self.warning = short_duration_warning(record.duration, election);
+                election.forward_claim(now.instant, now.wall.as_microsecond(), record)
+            }
+            Intent::Renewal => election.forward_renewal(now.instant, record),
+            Intent::Release => election.forward_release(now.instant, record),
+            Intent::Clear if is_delete(write) => election.forward_delete(now.instant),
+            Intent::Clear => election.forward_edit(now.instant, record),
+            Intent::EditMetadata => election.forward_edit(now.instant, real),
+        };
+        self.unsent = Some(Outgoing { request, form: Some(form), is_forwarded: true });
+        self.in_flight = InFlight::ForwardedWrite;
+        call.progress = Progress::Sent(proposal);
+        true
+    }
+
+    /// Only a renewal and a release can be answered without the reply.
+    pub(super) fn await_reply(
+        &mut self,
+        call: &Call,
+        proposal: &Proposal,
+        election: &Election,
+        now: Now,
+    ) -> Step {
+        let deadline = call.came + election.timings().leader_call_wait();
+        match proposal.intent {
+            Intent::Renewal if self.session.leader().is_none() => {
+                Step::Answer(Err(self.term_has_ended()))
+            }
+            Intent::Renewal if self.has_term_to_store() || !self.is_stored_on_disk => {
+                Step::Wait(None)
+            }
+            Intent::Renewal | Intent::Release if now.instant < deadline => {
+                Step::Wait(Some(deadline))
+            }
+            Intent::Renewal => Step::Answer(self.vouch(proposal, election, now)),
+            Intent::Release => Step::Answer(Ok(LeaseResponse::ok(proposal.wanted().clone()))),
+            Intent::Claim | Intent::Clear | Intent::EditMetadata => Step::Wait(None),
+        }
+    }
+
+    /// The answer to `call`, if `reply` is for its write and settles it.
+    pub(super) fn finish_write(
+        &mut self,
+        call: &mut Call,
+        election: &Election,
+        now: Now,
+        reply: &Reply,
+        response: Option<LeaseResponse>,
+    ) -> Option<LeaseAnswer> {
+        let Progress::Sent(proposal) = call.progress.clone() else { return None };
+        call.progress = Progress::Waiting;
+        let is_to_lead = matches!(proposal.intent, Intent::Claim | Intent::Renewal);
+        match (reply, response) {
+            (Reply::Found(_), _) if is_to_lead && self.session.leader().is_none() => {
+                Some(Err(self.term_has_ended()))
+            }
+            (Reply::Found(_), Some(response)) => {
+                Some(self.show(election, now).map(|body| LeaseResponse { body, ..response }))
+            }
+            (Reply::Missing | Reply::Invalid, Some(response)) => Some(Ok(response)),
+            _ if proposal.intent == Intent::Release => {
+                Some(Ok(LeaseResponse::ok(proposal.wanted().clone())))
+            }
+            (Reply::Conflict, Some(response)) => {
+                let version = election.record().map(|r| r.version.clone()).unwrap_or_default();
+                call.progress = Progress::Conflicted { version, response };
+                None
+            }
+            _ if proposal.intent == Intent::Renewal && self.is_stored_on_disk => None,
+            (Reply::Failed, Some(response)) if !response.status.is_success() => Some(Ok(response)),
+            _ => None,
+        }
+    }
+
+    /// Answers a renewal as if the apiserver had stored it.
+    fn vouch(&mut self, renewal: &Proposal, election: &Election, now: Now) -> LeaseAnswer {
+        let current = self.show(election, now)?;
+        if !lease::has_same_metadata(&current, renewal.wanted()) {
+            self.own_writes.send_metadata_later(renewal.wanted());
+        }
+        self.view.vouch_for(renewal.wanted(), current);
+        self.show(election, now).map(LeaseResponse::ok)
+    }
+
+    fn not_free(&self) -> Failure {
+        Failure::conflict(format_args!("Lease {} is not free", self.name))
+    }
+
+    fn term_has_ended(&self) -> Failure {
+        Failure::conflict(format_args!("your term on Lease {} has ended", self.name))
+    }
+}
+
+fn heartbeat(record: &LeaseRecord, at: Instant) -> Heartbeat {
+    Heartbeat { identity: record.acquisition.holder.clone(), lease_duration: record.duration, at }
+}
+
+fn release_response(write: &Write, release: &Proposal) -> LeaseResponse {
+    let deleted =
+        json!({"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Success"});
+    LeaseResponse::ok(if is_delete(write) { deleted } else { release.wanted().clone() })
+}
+
+fn short_duration_warning(declared: Duration, election: &Election) -> Option<String> {
+    (declared <= election.timings().renew_deadline()).then(|| {
+        format!(
+            "the controller's lease duration ({declared:?}) is within the sidecar's renew deadline, \
+             so a replica without a sidecar could lead beside it; lower \
+             --leader-elect-renew-deadline"
+        )
+    })
+}

@@ -1,0 +1,49 @@
+//! client-go's old `configmapsleases` lock writes a ConfigMap of the Lease's name before the Lease.
+//! That write passes a closed gate, or the controller could never campaign.
+
+use http::{Request, header::CONTENT_TYPE};
+use hyper::body::Body as _;
+use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+
+use super::body;
+use crate::{
+    k8s::{lease::LeaseName, protobuf, request::RequestInfo, status::Failure},
+    upstream::Payload,
+};
+
+/// The annotation in which the lock keeps its record. A ConfigMap without it is no lock, even if it
+/// has the Lease's name.
+const LEADER_ANNOTATION: &str = "control-plane.alpha.kubernetes.io/leader";
+/// A lock takes about 1 KiB.
+const MAX_LOCK: usize = 16 << 10;
+
+pub(super) async fn is_written_by(
+    request: &mut Request<Payload>,
+    info: &RequestInfo<'_>,
+    lease: &LeaseName,
+) -> Result<bool, Failure> {
+    let Some(target) = info.target else { return Ok(false) };
+    let is_config_map =
+        (target.group, target.resource, target.subresource) == ("", "configmaps", "");
+    let may_be_lock = match info.verb {
+        "create" => target.name.is_empty() && !info.upgrade,
+        "update" => target.name == lease.name,
+        _ => false,
+    };
+    let is_small = request.body().size_hint().upper().is_some_and(|size| size <= MAX_LOCK as u64);
+    if !is_config_map || target.namespace != lease.namespace || !may_be_lock || !is_small {
+        return Ok(false);
+    }
+    let body = body::buffer(request.body_mut(), MAX_LOCK).await?;
+    let is_protobuf =
+        request.headers().get(CONTENT_TYPE).is_some_and(|t| t == protobuf::MEDIA_TYPE);
+    let metadata = if is_protobuf {
+        protobuf::decode_metadata(&body).ok()
+    } else {
+        serde_json::from_slice::<ConfigMap>(&body).ok().map(|map| map.metadata)
+    };
+    let Some(ObjectMeta { name: Some(name), annotations: Some(annotations), .. }) = metadata else {
+        return Ok(false);
+    };
+    Ok(name == lease.name && annotations.contains_key(LEADER_ANNOTATION))
+}
