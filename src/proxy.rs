@@ -236,7 +236,10 @@ impl Client {
             (info.class, &proxy.write_gate, &proxy.local_lease)
         {
             let is_lock = lock_config_map::is_written_by(&mut request, &info, &gate.lease.name);
-            is_part_of_election |= Box::pin(is_lock).await?;
+            if Box::pin(is_lock).await? {
+                is_part_of_election = true;
+                gate.lease.traffic.send_modify(|traffic| traffic.locks_config_map = true);
+            }
         }
         relay::strip_hop_headers(request.headers_mut(), info.upgrade);
         // A CONNECT is never forwarded. While writes pass it gets 400, and otherwise it goes on to

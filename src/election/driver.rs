@@ -63,6 +63,8 @@ pub(crate) struct ControllerTraffic {
     pub(crate) hung_up_at: Option<Instant>,
     /// It has begun a watch that includes its Lease.
     pub(crate) watches_lease: bool,
+    /// It has written the ConfigMap of a `configmapsleases` lock.
+    pub(crate) locks_config_map: bool,
 }
 
 /// Everything that the rest of the process may know of one Lease.
@@ -288,10 +290,14 @@ impl Driver {
     }
 
     fn handle_traffic(&mut self) {
-        let ControllerTraffic { hung_up_at, watches_lease } = *self.traffic.borrow_and_update();
+        let ControllerTraffic { hung_up_at, watches_lease, locks_config_map } =
+            *self.traffic.borrow_and_update();
         self.elector.handle_hang_up(hung_up_at);
         if watches_lease {
             self.elector.handle_lease_watch();
+        }
+        if locks_config_map {
+            self.elector.handle_lock_config_map();
         }
     }
 

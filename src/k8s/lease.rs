@@ -5,7 +5,7 @@ mod change;
 use std::{fmt, str::FromStr};
 
 use http::StatusCode;
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 use tokio::sync::oneshot;
 
 pub(crate) use self::change::{Change, Write, WriteOptions};
@@ -86,13 +86,22 @@ pub(crate) fn has_same_metadata(one: &Value, other: &Value) -> bool {
     CLIENT_METADATA.iter().all(|key| one["metadata"][key] == other["metadata"][key])
 }
 
-/// Gives the Lease `to` the labels, annotations, owners and finalizers of `from`.
-pub(crate) fn copy_metadata(from: &Value, to: &mut Value) {
-    let Some(metadata) = to.get_mut("metadata").and_then(Value::as_object_mut) else { return };
+/// The merge patch that takes the labels, annotations, owners and finalizers of one Lease to those of
+/// another.
+pub(crate) fn metadata_patch(before: &Value, after: &Value) -> Value {
+    let mut metadata = Map::new();
     for key in CLIENT_METADATA {
-        match &from["metadata"][key] {
-            Value::Null => metadata.remove(key),
-            value => metadata.insert(key.to_owned(), value.clone()),
-        };
+        let (old, new) = (&before["metadata"][key], &after["metadata"][key]);
+        if old == new {
+            continue;
+        }
+        let mut patch = new.clone();
+        if let (Some(old), Some(patch)) = (old.as_object(), patch.as_object_mut()) {
+            patch.retain(|name, value| old.get(name) != Some(value));
+            let removed = old.keys().filter(|name| new.get(name).is_none());
+            patch.extend(removed.map(|name| (name.clone(), Value::Null)));
+        }
+        metadata.insert(key.to_owned(), patch);
     }
+    json!({"metadata": metadata})
 }

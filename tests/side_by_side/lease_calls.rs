@@ -92,6 +92,34 @@ async fn an_identity_that_has_released_leads_again_with_its_first_claim() {
 }
 
 #[tokio::test]
+async fn a_release_goes_through_after_a_cancelled_write_and_after_a_500() {
+    on_both_sides(&["*"], async |side| {
+        let Side { fixture, api, .. } = side;
+        fixture.acquire(api, "me", 3600).await;
+        let refused_by_storage = json!({"metadata": {"name": "a", "resourceVersion": "5"}});
+        assert_eq!(api.post(&fixture.config_maps(), &refused_by_storage).await.status, 500);
+        let _ =
+            tokio::time::timeout(Duration::from_millis(2), fixture.create(api, "cancelled")).await;
+        assert_eq!(side.write_lease("", 1).await, 200);
+        until("it is released", async || fixture.holder().await.is_empty()).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_dry_run_of_a_delete_changes_nothing() {
+    on_both_sides(&["*"], async |side| {
+        let Side { fixture, api, .. } = side;
+        fixture.acquire(api, "me", 60).await;
+        api.call("DELETE", &fixture.lease_path(), &json!({"dryRun": ["All"]})).await.ok();
+        api.delete(&format!("{}?dryRun=All", fixture.lease_path())).await.ok();
+        side.assert_can_write().await;
+        assert_eq!(fixture.holder().await, "me");
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_connection_that_closes_between_renewals_ends_no_term() {
     on_both_sides(&["*"], async |side| {
         // A connection of its own carries two renewals and then closes.

@@ -422,3 +422,52 @@ async fn a_patch_of_the_time_alone_does_not_claim_a_rivals_expired_lease() {
     .await;
     fixture.acquire(&sidecar.api(), "controller", 600).await;
 }
+
+#[tokio::test]
+async fn a_label_that_admission_forbids_is_refused_and_ends_no_term() {
+    const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmission";
+    let fixture = Fixture::shared().await;
+    let metadata = json!({"name": fixture.namespace});
+    let rule = json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["leases"]});
+    let check = json!({"expression": "!has(object.metadata.labels)", "reason": "Forbidden"});
+    let namespace = json!({"matchLabels": {"kubernetes.io/metadata.name": fixture.namespace}});
+    let constraints = json!({"resourceRules": [rule], "namespaceSelector": namespace});
+    for (resource, spec) in [
+        ("policies", json!({"matchConstraints": constraints, "validations": [check]})),
+        ("policybindings", json!({"policyName": fixture.namespace, "validationActions": ["Deny"]})),
+    ] {
+        let object = json!({"metadata": metadata, "spec": spec});
+        fixture.api.post(&format!("{ADMISSION}{resource}"), &object).await.ok();
+    }
+    let (sidecar, api) = leading(&fixture, &[]).await;
+    let (path, label) = (fixture.lease_path(), json!({"metadata": {"labels": {"a": "b"}}}));
+    let dry_run = format!("{path}?dryRun=All");
+    until("the policy applies", async || api.patch(&dry_run, &label).await.status == 403).await;
+
+    // A busy machine can make the sidecar vouch for the write instead.
+    until("it is refused", async || api.patch(&path, &label).await.status == 403).await;
+    sidecar.link.set(lab::Fault::Refuse);
+    api.patch(&path, &label).await.ok();
+    sidecar.link.heal();
+    let before = fixture.lease().await["spec"].take();
+    until("it is renewed", async || fixture.lease().await["spec"] != before).await;
+    fixture.can_write(&sidecar).await;
+}
+
+#[tokio::test]
+async fn a_patch_during_a_restart_and_an_outage_keeps_the_other_metadata() {
+    let fixture = Fixture::shared().await;
+    let (sidecar, api) = leading(&fixture, &[]).await;
+    let path = fixture.lease_path();
+    let first = json!({"metadata": {"labels": {"a": "b"}, "annotations": {"c": "d"}}});
+    fixture.api.patch(&path, &first).await.ok();
+    sidecar.link.set(lab::Fault::Refuse);
+    sidecar.process.restart();
+    sidecar.ready().await;
+    api.http1().patch(&path, &json!({"metadata": {"annotations": {"e": "f"}}})).await.ok();
+    sidecar.link.heal();
+    let annotations = json!({"c": "d", "e": "f"});
+    until("it arrives", async || fixture.lease().await["metadata"]["annotations"] == annotations)
+        .await;
+    assert_eq!(fixture.lease().await["metadata"]["labels"], json!({"a": "b"}));
+}

@@ -53,7 +53,7 @@ pub(super) struct ControllerSession {
     last_term: Option<StoredTerm>,
     /// The last term ended by the controller's release, silence or hang-up.
     gave_up_last_term: bool,
-    /// The identity of the last claim, which may have committed although we got no answer.
+    /// The identity of the last claim, whether or not it succeeded.
     last_claimant: Option<String>,
     /// When the controller closed its last connection with a watch open, if it has made none since.
     hung_up_at: Option<Instant>,
@@ -135,19 +135,14 @@ impl ControllerSession {
         matches!(self.state, SessionState::Restarted(..))
     }
 
-    /// Whether the controller leads and is, as far as we can tell, still running.
-    pub(super) fn is_leader_running(&self) -> bool {
-        matches!(self.state, SessionState::Leading(_)) && self.hung_up_at.is_none()
-    }
-
     /// Whether the controller has led, or has lately tried to, under `identity`.
     pub(super) fn has_used(&self, identity: &str) -> bool {
         self.last_holder() == Some(identity) || self.last_claimant.as_deref() == Some(identity)
     }
 
-    /// Judges a write that names `identity` as the holder. It resumes that identity's term after a
-    /// restart.
-    pub(super) fn role_of(
+    /// Takes note of a write that names `identity` as the holder. That resumes its term after a
+    /// restart, or begins the time for which a deposed identity is refused.
+    pub(super) fn handle_identity(
         &mut self,
         identity: &str,
         election: &mut Election,
@@ -160,6 +155,7 @@ impl ControllerSession {
         if is_leader(self) {
             return Role::Leader;
         }
+        self.last_claimant = Some(identity.to_owned());
         // A process that has missed nobody else's term has no reason to exit.
         if self.gave_up_last_term
             && self.last_holder() == Some(identity)
@@ -193,7 +189,6 @@ impl ControllerSession {
     /// The claim must be sent before the next [`Self::sync`].
     pub(super) fn begin_claim(&mut self, claim: Heartbeat, election: &mut Election) {
         election.declare_duration(Some(claim.lease_duration));
-        self.last_claimant = Some(claim.identity.clone());
         self.state = SessionState::Claiming(claim);
     }
 
@@ -201,6 +196,14 @@ impl ControllerSession {
     pub(super) fn release(&mut self, election: &mut Election, now: Instant) {
         self.resume(election, now);
         self.give_up(EndReason::Released, election, now);
+    }
+
+    /// The sidecar is to exit. A controller that is still running keeps its term: it believes that it
+    /// leads, and the restarted sidecar will resume. After a release, a rival would start beside it.
+    pub(super) fn handle_shutdown(&mut self, election: &mut Election, now: Instant) {
+        if matches!(self.state, SessionState::Leading(_)) && self.hung_up_at.is_some() {
+            self.give_up(EndReason::Shutdown, election, now);
+        }
     }
 
     /// `at` is `None` once the controller has connected again.
@@ -231,6 +234,9 @@ impl ControllerSession {
     /// Follows the election, and ends the term if the controller has stopped renewing.
     pub(super) fn sync(&mut self, election: &mut Election, now: Instant) {
         election.tick(now);
+        if let Some(revision) = self.last_term.as_ref().and_then(|stored| stored.left_as.clone()) {
+            election.restore_last_written(revision);
+        }
         self.finish_claim(election, now);
         match &self.state {
             SessionState::Leading(_) if election.term().is_none() => self.depose(),
@@ -280,7 +286,7 @@ impl ControllerSession {
     }
 
     /// Keeps in the stored term what the next process must know.
-    fn update_stored_term(&mut self, election: &mut Election) {
+    fn update_stored_term(&mut self, election: &Election) {
         let Some(stored) = &mut self.last_term else { return };
         if let Some(term) = election.term() {
             stored.term.clone_from(term);
@@ -289,9 +295,6 @@ impl ControllerSession {
                 _ => None,
             };
         } else if self.gave_up_last_term {
-            if let Some(revision) = stored.left_as.clone() {
-                election.restore_last_written(revision);
-            }
             stored.left_as = election.last_written().cloned();
         }
     }
@@ -304,8 +307,11 @@ impl ControllerSession {
         }
         election.campaign(None);
         let Some(term) = election.term().cloned() else {
-            // A claim that was answered too late has still changed the Lease.
-            self.gave_up_last_term &= self.last_holder() == Some(&heartbeat.identity);
+            // Our last write may now be this claim, and not the end of the last identity's term.
+            if self.last_holder() != Some(&heartbeat.identity) {
+                self.gave_up_last_term = false;
+            }
+            election.forget_claim_unless_unique();
             election.declare_duration(None);
             self.state = SessionState::Standby;
             return;
@@ -324,6 +330,12 @@ impl ControllerSession {
 
     fn give_up(&mut self, reason: EndReason, election: &mut Election, now: Instant) {
         self.gave_up_last_term = self.leader().is_some();
+        // A Lease that still shows the term from before the restart is as the earlier process left it.
+        if self.is_restarted()
+            && let Some(record) = election.record()
+        {
+            election.restore_last_written(record.revision());
+        }
         election.resign(reason, now);
         self.depose();
     }

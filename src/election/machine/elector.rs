@@ -184,6 +184,11 @@ impl Elector {
         }
     }
 
+    /// The controller has written the ConfigMap of a `configmapsleases` lock.
+    pub(crate) fn handle_lock_config_map(&mut self) {
+        self.election.only_forward_from_now_on();
+    }
+
     /// This process has not run for `duration`. Call this before anything else that follows.
     pub(crate) fn handle_stall(&mut self, duration: Duration) {
         if let Some(lease) = self.virtual_lease_mut() {
@@ -308,11 +313,8 @@ impl Elector {
             }
             Candidate::Controller(lease) => {
                 lease.sync(election, now);
-                // Do not resign while the controller is running: it still believes that it leads,
-                // and the restarted sidecar will resume its term. If we released the Lease, a rival
-                // controller would start beside it.
-                if is_stopping && !lease.session().is_leader_running() {
-                    election.resign(EndReason::Shutdown, now.instant);
+                if is_stopping {
+                    lease.session_mut().handle_shutdown(election, now.instant);
                     lease.sync(election, now);
                 }
             }

@@ -29,7 +29,7 @@ use crate::{gate::WritesStatus, support::clock::Instant};
 /// How soon to try again when no server was reached, since such a try costs the apiserver nothing.
 const REDIAL_INTERVAL: Duration = Duration::from_millis(200);
 /// The `leaseDurationSeconds` that client-go writes into a released Lease.
-const RELEASED_DURATION: Duration = Duration::from_secs(1);
+pub(super) const RELEASED_DURATION: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum State {
@@ -83,6 +83,7 @@ enum Purpose {
 pub(crate) struct Election {
     /// The timings of the present term, or outside a term the configured ones.
     timings: Timings,
+    /// What a standby waits for always goes by these.
     configured_timings: Timings,
     state: State,
     /// The identity to campaign under, if any.
@@ -104,6 +105,8 @@ pub(crate) struct Election {
     /// The Lease as it was before somebody deleted it in our term.
     deleted_document: Arc<Value>,
     claims_suspended: bool,
+    /// We neither renew nor release unless the controller does.
+    only_forwards: bool,
     attempt: Option<Attempt>,
     /// When to send the next request, unless that is a renewal.
     next_attempt: Instant,
@@ -127,6 +130,7 @@ impl Election {
             last_acquire_time: 0,
             deleted_document: Arc::default(),
             claims_suspended: false,
+            only_forwards: false,
             attempt: None,
             next_attempt: Instant::ZERO,
             next_renewal: Instant::ZERO,
@@ -162,7 +166,8 @@ impl Election {
 
     /// Whether a claim could be sent now.
     pub(crate) fn is_claimable(&self, now: Instant) -> bool {
-        let recently_read = self.observed.as_ref().is_some_and(|o| o.is_recent(now, &self.timings));
+        let recently_read =
+            self.observed.as_ref().is_some_and(|o| o.is_recent(now, &self.configured_timings));
         recently_read && self.claimable_at().is_some_and(|at| at <= now)
     }
 
@@ -211,8 +216,12 @@ impl Election {
     /// Stops waiting for the writes of the term that we resigned. The event resets their sockets,
     /// so none can reach the apiserver after `now`.
     pub(super) fn end_drain(&mut self, writes: WritesStatus, now: Instant) {
-        let State::Ended { release, .. } = &mut self.state else { return };
+        let State::Ended { release, reason, .. } = &mut self.state else { return };
         let Release::Draining(term) = release else { return };
+        if self.only_forwards && *reason != EndReason::Released {
+            *release = Release::Done;
+            return self.events.push_back(Event::DrainEnded { is_release_delayed: false });
+        }
         let until = match writes {
             WritesStatus::Finished => now,
             WritesStatus::InFlight => now + self.timings.release_delay(),
@@ -332,6 +341,12 @@ impl Election {
         let Some(Attempt { sent, purpose }) = self.attempt.take() else { return };
         self.next_attempt = sent + self.timings.retry_period();
         let is_recreating = self.term().is_some() && self.record().is_none();
+        // A claim that was refused is not ours, even if a rival has written the very same.
+        if let (Reply::Conflict | Reply::Invalid, State::Standby { claim }) =
+            (&reply, &mut self.state)
+        {
+            *claim = None;
+        }
         match (reply, purpose) {
             (Reply::Found(record), Purpose::Write { acquisition, next_renewal_in })
                 if record.acquisition == acquisition =>
@@ -375,8 +390,10 @@ impl Election {
         // before we claim again.
         if let (Purpose::Write { .. }, Some(observed)) = (purpose, &mut self.observed) {
             match failure {
-                Reply::Unreachable => observed.give_holder_remaining_grace(now, &self.timings),
-                _ => observed.give_holder_full_grace(now, &self.timings),
+                Reply::Unreachable => {
+                    observed.give_holder_remaining_grace(now, &self.configured_timings)
+                }
+                _ => observed.give_holder_full_grace(now, &self.configured_timings),
             }
         }
     }
@@ -518,7 +535,7 @@ impl Election {
 
     /// A candidate claims the Lease as soon as it expires, without waiting for its next attempt.
     fn next_request_at(&self) -> Instant {
-        if self.term().is_some() && !self.must_read {
+        if self.has_renewals_to_send() && !self.must_read {
             return self.next_renewal;
         }
         match self.claimable_at() {
@@ -527,13 +544,18 @@ impl Election {
         }
     }
 
+    /// Creating a deleted Lease again counts as a renewal.
+    fn has_renewals_to_send(&self) -> bool {
+        self.term().is_some() && (!self.only_forwards || self.record().is_none())
+    }
+
     /// When a standby may claim the Lease, if it stays as last seen.
     pub(super) fn claimable_at(&self) -> Option<Instant> {
         let State::Standby { claim } = &self.state else { return None };
         if self.must_read || self.claims_suspended {
             return None;
         }
-        self.observed.as_ref()?.claimable_at(claim.as_ref(), &self.timings)
+        self.observed.as_ref()?.claimable_at(claim.as_ref(), &self.configured_timings)
     }
 
     /// What the next request is to write, or `None` if it is to be a read.
@@ -542,7 +564,7 @@ impl Election {
             // Only an open gate lets us create a deleted Lease again.
             State::Recovering { .. } if self.record().is_none() => None,
             State::Leading { term, .. } | State::Recovering { term, .. } => {
-                Some(term.acquisition.clone())
+                self.has_renewals_to_send().then(|| term.acquisition.clone())
             }
             State::Ended { release: Release::Sending { term, .. }, .. } => {
                 Some(Acquisition { holder: String::new(), acquired: wall, ..term.acquisition })
@@ -567,7 +589,7 @@ impl Election {
         self.must_read = false;
         self.is_failing = false;
         match &mut self.observed {
-            Some(observed) => observed.update(record, now, &self.timings),
+            Some(observed) => observed.update(record, now, &self.configured_timings),
             None => self.observed = Some(ObservedLease::first(record, now)),
         }
     }

@@ -76,7 +76,8 @@ impl LeaseView {
     /// Shows `wanted` from now on, as if the apiserver had stored it over `current`.
     pub(super) fn vouch_for(&mut self, wanted: &Value, mut current: Value) {
         current["spec"] = wanted["spec"].clone();
-        lease::copy_metadata(wanted, &mut current);
+        let metadata = lease::metadata_patch(&current, wanted);
+        json_patch::merge(&mut current, &metadata);
         self.vouched = Some(current);
     }
 

@@ -78,7 +78,7 @@ impl ObservedLease {
     /// For an outage that may have hit the holder too. Each one is charged a retry period of grace,
     /// or a standby whose own network keeps failing would never take over from a dead holder.
     pub(super) fn give_holder_remaining_grace(&mut self, now: Instant, timings: &Timings) {
-        self.grace_until = now + (timings.holder_grace() - self.grace_used);
+        self.grace_until = now + timings.holder_grace().saturating_sub(self.grace_used);
         self.use_grace(timings.retry_period(), timings);
     }
 

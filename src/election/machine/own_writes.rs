@@ -11,13 +11,19 @@ use crate::k8s::lease::{self, Change, Write, WriteOptions};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct OwnWrites {
-    /// The controller's last claim or renewal.
+    /// The controller's last claim or renewal that succeeded.
     last: Option<Write>,
     uses_patch: bool,
-    /// A Lease whose metadata the controller wrote, but the apiserver has not stored yet.
-    unsent_metadata: Option<Value>,
+    unsent_metadata: Option<UnsentMetadata>,
     /// The request in flight carries `unsent_metadata` as it is now.
     is_metadata_in_flight: bool,
+}
+
+/// A change to the metadata that we vouched for, and that the apiserver has not stored yet.
+#[derive(Clone, Debug, PartialEq)]
+struct UnsentMetadata {
+    before: Value,
+    after: Value,
 }
 
 impl OwnWrites {
@@ -26,9 +32,11 @@ impl OwnWrites {
         self.last = Some(write.clone());
     }
 
-    /// Has the next write carry the metadata of `lease`.
-    pub(super) fn send_metadata_later(&mut self, lease: &Value) {
-        self.unsent_metadata = Some(lease.clone());
+    /// Has the next write carry what differs in the metadata of two Leases.
+    pub(super) fn send_metadata_later(&mut self, before: &Value, after: &Value) {
+        let before =
+            self.unsent_metadata.take().map_or_else(|| before.clone(), |unsent| unsent.before);
+        self.unsent_metadata = Some(UnsentMetadata { before, after: after.clone() });
         self.is_metadata_in_flight = false;
     }
 
@@ -51,8 +59,8 @@ impl OwnWrites {
             }
             (Request::Update(record), _) => {
                 let mut wanted = Value::clone(&record.document);
-                if let Some(unsent) = &self.unsent_metadata {
-                    lease::copy_metadata(unsent, &mut wanted);
+                if let Some(UnsentMetadata { before, after }) = &self.unsent_metadata {
+                    json_patch::merge(&mut wanted, &lease::metadata_patch(before, after));
                 }
                 if self.uses_patch {
                     Change::JsonPatch(json_patch::diff(&record.document, &wanted))
@@ -72,10 +80,9 @@ impl OwnWrites {
         if status == StatusCode::FORBIDDEN {
             self.uses_patch = !self.uses_patch;
         }
-        // Invalid metadata is dropped, or no renewal would ever succeed again.
-        let is_invalid =
-            [StatusCode::BAD_REQUEST, StatusCode::UNPROCESSABLE_ENTITY].contains(&status);
-        if self.is_metadata_in_flight && (status.is_success() || is_invalid) {
+        // Metadata that is refused is dropped, or no renewal would ever succeed again.
+        let is_refused = matches!(status.as_u16(), 400 | 403 | 413 | 422);
+        if self.is_metadata_in_flight && (status.is_success() || is_refused) {
             self.unsent_metadata = None;
         }
     }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::record::LeaseRecord;
 use crate::k8s::{
-    lease::{self, Change, Write},
+    lease::{Change, Write},
     status::Failure,
 };
 
@@ -25,7 +25,7 @@ pub(super) enum Intent {
     Release,
     /// It names no holder, and the controller does not lead. The Lease must be claimable.
     Clear,
-    /// It changes only metadata, and the controller does not lead.
+    /// It leaves the spec as it is, and the controller does not lead.
     EditMetadata,
 }
 
@@ -44,13 +44,11 @@ impl Proposal {
         if wanted["spec"]["leaseDurationSeconds"].as_i64().is_some_and(|seconds| seconds <= 0) {
             return Err(Failure::invalid("spec.leaseDurationSeconds must be greater than 0"));
         }
-        let changes_only_metadata = current.is_some_and(|current| {
-            current["spec"] == wanted["spec"] && !lease::has_same_metadata(current, &wanted)
-        });
+        let keeps_spec = current.is_some_and(|current| current["spec"] == wanted["spec"]);
         let intent = match (record.holder(), leader) {
             (Some(holder), Some(leader)) if holder == leader => Intent::Renewal,
             (None, Some(_)) => Intent::Release,
-            (_, None) if changes_only_metadata && !is_delete(write) => Intent::EditMetadata,
+            (_, None) if keeps_spec && !is_delete(write) => Intent::EditMetadata,
             (None, None) => Intent::Clear,
             (Some(_), _) => Intent::Claim,
         };

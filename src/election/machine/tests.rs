@@ -429,7 +429,7 @@ fn role(
 ) -> Role {
     timeline.run_until(time);
     session.sync(&mut timeline.election, timeline.now);
-    session.role_of(identity, &mut timeline.election, timeline.now)
+    session.handle_identity(identity, &mut timeline.election, timeline.now)
 }
 
 #[test]
@@ -505,4 +505,68 @@ fn a_controller_that_gave_its_term_up_may_return_unless_somebody_else_has_led() 
         let expected = if rival_led { Role::Deposed } else { Role::Candidate };
         assert_eq!(role(&mut timeline, &mut session, 5.0, "first"), expected);
     }
+}
+
+#[test]
+fn a_rivals_identical_claim_is_not_taken_for_ours() {
+    for (acquired, reply) in [(1_234_567, Reply::Conflict), (2_000_000, Reply::Unreachable)] {
+        let mut timeline = Timeline::new(Recovery::Unlimited, held_by("", 1));
+        let mut session = ControllerSession::default();
+        timeline.election.campaign(None);
+        timeline.run_until(0.0);
+        let identity = "shared".to_owned();
+        let claim = Heartbeat { identity, lease_duration: Duration::from_secs(15), at: at(0.0) };
+        session.begin_claim(claim, &mut timeline.election);
+        let mut record = held_by("shared", 15).unwrap();
+        record.acquisition.acquired = acquired;
+        let request = timeline.election.forward_claim(at(0.0), 7, record);
+        // The rival's sidecar sent the same, and was first.
+        timeline.serve(request);
+        timeline.election.handle_reply(at(0.0), reply);
+        session.sync(&mut timeline.election, at(0.0));
+        timeline.run_until(14.0);
+        assert!(!timeline.election.is_claimable(timeline.now));
+    }
+}
+
+#[test]
+fn a_failed_claim_costs_the_same_grace_whatever_the_controller_declares() {
+    for declared in [6, 137] {
+        let mut timeline = Timeline::new(Recovery::Unlimited, held_by("dead", 15));
+        timeline.election = Election::new(timings(Recovery::Unlimited).following_controller());
+        timeline.run_until(16.0);
+        timeline.election.declare_duration(Some(Duration::from_secs(declared)));
+        timeline.election.forward_claim(at(16.0), 7, held_by("us", declared).unwrap());
+        timeline.election.campaign(None);
+        timeline.election.handle_reply(at(16.0), Reply::Failed);
+        timeline.run_until(20.0);
+        assert_eq!(timeline.election.claimable_at(), Some(at(25.0)));
+    }
+}
+
+#[test]
+fn an_identity_may_return_after_it_was_silent_through_a_restart_or_exited_at_shutdown() {
+    let (mut timeline, session) = leading_controller();
+    timeline.election = Election::new(timings(Recovery::Unlimited));
+    let mut restarted =
+        ControllerSession::after_restart(session.last_term().unwrap().clone(), at(2.0));
+    assert_eq!(role(&mut timeline, &mut restarted, 30.0, "first"), Role::Candidate);
+
+    let (mut timeline, mut session) = leading_controller();
+    session.handle_hang_up(Some(at(2.0)));
+    session.handle_shutdown(&mut timeline.election, at(2.0));
+    timeline.election.end_drain(WritesStatus::Finished, at(2.0));
+    assert_eq!(role(&mut timeline, &mut session, 2.0, "first"), Role::Candidate);
+    assert!(session.last_term().unwrap().left_as.is_some());
+}
+
+#[test]
+fn with_a_config_map_lock_the_lease_is_neither_renewed_nor_released_for_the_controller() {
+    let (mut timeline, mut session) = leading_controller();
+    timeline.election.only_forward_from_now_on();
+    let before = timeline.lease.clone();
+    role(&mut timeline, &mut session, 17.0, "first");
+    timeline.election.end_drain(WritesStatus::Finished, timeline.now);
+    assert_eq!(timeline.run_until(30.0), "standby");
+    assert_eq!(timeline.lease, before);
 }

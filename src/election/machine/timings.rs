@@ -121,8 +121,9 @@ impl Timings {
     }
 
     /// How long after a renewal of the controller's we send one of our own, if it sends no other.
+    /// That leaves time for one attempt that hangs, and for another.
     pub(super) fn longest_renewal_period(&self) -> Duration {
-        (self.renew_deadline / 2).max(self.retry_period)
+        (self.renew_deadline / 3).max(self.retry_period)
     }
 
     /// How long one request for the Lease may take. It leaves time to retry before the gate closes.

@@ -248,10 +248,13 @@ impl VirtualLease {
         match call.progress.clone() {
             Progress::Waiting => self.write(call, &write, election, now),
             Progress::Releasing(proposal) => self.release(call, &write, proposal, election, now),
-            Progress::Sent(proposal) => self.await_reply(call, &proposal, election, now),
+            Progress::Sent(proposal) => self.await_reply(call, &write, &proposal, election, now),
             Progress::Conflicted { version, response } => {
                 let is_unchanged = election.record().map_or("", |r| &r.version) == version;
-                if election.is_up_to_date() && is_unchanged {
+                // The conflict may mean that a rival leads, so we do not vouch without a read.
+                let has_no_read =
+                    !election.is_up_to_date() && self.must_do_without_read(call, election, now);
+                if has_no_read || (election.is_up_to_date() && is_unchanged) {
                     return Step::Answer(Ok(response));
                 }
                 self.write(call, &write, election, now)
@@ -287,12 +290,15 @@ impl VirtualLease {
 
     /// Returns `None` once the Lease has been read since `call` came, or cannot be read in time.
     fn await_fresh_read(&mut self, call: &Call, election: &mut Election, now: Now) -> Option<Step> {
-        let cannot_read = election.is_failing() || self.is_overdue(call, election, now);
-        if cannot_read || election.has_seen_since(call.came) {
+        if election.has_seen_since(call.came) || self.must_do_without_read(call, election, now) {
             return None;
         }
         self.request_read(election, now);
         Some(Step::Wait(Some(self.deadline(call, election))))
+    }
+
+    fn must_do_without_read(&self, call: &Call, election: &Election, now: Now) -> bool {
+        election.is_failing() || self.is_overdue(call, election, now)
     }
 
     /// After a failure the election reads at its own pace.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{Attempt, Election, Purpose, Release, State};
 use crate::{
-    election::machine::record::{LeaseRecord, Request, Revision, WallMicros},
+    election::machine::record::{LeaseRecord, MICROS_PER_SECOND, Request, Revision, WallMicros},
     support::clock::Instant,
 };
 
@@ -31,7 +31,7 @@ impl Election {
     /// Whether a request for the controller may be sent now. A renewal that is due goes first, so
     /// that no number of calls can keep the gate from being extended.
     pub(crate) fn can_forward(&self, now: Instant) -> bool {
-        let is_renewal_due = self.term().is_some() && self.next_request_at() <= now;
+        let is_renewal_due = self.has_renewals_to_send() && self.next_request_at() <= now;
         self.attempt.is_none() && !is_renewal_due
     }
 
@@ -66,6 +66,25 @@ impl Election {
         }
     }
 
+    /// With client-go's `configmapsleases` lock, rivals wait until both objects have stayed unchanged.
+    /// A renewal or a release of the Lease alone would only make them start counting again.
+    pub(crate) fn only_forward_from_now_on(&mut self) {
+        self.only_forwards = true;
+    }
+
+    pub(crate) fn only_forwards(&self) -> bool {
+        self.only_forwards
+    }
+
+    /// Call this when a forwarded claim has not made us the leader. It may still have committed, but
+    /// we can know it for ours only by an `acquireTime` that no rival is likely to have written too.
+    pub(crate) fn forget_claim_unless_unique(&mut self) {
+        const MICROS_PER_MILLISECOND: WallMicros = 1000;
+        if let State::Standby { claim } = &mut self.state {
+            claim.take_if(|claim| claim.acquired % MICROS_PER_MILLISECOND == 0);
+        }
+    }
+
     pub(crate) fn forward_read(&mut self, now: Instant) -> Request {
         self.begin_read(now)
     }
@@ -81,7 +100,9 @@ impl Election {
         let last = self.record().cloned().unwrap_or_default();
         let used = last.acquisition.acquired.max(self.last_acquire_time);
         if record.acquisition.acquired <= used {
-            record.acquisition.acquired = wall.max(used + 1);
+            // Our clock's microseconds keep two sidecars from choosing the same time.
+            let after_used = used + 1 + wall.rem_euclid(MICROS_PER_SECOND);
+            record.acquisition.acquired = if used < wall { wall } else { after_used };
         }
         // A client-go rival must see the record change, or it would keep counting from the last holder.
         if record.holder() == last.holder() && !record.is_renewed_after(&last) {

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use http::StatusCode;
 use serde_json::json;
 
 use super::{Call, InFlight, Outgoing, Progress, Step, VirtualLease};
 use crate::{
     election::machine::{
         controller_session::{Heartbeat, Role},
-        lease_election::{Election, State},
+        lease_election::{Election, RELEASED_DURATION, State},
         proposal::{Intent, Proposal, is_delete},
         record::{LeaseRecord, Reply},
     },
@@ -20,6 +21,21 @@ use crate::{
 };
 
 const REFUSAL_PAUSE: Duration = Duration::from_millis(250);
+
+/// Why a write is not forwarded.
+enum Refusal {
+    /// An apiserver would refuse it too, or we do not support it.
+    AsApiserver(Failure),
+    /// We have not seen the Lease free or expired.
+    NotFree,
+    Deposed,
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Self::AsApiserver(failure)
+    }
+}
 
 impl VirtualLease {
     pub(super) fn write(
@@ -63,18 +79,16 @@ impl VirtualLease {
         write: &Write,
         election: &mut Election,
         now: Now,
-    ) -> Result<Proposal, Failure> {
+    ) -> Result<Proposal, Refusal> {
         let current = self.view.current(election, &self.session, now);
         let leader = self.session.leader().map(|leader| leader.identity.as_str());
         let mut proposal = Proposal::new(write, current.as_ref(), leader)?;
         if let Intent::Claim | Intent::Renewal = proposal.intent {
             let identity = &proposal.record.acquisition.holder;
-            if self.session.role_of(identity, election, now.instant) == Role::Deposed {
-                return Err(self.term_has_ended());
+            if self.session.handle_identity(identity, election, now.instant) == Role::Deposed {
+                return Err(Refusal::Deposed);
             }
-            if proposal.record.duration.is_zero() {
-                proposal.record.duration = election.timings().lease_duration();
-            }
+            proposal.record.duration = self.declared_duration(&proposal, election);
         }
         let is_leader = self.session.leader().is_some();
         self.view.check_preconditions(
@@ -86,6 +100,20 @@ impl VirtualLease {
         Ok(proposal)
     }
 
+    /// A claim that sets no duration has none, or has the one that a release left in the Lease.
+    fn declared_duration(&self, proposal: &Proposal, election: &Election) -> Duration {
+        let duration = proposal.record.duration;
+        let is_from_release = proposal.intent == Intent::Claim
+            && duration == RELEASED_DURATION
+            && election.record().is_some_and(|record| record.duration == RELEASED_DURATION);
+        if !duration.is_zero() && !is_from_release {
+            return duration;
+        }
+        let last =
+            self.session.last_term().map(|stored| Duration::from_secs(stored.declared_seconds));
+        last.unwrap_or(election.timings().lease_duration())
+    }
+
     fn renew(
         &mut self,
         call: &mut Call,
@@ -95,14 +123,13 @@ impl VirtualLease {
         now: Now,
     ) -> Step {
         self.session.note_renewal(heartbeat(&proposal.record, call.came));
-        self.own_writes.follow(write);
         if self.has_term_to_store() {
             return Step::Wait(None);
         }
         // A forwarded write must not overtake metadata that an earlier one left unsent.
         let must_vouch = election.is_failing() || self.own_writes.has_unsent_metadata();
         if self.is_stored_on_disk && (must_vouch || self.is_overdue(call, election, now)) {
-            return Step::Answer(self.vouch(&proposal, election, now));
+            return Step::Answer(self.vouch(write, &proposal, election, now));
         }
         self.forward(call, write, proposal, election, now)
     }
@@ -117,8 +144,8 @@ impl VirtualLease {
         now: Now,
     ) -> Step {
         let deadline = call.came + election.timings().leader_call_wait();
-        let has_stood_by = !matches!(election.state(), State::Ended { .. });
-        if deadline <= now.instant || election.is_failing() || has_stood_by {
+        let is_release_over = !matches!(election.state(), State::Ended { .. });
+        if deadline <= now.instant || election.is_failing() || is_release_over {
             return Step::Answer(Ok(release_response(write, &proposal)));
         }
         // Other sidecars would wait out a deleted Lease, so the election releases it instead.
@@ -144,18 +171,22 @@ impl VirtualLease {
                 return Step::Wait(Some(at));
             }
         }
-        self.refuse(call, self.not_free(), election, now)
+        self.refuse(call, Refusal::NotFree, election, now)
     }
 
     /// A refusal that an apiserver would not give comes after a pause, because some electors read the
     /// Lease and try again at once for as long as they get a 409.
-    fn refuse(&self, call: &Call, refusal: Failure, election: &Election, now: Now) -> Step {
-        let is_ours_alone = refusal == self.not_free() || refusal == self.term_has_ended();
+    fn refuse(&self, call: &Call, refusal: Refusal, election: &Election, now: Now) -> Step {
+        let failure = match refusal {
+            Refusal::AsApiserver(failure) => return Step::Answer(Err(failure)),
+            Refusal::NotFree => self.not_free(),
+            Refusal::Deposed => self.term_has_ended(),
+        };
         let earliest = (call.came + REFUSAL_PAUSE).min(self.deadline(call, election));
-        if is_ours_alone && now.instant < earliest {
+        if now.instant < earliest {
             return Step::Wait(Some(earliest));
         }
-        Step::Answer(Err(refusal))
+        Step::Answer(Err(failure))
     }
 
     fn forward(
@@ -167,7 +198,7 @@ impl VirtualLease {
         now: Now,
     ) -> Step {
         if self.try_to_send(call, write, proposal.clone(), election, now) {
-            return self.await_reply(call, &proposal, election, now);
+            return self.await_reply(call, write, &proposal, election, now);
         }
         if self.is_overdue(call, election, now) {
             return Step::Answer(Err(self.unreachable()));
@@ -200,7 +231,6 @@ impl VirtualLease {
         let request = match proposal.intent {
             Intent::Claim => {
                 self.session.begin_claim(heartbeat(&record, call.came), election);
-                self.own_writes.follow(write);
                 self.warning = short_duration_warning(record.duration, election);
                 election.forward_claim(now.instant, now.wall.as_microsecond(), record)
             }
@@ -220,6 +250,7 @@ impl VirtualLease {
     pub(super) fn await_reply(
         &mut self,
         call: &Call,
+        write: &Write,
         proposal: &Proposal,
         election: &Election,
         now: Now,
@@ -235,7 +266,7 @@ impl VirtualLease {
             Intent::Renewal | Intent::Release if now.instant < deadline => {
                 Step::Wait(Some(deadline))
             }
-            Intent::Renewal => Step::Answer(self.vouch(proposal, election, now)),
+            Intent::Renewal => Step::Answer(self.vouch(write, proposal, election, now)),
             Intent::Release => Step::Answer(Ok(LeaseResponse::ok(proposal.wanted().clone()))),
             Intent::Claim | Intent::Clear | Intent::EditMetadata => Step::Wait(None),
         }
@@ -252,12 +283,15 @@ impl VirtualLease {
     ) -> Option<LeaseAnswer> {
         let Progress::Sent(proposal) = call.progress.clone() else { return None };
         call.progress = Progress::Waiting;
-        let is_to_lead = matches!(proposal.intent, Intent::Claim | Intent::Renewal);
+        let names_controller = matches!(proposal.intent, Intent::Claim | Intent::Renewal);
         match (reply, response) {
-            (Reply::Found(_), _) if is_to_lead && self.session.leader().is_none() => {
+            (Reply::Found(_), _) if names_controller && self.session.leader().is_none() => {
                 Some(Err(self.term_has_ended()))
             }
             (Reply::Found(_), Some(response)) => {
+                if let (true, Some(write)) = (names_controller, &call.write) {
+                    self.own_writes.follow(write);
+                }
                 Some(self.show(election, now).map(|body| LeaseResponse { body, ..response }))
             }
             (Reply::Missing | Reply::Invalid, Some(response)) => Some(Ok(response)),
@@ -269,6 +303,13 @@ impl VirtualLease {
                 call.progress = Progress::Conflicted { version, response };
                 None
             }
+            // Admission may refuse a label or an owner. That is no outage, so the controller must know.
+            (Reply::Failed, Some(response))
+                if response.status == StatusCode::FORBIDDEN
+                    && changes_metadata(&proposal, election) =>
+            {
+                Some(Ok(response))
+            }
             _ if proposal.intent == Intent::Renewal && self.is_stored_on_disk => None,
             (Reply::Failed, Some(response)) if !response.status.is_success() => Some(Ok(response)),
             _ => None,
@@ -276,10 +317,17 @@ impl VirtualLease {
     }
 
     /// Answers a renewal as if the apiserver had stored it.
-    fn vouch(&mut self, renewal: &Proposal, election: &Election, now: Now) -> LeaseAnswer {
+    fn vouch(
+        &mut self,
+        write: &Write,
+        renewal: &Proposal,
+        election: &Election,
+        now: Now,
+    ) -> LeaseAnswer {
         let current = self.show(election, now)?;
-        if !lease::has_same_metadata(&current, renewal.wanted()) {
-            self.own_writes.send_metadata_later(renewal.wanted());
+        self.own_writes.follow(write);
+        if !lease::has_same_metadata(&current, renewal.wanted()) && !election.only_forwards() {
+            self.own_writes.send_metadata_later(&current, renewal.wanted());
         }
         self.view.vouch_for(renewal.wanted(), current);
         self.show(election, now).map(LeaseResponse::ok)
@@ -296,6 +344,12 @@ impl VirtualLease {
 
 fn heartbeat(record: &LeaseRecord, at: Instant) -> Heartbeat {
     Heartbeat { identity: record.acquisition.holder.clone(), lease_duration: record.duration, at }
+}
+
+fn changes_metadata(proposal: &Proposal, election: &Election) -> bool {
+    election
+        .record()
+        .is_some_and(|real| !lease::has_same_metadata(&real.document, proposal.wanted()))
 }
 
 fn release_response(write: &Write, release: &Proposal) -> LeaseResponse {
