@@ -197,6 +197,7 @@ async fn lists_that_are_not_read_share_one_large_window_on_a_slow_link() {
 async fn calls_on_the_local_lease_are_limited_and_strangers_cannot_crowd_the_controller_out() {
     let fixture = Fixture::shared().await;
     let sidecar = fixture.controller_sidecar(&["--leader-elect-lease-duration=1h"]).await;
+    assert_eq!(sidecar.api().get(&fixture.lease_path()).await.status, 404);
     // Each stranger's call waits for a review of its token, which the partition holds up.
     sidecar.link.partition();
     let stranger = sidecar.api().with_token(Some("unknown"));
