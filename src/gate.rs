@@ -53,16 +53,6 @@ impl GateControl {
         });
     }
 
-    /// What has become of the writes that the gate admitted.
-    pub(crate) fn writes_status(&self) -> WritesStatus {
-        self.writes.summary()
-    }
-
-    /// Waits until no write is in flight. Cancel safe.
-    pub(crate) async fn drained(&self) {
-        self.writes.drained().await;
-    }
-
     /// Records that an earlier process admitted writes whose outcome we cannot know.
     pub(crate) fn assume_unknown_outcomes(&self) {
         self.writes.note_unknown_outcome(Instant::now());
@@ -105,6 +95,16 @@ impl Gate {
         self.shared.borrow().status.at(Instant::now())
     }
 
+    /// What has become of the writes that the gate admitted.
+    pub(crate) fn writes_status(&self) -> WritesStatus {
+        self.writes.summary()
+    }
+
+    /// Waits until no write is in flight. Cancel safe.
+    pub(crate) async fn drained(&self) {
+        self.writes.drained().await;
+    }
+
     /// Admits one write that arrived in the term numbered `arrival_term_number`, or returns the status
     /// that keeps it out.
     pub(crate) fn admit(&self, arrival_term_number: u64) -> Result<WritePermit, GateStatus> {
@@ -133,6 +133,11 @@ impl Gate {
         }
     }
 
+    /// The period in which the gate is open, if it is.
+    pub(crate) fn present_period(&self) -> Option<OpenPeriod> {
+        self.shared.borrow().period.clone().filter(OpenPeriod::is_open)
+    }
+
     /// Waits until the gate is open, and returns the period in which it is. Cancel safe.
     pub(crate) async fn open_period(&self) -> OpenPeriod {
         loop {
@@ -144,9 +149,19 @@ impl Gate {
     }
 
     /// Resets the sockets of each open period at its deadline, even if the election is stuck.
-    pub(crate) async fn enforce_deadline(self) -> Infallible {
+    pub(crate) async fn enforce_deadline(mut self) -> Infallible {
         loop {
-            self.open_period().await.close_at_deadline().await;
+            let period = self.shared.borrow_and_update().period.clone();
+            if let Some(period) = period {
+                tokio::select! {
+                    () = period.close_at_deadline() => {}
+                    // A move may have brought the deadline forward.
+                    Ok(()) = self.shared.changed() => continue,
+                }
+            }
+            if self.shared.changed().await.is_err() {
+                return std::future::pending().await;
+            }
         }
     }
 }

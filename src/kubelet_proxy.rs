@@ -14,7 +14,7 @@ use crate::{
     BoxError,
     k8s::lease::{Change, LeaseAnswer, LeaseCall, LeaseName, LeaseResponse, Write},
     proxy::{
-        self, LocalLease, Proxy,
+        self, LocalLeases, Proxy,
         admin::CommonRoutes,
         frontend::{self, BoundFrontend, Frontend},
     },
@@ -59,7 +59,7 @@ impl KubeletProxy {
             upstream: frontend.upstream.clone(),
             local_token: frontend.token().to_owned(),
             write_gate: None,
-            local_lease: config.absorbed_lease.clone().map(|name| LocalLease::new(name, sender)),
+            local_leases: config.absorbed_lease.clone().map(|name| LocalLeases::one(name, sender)),
             observer: Arc::default(),
             metrics: proxy::Metrics::new(&registry)?,
         });

@@ -1,6 +1,7 @@
 //! The request path. [`Client::handle`] classifies each request, and passes it to one of:
 //!
 //! - [`local_lease`], for the calls on a Lease that this process answers itself;
+//! - [`passing_lease`], in automatic mode, for the calls on all other Leases;
 //! - [`read`] and [`watch`], for requests that always pass;
 //! - [`write`], for writes, which [`admission`] lets through, holds or rejects.
 
@@ -9,11 +10,13 @@ mod admission;
 mod allow;
 mod body;
 pub(crate) mod frontend;
+mod lease_access;
 mod local_lease;
 mod local_secrets;
 mod lock_config_map;
 mod metrics;
 mod observer;
+mod passing_lease;
 mod pools;
 mod presence;
 mod read;
@@ -22,6 +25,7 @@ mod relay;
 mod repeats;
 mod sending;
 mod stale_caches;
+mod version;
 mod watch;
 mod write;
 
@@ -38,7 +42,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use self::{
     admission::{WriteGate, WritePolicy},
     allow::Rules,
-    local_lease::LocalLease,
+    local_lease::LocalLeases,
     metrics::Metrics,
     observer::Observer,
 };
@@ -49,17 +53,20 @@ use self::{
     presence::{OpenConnection, Presence},
     refused_tokens::RefusedTokens,
     stale_caches::{StaleCaches, Validity},
+    version::LastVersion,
 };
 use crate::{
+    election::runner::{Elections, Leases},
     k8s::{
         request::{self, Class, RequestInfo},
         status::Failure,
     },
     support::{
+        clock::Instant,
         server::{ClientCertificate, Server},
         tls,
     },
-    upstream::{AuthenticateAs, Payload, Upstream},
+    upstream::{AuthenticateAs, Payload, SocketPolicy, Upstream},
 };
 
 // The limits on open requests. Each class has its own, so that none can use up another's. Their
@@ -77,7 +84,7 @@ pub(crate) struct Settings {
     pub(crate) local_token: String,
     /// Without one, every write is forwarded.
     pub(crate) write_gate: Option<WriteGate>,
-    pub(crate) local_lease: Option<LocalLease>,
+    pub(crate) local_leases: Option<LocalLeases>,
     pub(crate) observer: Arc<Observer>,
     pub(crate) metrics: Metrics,
 }
@@ -86,13 +93,14 @@ pub(crate) struct Proxy {
     upstream: Arc<Upstream>,
     local_token: String,
     write_gate: Option<WriteGate>,
-    local_lease: Option<LocalLease>,
+    local_leases: Option<LocalLeases>,
     observer: Arc<Observer>,
     metrics: Metrics,
     pools: Pools,
     presence: Arc<Presence>,
     refused_tokens: RefusedTokens,
     stale_caches: StaleCaches,
+    last_version: LastVersion,
     resend_budget: Arc<Semaphore>,
     open_reads: Arc<Semaphore>,
     open_watches: Arc<Semaphore>,
@@ -103,8 +111,8 @@ pub(crate) struct Proxy {
 struct Client {
     proxy: Arc<Proxy>,
     connection: Arc<OpenConnection>,
-    /// It has shown credentials that allow calls on the local Lease.
-    may_call_lease: AtomicBool,
+    /// It has shown credentials that allow calls on all local Leases.
+    may_call_leases: AtomicBool,
     /// Whether its client certificate, if it has one, is the sidecar's own.
     has_sidecar_certificate: OnceCell<bool>,
     /// Whether etcd has been restored since the client connected.
@@ -126,14 +134,15 @@ struct Exchange {
 
 impl Proxy {
     pub(crate) fn new(settings: Settings) -> Self {
-        let Settings { upstream, local_token, write_gate, local_lease, observer, metrics } =
+        let Settings { upstream, local_token, write_gate, local_leases, observer, metrics } =
             settings;
-        let traffic = write_gate.as_ref().map(|gate| gate.lease.traffic.clone());
+        let traffic = write_gate.as_ref().map(|gate| gate.elections.traffic.clone());
         Self {
             presence: Presence::new(traffic.unwrap_or_default()),
             pools: Pools::new(upstream.clone()),
             refused_tokens: RefusedTokens::default(),
             stale_caches: StaleCaches::default(),
+            last_version: LastVersion::default(),
             resend_budget: Arc::new(Semaphore::new(RESEND_BYTES)),
             open_reads: Arc::new(Semaphore::new(MAX_READS)),
             open_watches: Arc::new(Semaphore::new(MAX_WATCHES)),
@@ -141,7 +150,7 @@ impl Proxy {
             upstream,
             local_token,
             write_gate,
-            local_lease,
+            local_leases,
             observer,
             metrics,
         }
@@ -153,7 +162,7 @@ impl Proxy {
             let client = Arc::new(Client {
                 proxy: self.clone(),
                 connection: self.presence.connect(),
-                may_call_lease: AtomicBool::new(false),
+                may_call_leases: AtomicBool::new(false),
                 has_sidecar_certificate: OnceCell::new(),
                 caches: self.stale_caches.validity(),
             });
@@ -169,8 +178,39 @@ impl Proxy {
     async fn monitor_upstream(self: Arc<Self>) -> Infallible {
         let Some(gate) = &self.write_gate else { return std::future::pending().await };
         tokio::select! {
-            never = self.pools.check_health(gate) => never,
-            never = self.stale_caches.expire_after_each_restore(&gate.lease) => never,
+            never = gate.elections.with_any_lease(|lease| self.pools.check_health(gate, lease)) => never,
+            never = self.stale_caches.expire_after_each_restore(&gate.elections) => never,
+        }
+    }
+
+    fn elections(&self) -> Option<&Elections> {
+        self.write_gate.as_ref().map(|gate| &gate.elections)
+    }
+
+    /// Sends a read or a write to the apiserver.
+    async fn forward(
+        &self,
+        exchange: Exchange,
+        info: &RequestInfo<'_>,
+    ) -> Result<Response<Body>, Failure> {
+        match info.class {
+            Class::Write => self.write(exchange, info).await,
+            Class::Read | Class::Watch => self.read(exchange).await,
+        }
+    }
+
+    fn connect_ahead_for_writes(&self, authenticate_as: AuthenticateAs) {
+        self.pools.connect_ahead(authenticate_as);
+        let Some(gate) = &self.write_gate else { return };
+        match gate.elections.gate.present_period() {
+            Some(period) => {
+                let policy = gate.socket_policy(period);
+                self.pools.gated_writes.pool(authenticate_as).connect_ahead(&policy);
+            }
+            None => {
+                let pool = self.pools.exempt_writes.pool(authenticate_as);
+                pool.connect_ahead(&SocketPolicy::Ordinary);
+            }
         }
     }
 
@@ -216,14 +256,21 @@ impl Client {
         let info = RequestInfo::new(&head, &path);
         let authenticate_as = self.authenticate_as(&head).await?;
         proxy.observer.saw_request(&head, &info);
+        let automatic = proxy.elections().and_then(|all| Some((all, all.automatic()?)));
+        if let Some((elections, _)) = automatic {
+            elections.traffic.send_if_modified(|traffic| {
+                traffic.last_request_at = Instant::now();
+                false
+            });
+        }
 
         let mut request = Request::from_parts(head, Payload::Streaming(body));
         let mut is_part_of_election = false;
-        if let Some(lease) = &proxy.local_lease
+        if let Some(leases) = &proxy.local_leases
             && let Some(target) = info.lease()
         {
             // Boxed, so that the futures of all other requests stay small.
-            match Box::pin(lease.answer(self, authenticate_as, target, &mut request)).await? {
+            match Box::pin(leases.answer(self, authenticate_as, target, &mut request)).await? {
                 Routing::Answered(response) => return Ok(response.map(Body::Local)),
                 Routing::DryRun => is_part_of_election = true,
                 Routing::NotOurs => {}
@@ -232,13 +279,14 @@ impl Client {
 
         proxy.metrics.count(info.class);
         let guards = RequestGuards::new(proxy.open_request(info.class)?, self.connection.clone());
-        if let (Class::Write, Some(gate), Some(_)) =
-            (info.class, &proxy.write_gate, &proxy.local_lease)
+        if let (Class::Write, Some(elections), Some(leases)) =
+            (info.class, proxy.elections(), &proxy.local_leases)
+            && info.target.is_some_and(|target| leases.has_any_in(target.namespace))
         {
-            let is_lock = lock_config_map::is_written_by(&mut request, &info, &gate.lease.name);
-            if Box::pin(is_lock).await? {
+            let is_local = |lease: &_| leases.contains(lease);
+            if Box::pin(lock_config_map::is_written_by(&mut request, &info, is_local)).await? {
                 is_part_of_election = true;
-                gate.lease.traffic.send_modify(|traffic| traffic.locks_config_map = true);
+                elections.traffic.send_modify(|traffic| traffic.locks_config_map = true);
             }
         }
         relay::strip_hop_headers(request.headers_mut(), info.upgrade);
@@ -265,10 +313,16 @@ impl Client {
         if exchange.is_list {
             self.caches.wait_if_about_to_expire().await;
         }
-        let response = match info.class {
-            Class::Read => proxy.read(exchange).await?,
-            Class::Watch => self.watch(exchange, &info).await?,
-            Class::Write => proxy.write(exchange, &info).await?,
+        let response = match (automatic, info.lease()) {
+            _ if info.class == Class::Watch => self.watch(exchange, &info).await?,
+            (Some((elections, automatic)), Some(target)) => {
+                Box::pin(self.pass_lease_call(elections, automatic, exchange, &info, target))
+                    .await?
+            }
+            (Some((elections, _)), None) if version::is_asked_for(&exchange) && !info.upgrade => {
+                Box::pin(proxy.version(&elections.gate, exchange)).await?
+            }
+            _ => proxy.forward(exchange, &info).await?,
         };
         if let Some(token) = callers_token {
             proxy.refused_tokens.note_answer(token, response.status());
@@ -281,10 +335,16 @@ impl Client {
         mut exchange: Exchange,
         info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
-        if let Some(WriteGate { lease, .. }) = &self.proxy.write_gate
-            && info.includes_leases_of(&lease.name.namespace)
+        if let (Some(elections), Some(namespace)) = (self.proxy.elections(), info.lease_namespace())
         {
-            lease.traffic.send_modify(|traffic| traffic.watches_lease = true);
+            let may_include_ours = match &elections.leases {
+                Leases::Named(lease) => ["", &lease.name.namespace].contains(&namespace),
+                // The watch may begin before its Lease is adopted.
+                Leases::Automatic(_) => true,
+            };
+            if may_include_ours && !elections.traffic.borrow().watches_lease {
+                elections.traffic.send_modify(|traffic| traffic.watches_lease = true);
+            }
         }
         let watch = self.connection.begin_watch();
         exchange.guards.watch = Some(watch.clone());

@@ -1,4 +1,4 @@
-//! `writegate proxy`: the proxy and the election for one Lease, joined by that Lease's gate.
+//! `writegate proxy`: the proxy and the elections, joined by the gate.
 
 mod admin;
 mod leader_status;
@@ -11,16 +11,16 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use self::admin::Admin;
-pub(crate) use self::leader_status::LeaderStatus;
+pub(crate) use self::leader_status::{LeaderStatus, LeaseStatus};
 use crate::{
     BoxError,
     election::{
-        driver::{Driver, LeaseConfig},
         machine::TermEnded,
+        runner::{self, LeaseChoice, Leases, Runner},
     },
     gate::Gate,
     proxy::{
-        self, LocalLease, Observer, Proxy, WriteGate, WritePolicy,
+        self, LocalLeases, Observer, Proxy, WriteGate, WritePolicy,
         frontend::{self, BoundFrontend, Frontend},
     },
     support::supervisor::{Crashed, Supervisor},
@@ -31,7 +31,7 @@ const RESPONSE_FLUSH_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Debug)]
 pub(crate) struct Config {
-    pub(crate) lease: LeaseConfig,
+    pub(crate) elections: runner::Config,
     pub(crate) writes: WritePolicy,
     pub(crate) frontend: frontend::Config,
 }
@@ -41,47 +41,58 @@ pub(crate) struct Sidecar {
     frontend: BoundFrontend,
     proxy: Proxy,
     admin: Admin,
-    observer: Arc<Observer>,
     gate: Gate,
-    election: Driver,
+    election: Runner,
     audit: bool,
 }
 
 impl Sidecar {
     /// Reads the kubeconfig and the state folder, and binds both ports. Sends nothing upstream.
     pub(crate) async fn bind(config: Config) -> Result<Self, BoxError> {
-        let name = &config.lease.name;
-        let default_folder = format!("{}_{}", name.namespace, name.name);
+        let default_folder = match &config.elections.leases {
+            LeaseChoice::Named(name, _) => format!("{}_{}", name.namespace, name.name),
+            LeaseChoice::Automatic(_) => "automatic".to_owned(),
+        };
         let frontend = Frontend::prepare(config.frontend, &default_folder).await?;
         let upstream = frontend.upstream.clone();
         let registry = Registry::new();
-        let (election, lease) =
-            Driver::new(config.lease, upstream.clone(), frontend.state_dir.clone(), &registry)?;
+        let (election, elections) =
+            Runner::new(config.elections, upstream.clone(), frontend.state_dir.clone(), &registry)?;
 
-        let local_lease =
-            lease.calls.clone().map(|calls| LocalLease::new(lease.name.clone(), calls));
-        let expected_lease = local_lease.is_some().then(|| lease.name.clone());
-        let observer =
-            Arc::new(Observer::new(expected_lease, 2 * lease.timings().lease_duration()));
+        let quiet_limit = 2 * elections.timings().lease_duration();
+        let (local_leases, observer) = match &elections.leases {
+            Leases::Named(lease) => {
+                let local = lease.calls.clone().map(|c| LocalLeases::one(lease.name.clone(), c));
+                let expected_lease = local.is_some().then(|| lease.name.clone());
+                (local, Observer::new(expected_lease, quiet_limit))
+            }
+            Leases::Automatic(automatic) => {
+                (Some(LocalLeases::adopted_by(automatic.clone())), Observer::automatic(quiet_limit))
+            }
+        };
+        let observer = Arc::new(observer);
         let audit = config.writes.audit;
         let metrics = proxy::Metrics::new(&registry)?;
+        let write_gate =
+            WriteGate::new(elections.clone(), config.writes, upstream.clone(), &registry)?;
         let proxy = Proxy::new(proxy::Settings {
-            upstream: upstream.clone(),
+            upstream,
             local_token: frontend.token().to_owned(),
-            write_gate: Some(WriteGate::new(lease.clone(), config.writes, upstream, &registry)?),
-            local_lease,
+            write_gate: Some(write_gate),
+            local_leases,
             observer: observer.clone(),
             metrics: metrics.clone(),
         });
-        let gate = lease.gate.clone();
-        let admin = Admin::new(lease, observer.clone(), metrics, audit, registry)?;
-        Ok(Self { frontend: frontend.bind()?, proxy, admin, observer, gate, election, audit })
+        let gate = elections.gate.clone();
+        let admin = Admin::new(elections, observer, metrics, audit, registry)?;
+        Ok(Self { frontend: frontend.bind()?, proxy, admin, gate, election, audit })
     }
 
     /// Runs until the election has stopped, which `termination` asks it to do, or a task crashes.
     pub(crate) async fn serve(self, termination: impl Future<Output = ()>) -> Result<(), BoxError> {
         let mut supervisor = Supervisor::default();
         let admin = Arc::new(self.admin);
+        let warnings = admin.clone();
         self.frontend.serve(
             self.proxy,
             move |request| admin.clone().handle(request),
@@ -89,7 +100,7 @@ impl Sidecar {
         );
         supervisor.spawn("the gate's timer", self.gate.enforce_deadline());
         supervisor.spawn("the traffic warning", async move {
-            self.observer.warn_if_no_traffic().await;
+            warnings.warn_if_idle().await;
             std::future::pending().await
         });
         if self.audit {
@@ -113,7 +124,7 @@ impl Sidecar {
 
 /// Gives the election a thread of its own, so that no load on the proxy can delay a renewal.
 fn spawn_election(
-    election: Driver,
+    election: Runner,
     shutdown: CancellationToken,
 ) -> io::Result<oneshot::Receiver<Result<(), TermEnded>>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

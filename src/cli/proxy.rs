@@ -8,8 +8,10 @@ use super::frontend::FrontendOptions;
 use crate::{
     BoxError,
     election::{
-        driver::{HealthUrl, LeaseConfig, Mode},
-        machine::{Recovery, Timings},
+        automatic::AutomaticConfig,
+        driver::{HealthUrl, Mode},
+        machine::{Recovery, StandbyWrites, Timings},
+        runner::{self, LeaseChoice},
     },
     k8s::{duration, feature_gates::FeatureGates, lease::LeaseName},
     proxy::{Rules, WritePolicy},
@@ -29,7 +31,8 @@ pub(super) struct Options {
     #[arg(long, env = "WRITEGATE_LEASE", value_name = "NS/NAME", help_heading = "Election")]
     lease: Option<LeaseName>,
 
-    /// Run the controller's own election for it; name the Lease that it uses
+    /// Run only this election of the controller's, and reject its writes unless it leads [default:
+    /// find its elections in its traffic]
     #[arg(
         long,
         env = "WRITEGATE_CONTROLLER_LEASE",
@@ -38,12 +41,17 @@ pub(super) struct Options {
     )]
     controller_lease: Option<LeaseName>,
 
+    /// With no Lease named: leave this Lease alone. Repeat it, or separate with `,`
+    #[arg(long, env = "WRITEGATE_IGNORE_LEASE", value_delimiter = ',')]
+    #[arg(value_name = "NS/NAME", help_heading = "Election")]
+    ignore_lease: Vec<LeaseName>,
+
     /// With --lease: the name to lead under [default: the host name and a random suffix]
     #[arg(long, env = "WRITEGATE_IDENTITY", value_parser = identity, help_heading = "Election")]
     identity: Option<String>,
 
-    /// How long a rival waits for a renewal before it takes the Lease [default: 15s, or with
-    /// --controller-lease and no timing flag, what the controller declares]
+    /// How long a rival waits for a renewal before it takes the Lease [default: 15s, or without
+    /// --lease and with no timing flag, what the controller declares]
     #[arg(long, env = "WRITEGATE_LEADER_ELECT_LEASE_DURATION")]
     #[arg(value_name = "DURATION", value_parser = duration::parse, help_heading = "Election")]
     leader_elect_lease_duration: Option<Duration>,
@@ -76,6 +84,11 @@ pub(super) struct Options {
     /// With --lease: campaign and lead only while this URL answers 2xx
     #[arg(long, env = "WRITEGATE_APP_HEALTH_URL", value_name = "URL", help_heading = "Election")]
     app_health_url: Option<HealthUrl>,
+
+    /// Whether a controller that holds no Lease may write [default: reject if a Lease is named,
+    /// and otherwise allow]
+    #[arg(long, env = "WRITEGATE_STANDBY_WRITES", value_enum, help_heading = "Writes")]
+    standby_writes: Option<StandbyWrites>,
 
     /// While recovering, hold writes until the gate reopens instead of rejecting them
     #[arg(long, env = "WRITEGATE_PAUSE_WRITES", help_heading = "Writes")]
@@ -142,20 +155,25 @@ pub(crate) fn check_args(args: &[String]) -> Result<(), String> {
 impl Options {
     /// Checks the flags against each other.
     fn config(&self) -> Result<Config, String> {
-        let (name, mode) = self.lease_and_mode()?;
+        let leases = self.leases()?;
         let frontend = self.frontend.config()?;
-        let timings = self.timings(&mode)?;
+        let timings = self.timings()?;
+        let mut allow = self.allow.clone();
+        // Every replica may serve requests that it must authenticate, whether it leads or not.
+        if matches!(leases, LeaseChoice::Automatic(_)) {
+            allow.push(Rules::reviews()?);
+        }
         let writes = WritePolicy {
-            allow: self.allow.iter().cloned().collect(),
+            allow: allow.into_iter().collect(),
             audit: self.audit,
             pause: self.pause_writes,
             node_status_settle: self.node_status_settle,
             cap_timeout: self.cap_write_timeout,
         };
-        Ok(Config { lease: LeaseConfig { name, timings, mode }, writes, frontend })
+        Ok(Config { elections: runner::Config { leases, timings }, writes, frontend })
     }
 
-    fn timings(&self, mode: &Mode) -> Result<Timings, String> {
+    fn timings(&self) -> Result<Timings, String> {
         let recovery = if self.feature_gates.leader_election_recovery {
             self.leader_elect_recovery_deadline
         } else {
@@ -172,39 +190,60 @@ impl Options {
         );
         let timings = timings.map_err(|error| error.to_string())?;
         let has_timing_flag = lease_duration.or(renew_deadline).or(retry_period).is_some();
-        Ok(match mode {
-            Mode::ControllerLease if !has_timing_flag => timings.following_controller(),
-            _ => timings,
+        let follows_controller = self.lease.is_none() && !has_timing_flag;
+        Ok(if follows_controller { timings.following_controller() } else { timings })
+    }
+
+    fn leases(&self) -> Result<LeaseChoice, String> {
+        self.check_mode_flags()?;
+        if let Some(name) = self.lease.clone() {
+            let mode = Mode::Lease {
+                identity: self.identity.clone(),
+                exit_on_loss: self.on_loss != Some(OnLoss::Standby),
+                app_health: self.app_health_url.clone(),
+            };
+            return Ok(LeaseChoice::Named(name, mode));
+        }
+        Ok(match (self.controller_lease.clone(), self.standby_writes) {
+            (Some(name), None | Some(StandbyWrites::Reject)) => {
+                LeaseChoice::Named(name, Mode::ControllerLease)
+            }
+            (only, standby_writes) => LeaseChoice::Automatic(AutomaticConfig {
+                only,
+                ignored: self.ignore_lease.clone(),
+                standby_writes: standby_writes.unwrap_or(StandbyWrites::Allow),
+            }),
         })
     }
 
-    fn lease_and_mode(&self) -> Result<(LeaseName, Mode), String> {
-        match (self.lease.clone(), self.controller_lease.clone()) {
-            (Some(name), None) => {
-                let mode = Mode::Lease {
-                    identity: self.identity.clone(),
-                    exit_on_loss: self.on_loss != Some(OnLoss::Standby),
-                    app_health: self.app_health_url.clone(),
-                };
-                Ok((name, mode))
-            }
-            (None, Some(name)) => {
-                let lease_only = [
-                    ("--identity", self.identity.is_some()),
-                    ("--on-loss", self.on_loss.is_some()),
-                    ("--app-health-url", self.app_health_url.is_some()),
-                ];
-                match lease_only.iter().find(|(_, given)| *given) {
-                    Some((flag, _)) => Err(format!(
-                        "{flag} only goes with --lease; with --controller-lease the controller \
-                         decides that, so remove it"
-                    )),
-                    None => Ok((name, Mode::ControllerLease)),
-                }
-            }
-            _ => Err("pass exactly one of --controller-lease NS/NAME, if the controller has its \
-                      own election, and --lease NS/NAME, if it has none"
-                .to_owned()),
+    /// Refuses the flags that make no sense with the choice of Lease.
+    fn check_mode_flags(&self) -> Result<(), String> {
+        let is_named = self.lease.is_some() || self.controller_lease.is_some();
+        if self.lease.is_some() && self.controller_lease.is_some() {
+            return Err(
+                "pass exactly one of --controller-lease NS/NAME, if the controller has its \
+                        own election, and --lease NS/NAME, if it has none; or pass neither"
+                    .to_owned(),
+            );
+        }
+        if is_named && !self.ignore_lease.is_empty() {
+            return Err("--ignore-lease does nothing once a Lease is named; remove it".to_owned());
+        }
+        if self.lease.is_some() && self.standby_writes == Some(StandbyWrites::Allow) {
+            return Err("with --lease, --standby-writes=allow would let every replica write; \
+                        remove it, or use --allow for the writes that standbys need"
+                .to_owned());
+        }
+        let lease_only = [
+            ("--identity", self.identity.is_some()),
+            ("--on-loss", self.on_loss.is_some()),
+            ("--app-health-url", self.app_health_url.is_some()),
+        ];
+        match lease_only.iter().find(|(_, given)| *given && self.lease.is_none()) {
+            Some((flag, _)) => Err(format!(
+                "{flag} only goes with --lease; otherwise the controller decides that, so remove it"
+            )),
+            None => Ok(()),
         }
     }
 }

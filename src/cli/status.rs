@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, Limited};
 use super::frontend::DEFAULT_ADMIN;
 use crate::{
     BoxError,
-    sidecar::LeaderStatus,
+    sidecar::{LeaderStatus, LeaseStatus},
     support::{http_client, telemetry::ErrorChain},
 };
 
@@ -48,36 +48,50 @@ async fn fetch(mut address: SocketAddr) -> Result<LeaderStatus, BoxError> {
 }
 
 fn describe(status: &LeaderStatus) -> String {
-    let mut text = String::new();
-    let mut row = |label: &str, value: &str| {
-        // Anybody may choose a holder's name, so it must not send control codes to the terminal.
-        let value = value.replace(char::is_control, "\u{fffd}");
-        text += &format!("{label:<11}{value}\n");
-    };
+    let mut rows = Rows::default();
     let gate = if status.open { "open" } else { "closed" };
-    row("Lease:", &status.lease);
-    row("State:", &format!("{} (the gate is {gate})", status.state));
-    if let Some(reason) = &status.reason {
-        row("Why:", reason);
-    }
-    if let Some(identity) = &status.identity {
-        row("Identity:", identity);
-    }
-    if let Some(age) = status.last_contact_age_seconds {
-        let holder = status.holder.as_deref().unwrap_or("nobody");
-        row("Holder:", &format!("{holder} (seen {age:.1}s ago)"));
-    }
-    if let Some(age) = status.last_renewal_age_seconds {
-        row("Renewed:", &format!("{age:.1}s ago"));
-    }
-    if let Some(reason) = &status.last_term_ended {
-        row("Last term:", reason);
+    rows.add_lease(&status.main, &format!("{} (the gate is {gate})", status.main.state));
+    for other in status.leases.iter().filter(|other| other.lease != status.main.lease) {
+        rows.0.push('\n');
+        rows.add_lease(other, other.state.as_str());
     }
     for warning in &status.warnings {
-        row("Warning:", warning);
+        rows.add("Warning:", warning);
     }
     for rule in &status.needed_rules {
-        row("Needs:", &format!("--allow {rule}"));
+        rows.add("Needs:", &format!("--allow {rule}"));
     }
-    text
+    rows.0
+}
+
+#[derive(Default)]
+struct Rows(String);
+
+impl Rows {
+    fn add(&mut self, label: &str, value: &str) {
+        // Anybody may choose a holder's name, so it must not send control codes to the terminal.
+        let value = value.replace(char::is_control, "\u{fffd}");
+        self.0 += &format!("{label:<11}{value}\n");
+    }
+
+    fn add_lease(&mut self, lease: &LeaseStatus, state: &str) {
+        self.add("Lease:", if lease.lease.is_empty() { "none found yet" } else { &lease.lease });
+        self.add("State:", state);
+        if let Some(reason) = &lease.reason {
+            self.add("Why:", reason);
+        }
+        if let Some(identity) = &lease.identity {
+            self.add("Identity:", identity);
+        }
+        if let Some(age) = lease.last_contact_age_seconds {
+            let holder = lease.holder.as_deref().unwrap_or("nobody");
+            self.add("Holder:", &format!("{holder} (seen {age:.1}s ago)"));
+        }
+        if let Some(age) = lease.last_renewal_age_seconds {
+            self.add("Renewed:", &format!("{age:.1}s ago"));
+        }
+        if let Some(reason) = &lease.last_term_ended {
+            self.add("Last term:", reason);
+        }
+    }
 }

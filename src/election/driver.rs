@@ -15,15 +15,19 @@ use prometheus::Registry;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
+pub(super) use self::term_file::AdoptedTerm;
 pub(crate) use self::{app_health::HealthUrl, reporter::Report};
 use self::{
     lease_client::{LeaseClient, Performed},
-    reporter::Reporter,
+    reporter::{Counters, Reporter},
     term_file::TermFile,
 };
-use super::machine::{
-    CallId, Candidate, Elector, EndReason, Event, Output, TermEnded, Timings, VirtualLease,
-    gate_move,
+use super::{
+    machine::{
+        CallId, Candidate, Elector, EndReason, Event, Output, StoredTerm, TermEnded, Timings,
+        VirtualLease, WinningWrite, gate_move,
+    },
+    shared_gate::SharedGate,
 };
 use crate::{
     BoxError,
@@ -41,13 +45,7 @@ const CALL_QUEUE: usize = 64;
 /// The driver runs at least this often. If twice this time passes, the process was not running.
 const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Debug)]
-pub(crate) struct LeaseConfig {
-    pub(crate) name: LeaseName,
-    pub(crate) timings: Timings,
-    pub(crate) mode: Mode,
-}
-
+/// Who campaigns for a named Lease.
 #[derive(Clone, Debug)]
 pub(crate) enum Mode {
     /// `--lease`. Without an identity, one is made from the host name.
@@ -65,18 +63,18 @@ pub(crate) struct ControllerTraffic {
     pub(crate) watches_lease: bool,
     /// It has written the ConfigMap of a `configmapsleases` lock.
     pub(crate) locks_config_map: bool,
+    /// Kept only in automatic mode. A change to it wakes no driver.
+    pub(crate) last_request_at: Instant,
 }
 
 /// Everything that the rest of the process may know of one Lease.
 #[derive(Clone)]
 pub(crate) struct LeaseHandle {
     pub(crate) name: LeaseName,
+    /// Follows this Lease alone. In automatic mode, writes meet another gate.
     pub(crate) gate: Gate,
-    /// With `--controller-lease`, where to send the controller's calls on the Lease.
+    /// Where to send the controller's calls on the Lease. `None` with `--lease`.
     pub(crate) calls: Option<mpsc::Sender<LeaseCall>>,
-    pub(crate) traffic: watch::Sender<ControllerTraffic>,
-    /// Changes each time that a term ends because etcd was restored.
-    pub(crate) restores: watch::Receiver<()>,
     report: watch::Receiver<Report>,
     timings: watch::Receiver<Timings>,
 }
@@ -101,22 +99,69 @@ impl LeaseHandle {
     pub(crate) fn without_election(timings: Timings) -> (GateControl, Self) {
         let name: LeaseName = "test/test".parse().unwrap();
         let (control, gate) = gate::new();
-        let (_, report) = Reporter::new(&name, &Registry::new()).unwrap();
-        let (_, restores) = watch::channel(());
+        let (_, report) = Reporter::new(&name, &Counters::new(&Registry::new()).unwrap());
         let (_, timings) = watch::channel(timings);
-        let traffic = watch::Sender::default();
-        (control, Self { name, timings, gate, calls: None, traffic, restores, report })
+        (control, Self { name, timings, gate, calls: None, report })
     }
 }
 
+/// What all the drivers of a process share.
+pub(super) struct Context {
+    pub(super) timings: Timings,
+    pub(super) client: Arc<LeaseClient>,
+    pub(super) counters: Counters,
+    pub(super) state_dir: StateDir,
+    pub(super) traffic: watch::Sender<ControllerTraffic>,
+    /// Changes each time that a term ends because etcd was restored.
+    pub(super) restores: watch::Sender<()>,
+    upstream: Arc<Upstream>,
+    host_name: String,
+}
+
+impl Context {
+    pub(super) fn new(
+        timings: Timings,
+        upstream: Arc<Upstream>,
+        state_dir: StateDir,
+        registry: &Registry,
+    ) -> prometheus::Result<Self> {
+        Ok(Self {
+            timings,
+            client: Arc::new(LeaseClient::new(timings, upstream.clone())),
+            counters: Counters::new(registry)?,
+            state_dir,
+            traffic: watch::Sender::default(),
+            restores: watch::Sender::default(),
+            upstream,
+            host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        })
+    }
+}
+
+/// How an adopted Lease's driver begins.
+pub(super) enum Origin {
+    Won(Box<WinningWrite>),
+    /// The sidecar's previous process had adopted the Lease.
+    Stored(Box<StoredTerm>),
+}
+
+/// Why a driver has stopped.
+pub(super) enum Stop {
+    Exit(Result<(), TermEnded>),
+    AdoptionOver,
+}
+
 /// Owns everything that belongs to one Lease.
-pub(crate) struct Driver {
+pub(super) struct Driver {
+    name: LeaseName,
+    context: Arc<Context>,
     timings: watch::Sender<Timings>,
     elector: Elector,
     gate: GateControl,
-    restores: watch::Sender<()>,
-    upstream: Arc<Upstream>,
-    client: Arc<LeaseClient>,
+    /// In automatic mode, the gate of all Leases.
+    shared_gate: Option<Arc<SharedGate>>,
+    /// The gate that writes meet: `shared_gate` if there is one, and otherwise `gate`.
+    write_gate: Gate,
     /// The request for the real Lease that is in flight.
     attempt: Fuse<BoxFuture<'static, Performed>>,
     reporter: Reporter,
@@ -131,75 +176,100 @@ pub(crate) struct Driver {
 
 impl Driver {
     /// Reads the state folder, but sends nothing until [`Self::run`].
-    pub(crate) fn new(
-        config: LeaseConfig,
-        upstream: Arc<Upstream>,
-        state_dir: StateDir,
-        registry: &Registry,
+    pub(super) fn for_named(
+        name: LeaseName,
+        mode: Mode,
+        context: Arc<Context>,
     ) -> Result<(Self, LeaseHandle), BoxError> {
-        let LeaseConfig { name, timings, mode } = config;
-        let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let (control, gate) = gate::new();
-        let (call_sender, calls) = mpsc::channel(CALL_QUEUE);
-        let (reporter, report) = Reporter::new(&name, registry)?;
-        let (restore_sender, restores) = watch::channel(());
-        let timings_sender = watch::Sender::new(timings);
-        let mut handle = LeaseHandle {
-            name: name.clone(),
-            timings: timings_sender.subscribe(),
-            gate,
-            calls: None,
-            traffic: watch::Sender::default(),
-            restores,
-            report,
-        };
-        let term_file = TermFile::new(state_dir);
-
-        let (candidate, app_health) = match mode {
+        let term_file = TermFile::new(context.state_dir.clone());
+        let elector = |candidate| Elector::new(context.timings, candidate, Instant::now());
+        let host_name = context.host_name.clone();
+        match mode {
             Mode::Lease { identity, exit_on_loss, app_health } => {
                 let identity =
                     identity.unwrap_or_else(|| format!("{host_name}_{:016x}", fastrand::u64(..)));
-                (Candidate::Sidecar { identity, exit_on_loss }, app_health)
+                let elector = elector(Candidate::Sidecar { identity, exit_on_loss });
+                let (driver, handle) = Self::new(name, elector, term_file, context);
+                Ok((Self { app_health, ..driver }, LeaseHandle { calls: None, ..handle }))
             }
             Mode::ControllerLease => {
-                handle.calls = Some(call_sender);
                 let stored = term_file.load()?;
-                if stored.as_ref().is_some_and(|stored| !stored.ended) {
-                    control.assume_unknown_outcomes();
-                }
+                let was_in_term = stored.as_ref().is_some_and(|stored| !stored.ended);
                 let lease = VirtualLease::new(name.clone(), host_name, stored, Instant::now());
-                (Candidate::Controller(Box::new(lease)), None)
+                let elector = elector(Candidate::Controller(Box::new(lease)));
+                let (driver, handle) = Self::new(name, elector, term_file, context);
+                if was_in_term {
+                    driver.gate.assume_unknown_outcomes();
+                }
+                Ok((driver, handle))
             }
+        }
+    }
+
+    pub(super) fn for_adopted(
+        name: LeaseName,
+        origin: Origin,
+        shared_gate: Arc<SharedGate>,
+        context: Arc<Context>,
+    ) -> (Self, LeaseHandle) {
+        let now = Instant::now();
+        let (won, stored) = match origin {
+            Origin::Won(won) => (Some(*won), None),
+            Origin::Stored(stored) => (None, Some(*stored)),
         };
+        let lease = VirtualLease::new(name.clone(), context.host_name.clone(), stored, now);
+        let elector = Elector::adopt(context.timings, lease, won, shared_gate.standby_writes, now);
+        let term_file = TermFile::for_adopted(context.state_dir.clone(), name.clone());
+        let (mut driver, handle) = Self::new(name, elector, term_file, context);
+        driver.write_gate = shared_gate.gate.clone();
+        driver.shared_gate = Some(shared_gate);
+        driver.handle_traffic();
+        (driver, handle)
+    }
+
+    fn new(
+        name: LeaseName,
+        elector: Elector,
+        term_file: TermFile,
+        context: Arc<Context>,
+    ) -> (Self, LeaseHandle) {
+        let (control, gate) = gate::new();
+        let (call_sender, calls) = mpsc::channel(CALL_QUEUE);
+        let (reporter, report) = Reporter::new(&name, &context.counters);
+        let (timings_sender, timings) = watch::channel(elector.timings());
         let driver = Self {
+            name: name.clone(),
             timings: timings_sender,
-            elector: Elector::new(timings, candidate, Instant::now()),
+            elector,
             gate: control,
-            restores: restore_sender,
-            client: Arc::new(LeaseClient::new(name, timings, upstream.clone())),
-            upstream,
+            shared_gate: None,
+            write_gate: gate.clone(),
             attempt: Fuse::terminated(),
             reporter,
             term_file,
-            app_health,
+            app_health: None,
             calls,
-            traffic: handle.traffic.subscribe(),
+            traffic: context.traffic.subscribe(),
+            context,
             last_ran: Instant::now(),
             unanswered_calls: HashMap::new(),
             calls_received: 0,
         };
-        Ok((driver, handle))
+        (driver, LeaseHandle { name, gate, calls: Some(call_sender), report, timings })
     }
 
-    /// Runs until `shutdown`, or until a term ends and the process is to exit with it.
-    pub(crate) async fn run(mut self, shutdown: CancellationToken) -> Result<(), TermEnded> {
+    pub(super) fn name(&self) -> &LeaseName {
+        &self.name
+    }
+
+    /// Runs until `shutdown`, until a term ends and the process is to exit with it, or until the
+    /// adoption is over.
+    pub(super) async fn run(&mut self, shutdown: CancellationToken) -> Stop {
         let (health_sender, healthy) = watch::channel(self.app_health.is_none());
         let health_probes =
             app_health::probe(self.app_health.take(), self.elector.timings(), health_sender);
-        let client = self.client.clone();
         tokio::select! {
-            result = self.run_elector(shutdown, healthy) => result,
-            never = client.check_connection() => match never {},
+            stop = self.run_elector(shutdown, healthy) => stop,
             never = health_probes => match never {},
         }
     }
@@ -208,14 +278,18 @@ impl Driver {
         &mut self,
         shutdown: CancellationToken,
         mut healthy: watch::Receiver<bool>,
-    ) -> Result<(), TermEnded> {
+    ) -> Stop {
         let mut shutdown = pin!(shutdown.cancelled().fuse());
         loop {
             self.check_for_stall();
             self.elector.handle_app_health(*healthy.borrow_and_update());
-            self.elector.handle_read_health(self.upstream.read_health.unconfirmed_since());
-            if let Some(result) = self.carry_out_outputs() {
-                return result;
+            self.elector.handle_read_health(self.context.upstream.read_health.unconfirmed_since());
+            if let Some(shared_gate) = &self.shared_gate {
+                let last_request_at = self.traffic.borrow().last_request_at;
+                self.elector.handle_process(last_request_at, shared_gate.has_several_leases());
+            }
+            if let Some(stop) = self.carry_out_outputs() {
+                return stop;
             }
             tokio::select! {
                 biased;
@@ -229,18 +303,20 @@ impl Driver {
                     self.handle_performed(performed);
                 }
                 Some(call) = self.calls.recv(), if self.elector.accepts_calls() => self.handle_call(call),
-                () = self.client.connection_replaced() => self.elector.handle_new_connection(Instant::now()),
+                () = self.context.client.connection_replaced() => self.elector.handle_new_connection(Instant::now()),
                 Ok(()) = healthy.changed() => {}
-                () = self.gate.drained(), if self.elector.drain_deadline().is_some() => {}
+                () = self.write_gate.drained(), if self.elector.drain_deadline().is_some() => {}
                 () = clock::sleep_until_some(self.elector.wake_at()) => {}
                 () = tokio::time::sleep(STALL_CHECK_INTERVAL) => {}
             }
         }
     }
 
-    /// Returns the election's result if the process is to exit.
-    fn carry_out_outputs(&mut self) -> Option<Result<(), TermEnded>> {
-        while let Some(output) = self.elector.poll_output(Now::read(), self.gate.writes_status()) {
+    /// Returns why the driver must stop, if it must.
+    pub(super) fn carry_out_outputs(&mut self) -> Option<Stop> {
+        while let Some(output) =
+            self.elector.poll_output(Now::read(), self.write_gate.writes_status())
+        {
             match output {
                 Output::Event(event) => {
                     // The gate's move wakes `/leader`, which must find a report that matches.
@@ -252,7 +328,12 @@ impl Driver {
                     if event == Event::Lost
                         && self.elector.end_reason() == Some(EndReason::EtcdRestored)
                     {
-                        self.restores.send_replace(());
+                        self.context.restores.send_replace(());
+                    }
+                }
+                Output::Require(requirement) => {
+                    if let Some(shared_gate) = &self.shared_gate {
+                        shared_gate.require(&self.name, requirement);
                     }
                 }
                 Output::Store(term) => {
@@ -268,9 +349,15 @@ impl Driver {
                 Output::Send(outgoing) => {
                     self.reporter.note_attempt(&outgoing, &self.elector);
                     let limit = self.elector.timings().attempt_timeout();
-                    self.attempt = self.client.clone().perform(*outgoing, limit).boxed().fuse();
+                    let client = self.context.client.clone();
+                    self.attempt =
+                        client.perform(self.name.clone(), *outgoing, limit).boxed().fuse();
                 }
-                Output::Exit(result) => return Some(result),
+                Output::Exit(result) => return Some(Stop::Exit(result)),
+                Output::Forget => {
+                    self.term_file.remove();
+                    return Some(Stop::AdoptionOver);
+                }
             }
         }
         self.term_file.retry_failed_save();
@@ -290,7 +377,7 @@ impl Driver {
     }
 
     fn handle_traffic(&mut self) {
-        let ControllerTraffic { hung_up_at, watches_lease, locks_config_map } =
+        let ControllerTraffic { hung_up_at, watches_lease, locks_config_map, .. } =
             *self.traffic.borrow_and_update();
         self.elector.handle_hang_up(hung_up_at);
         if watches_lease {

@@ -5,10 +5,15 @@
 //!   [`controller_session`] whether the controller leads, and [`lease_view`] what it is shown.
 //! - [`elector`] combines them, and is all that the driver talks to.
 //! - [`event`] lists what can happen, and how each event moves the gate.
+//!
+//! In automatic mode, [`unadopted_lease`] finds an election in the traffic, [`adoption`] says what
+//! it requires of the gate, and [`joint_gate`] combines the requirements of all Leases.
 
+mod adoption;
 mod controller_session;
 mod elector;
 mod event;
+mod joint_gate;
 mod lease_election;
 mod lease_view;
 mod observed_lease;
@@ -18,16 +23,20 @@ mod record;
 #[cfg(test)]
 mod tests;
 mod timings;
+mod unadopted_lease;
 mod virtual_lease;
 
 #[cfg(test)]
 pub(crate) use self::record::{Acquisition, Term, WallMicros};
 pub(crate) use self::{
+    adoption::StandbyWrites,
     controller_session::StoredTerm,
     elector::{Candidate, Elector, Output, TermEnded},
     event::{EndReason, Event, gate_move},
+    joint_gate::JointGate,
     lease_election::State,
     record::{LeaseRecord, Reply, Request},
     timings::{Recovery, Timings},
+    unadopted_lease::{UnadoptedLease, WinningWrite},
     virtual_lease::{CallId, Outgoing, VirtualLease},
 };

@@ -7,6 +7,7 @@
 //! [`GateStatus`](crate::gate::GateStatus). The apiserver, the network and client-go are models.
 
 mod apiserver;
+mod automatic;
 mod checker;
 mod client_go;
 mod controller;
@@ -80,6 +81,12 @@ impl World {
         }
     }
 
+    /// Has the controller's sidecar find its Lease by itself. Call this before the first action.
+    fn in_automatic_mode(mut self) -> Self {
+        self.replicas[CONTROLLER_SIDECAR].switch_to_automatic_mode();
+        self
+    }
+
     /// Everything that can go wrong, apart from the delivery of a request.
     fn faults() -> Vec<Action> {
         let mut faults = vec![
@@ -151,6 +158,9 @@ impl World {
     }
 
     fn inspect_gates(&mut self) {
+        if self.replicas.iter().any(|replica| replica.is_open_while_unconfirmed(self.now)) {
+            self.findings.push(Finding::Violation(Violation::OpenWhileUnconfirmed));
+        }
         let writers: Vec<(&Replica, usize)> = (self.replicas.iter())
             .filter_map(|replica| Some((replica, replica.writes_under(self.now)?)))
             .collect();
@@ -166,7 +176,7 @@ impl World {
                 }
                 // Nobody can wait out a deleted Lease that they never saw, and client-go never does.
                 let could_not_know = other_uid < uid
-                    && (replica.kind == Kind::ClientGo || !replica.uids_seen.contains(&other_uid));
+                    && (replica.claims_like_client_go() || !replica.uids_seen.contains(&other_uid));
                 self.findings.push(if could_not_know {
                     Finding::OverlapAfterDeletion
                 } else {

@@ -46,6 +46,10 @@ impl SocketSlot {
     /// The kernel's limit is a duration and not a time, so it must be set before each write.
     fn limit_retransmission(&self, deadline: Instant) -> io::Result<()> {
         let Some(socket) = &self.socket else { return Ok(()) };
+        if deadline == Instant::NEVER {
+            // Zero selects the kernel's default.
+            return set_user_timeout(socket, Duration::ZERO);
+        }
         let time_left = deadline - Instant::now();
         set_user_timeout(socket, time_left + self.overrun)
     }

@@ -20,7 +20,7 @@ pub(crate) enum State {
     Ended,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum GateMove {
     /// Open the gate, or keep it open, until this deadline.
     OpenUntil(Instant),

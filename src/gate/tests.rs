@@ -77,15 +77,15 @@ async fn draining_admits_nothing_and_only_an_answered_write_counts_as_finished()
         let (mut permit, mut socket, _peer) = write_in_flight(&mut control, &gate, LONG).await;
         control.apply(GateMove::Drain);
         assert!(gate.admit(1).is_err());
-        assert_eq!(control.writes_status(), WritesStatus::InFlight);
+        assert_eq!(gate.writes_status(), WritesStatus::InFlight);
         socket.write_u8(0).await.unwrap();
         permit.set_progress(if answered {
             WriteProgress::Settled
         } else {
             WriteProgress::Inconclusive
         });
-        tokio::join!(control.drained(), async { drop(permit) });
-        assert_eq!(control.writes_status() == WritesStatus::Finished, answered);
+        tokio::join!(gate.drained(), async { drop(permit) });
+        assert_eq!(gate.writes_status() == WritesStatus::Finished, answered);
     }
 }
 
@@ -99,7 +99,7 @@ async fn a_cancelled_write_may_still_be_sent_unless_its_socket_was_reset() {
             control.apply(GateMove::Close(State::Ended));
         }
         drop(permit);
-        let WritesStatus::OutcomeUnknown { sent_by } = control.writes_status() else { panic!() };
+        let WritesStatus::OutcomeUnknown { sent_by } = gate.writes_status() else { panic!() };
         assert_eq!(sent_by <= Instant::now(), is_reset);
     }
 }

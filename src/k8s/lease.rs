@@ -5,6 +5,7 @@ mod change;
 use std::{fmt, str::FromStr};
 
 use http::StatusCode;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokio::sync::oneshot;
 
@@ -14,7 +15,7 @@ use super::status::Failure;
 /// The parts of `metadata` that a client sets, apart from the name.
 const CLIENT_METADATA: [&str; 4] = ["labels", "annotations", "ownerReferences", "finalizers"];
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct LeaseName {
     pub(crate) namespace: String,
     pub(crate) name: String,

@@ -121,12 +121,11 @@ impl<'a> RequestInfo<'a> {
         is_built_in && bypasses_cache
     }
 
-    /// Whether the target is the Leases of `namespace`, or of all namespaces.
-    pub(crate) fn includes_leases_of(&self, namespace: &str) -> bool {
-        self.target.is_some_and(|t| {
-            (t.group, t.resource) == ("coordination.k8s.io", "leases")
-                && ["", namespace].contains(&t.namespace)
-        })
+    /// If the target is Leases, their namespace. It is empty for all namespaces.
+    pub(crate) fn lease_namespace(&self) -> Option<&'a str> {
+        let target = self.target?;
+        let is_lease = (target.group, target.resource) == ("coordination.k8s.io", "leases");
+        is_lease.then_some(target.namespace)
     }
 
     /// The target, if this is a plain call on a Lease or on a namespace's Leases.

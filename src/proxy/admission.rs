@@ -14,7 +14,7 @@ use super::{
     repeats::RejectedWrites,
 };
 use crate::{
-    election::driver::LeaseHandle,
+    election::runner::{Elections, Leases},
     gate::{Admission, GateStatus, OpenPeriod, WritePermit},
     k8s::{request::RequestInfo, status::Failure},
     support::telemetry::LogThrottle,
@@ -39,9 +39,9 @@ pub(crate) struct WritePolicy {
     pub(crate) cap_timeout: bool,
 }
 
-/// A Lease's gate, with the policy for the writes that meet it.
+/// The gate, with the policy for the writes that meet it.
 pub(crate) struct WriteGate {
-    pub(super) lease: LeaseHandle,
+    pub(super) elections: Elections,
     pub(super) policy: WritePolicy,
     pub(super) metrics: GateMetrics,
     upstream: Arc<Upstream>,
@@ -73,14 +73,19 @@ enum Refusal {
 
 impl WriteGate {
     pub(crate) fn new(
-        lease: LeaseHandle,
+        elections: Elections,
         policy: WritePolicy,
         upstream: Arc<Upstream>,
         registry: &prometheus::Registry,
     ) -> prometheus::Result<Self> {
+        // In automatic mode the gate belongs to no one Lease.
+        let label = match &elections.leases {
+            Leases::Named(lease) => lease.name.name.as_str(),
+            Leases::Automatic(_) => "",
+        };
         Ok(Self {
-            metrics: GateMetrics::new(registry, &lease.name.name)?,
-            lease,
+            metrics: GateMetrics::new(registry, label)?,
+            elections,
             policy,
             upstream,
             held_bytes: Semaphore::new(HELD_BYTES),
@@ -90,16 +95,16 @@ impl WriteGate {
     }
 
     pub(super) fn passes_writes(&self) -> bool {
-        self.policy.audit || self.lease.gate.status().is_open()
+        self.policy.audit || self.elections.gate.status().is_open()
     }
 
     /// The policy for the sockets that carry the writes of `period`.
     pub(super) fn socket_policy(&self, period: OpenPeriod) -> SocketPolicy {
-        SocketPolicy::Gated { period, overrun: self.lease.timings().retransmit_overrun() }
+        SocketPolicy::Gated { period, overrun: self.elections.retransmit_overrun() }
     }
 
     pub(super) fn arrive(&self, info: &RequestInfo<'_>) -> PendingWrite<'_> {
-        let arrival_term_number = self.lease.gate.status().term_number;
+        let arrival_term_number = self.elections.gate.status().term_number;
         PendingWrite {
             gate: self,
             arrival_term_number,
@@ -113,7 +118,7 @@ impl WriteGate {
     /// report again.
     fn is_node_status_settling(&self) -> bool {
         let settle_time = self.policy.node_status_settle;
-        let recovered_at = self.lease.gate.status().recovered_at;
+        let recovered_at = self.elections.gate.status().recovered_at;
         let just_recovered = recovered_at.is_some_and(|at| at.elapsed() < settle_time);
         just_recovered || self.upstream.read_health.was_suspect_within(settle_time)
     }
@@ -138,11 +143,11 @@ impl PendingWrite<'_> {
             let may_reopen =
                 matches!(&refusal, Refusal::GateClosed(status) if is_recovering(status));
             if may_reopen && self.hold(request).await? {
-                self.gate.lease.gate.wait_for(|status| !is_recovering(status)).await;
+                self.gate.elections.gate.wait_for(|status| !is_recovering(status)).await;
                 continue;
             }
             if may_reopen && self.may_be_delayed() {
-                let reopening = self.gate.lease.gate.wait_for(|status| !is_recovering(status));
+                let reopening = self.gate.elections.gate.wait_for(|status| !is_recovering(status));
                 if tokio::time::timeout(REOPENING_WAIT, reopening).await.is_ok() {
                     continue;
                 }
@@ -150,7 +155,7 @@ impl PendingWrite<'_> {
             let failure = self.rejection(request, &refusal);
             // With `--lease`, the program does not know whether it leads, and so writes as a standby.
             let is_outside_term = matches!(refusal, Refusal::GateClosed(_)) && !may_reopen;
-            if is_outside_term && self.gate.lease.calls.is_none() {
+            if is_outside_term && !self.gate.elections.are_the_controllers_own() {
                 let is_repeat = self.gate.rejected_writes.is_repeat(request).await;
                 return Err(if is_repeat { failure.stop_retries() } else { failure });
             }
@@ -198,8 +203,12 @@ impl PendingWrite<'_> {
     }
 
     fn try_admit(&self) -> Result<WritePermit, Refusal> {
-        let permit =
-            self.gate.lease.gate.admit(self.arrival_term_number).map_err(Refusal::GateClosed)?;
+        let permit = self
+            .gate
+            .elections
+            .gate
+            .admit(self.arrival_term_number)
+            .map_err(Refusal::GateClosed)?;
         if self.is_node_status && self.gate.is_node_status_settling() {
             return Err(Refusal::NodeStatusSettling);
         }
@@ -208,14 +217,14 @@ impl PendingWrite<'_> {
 
     /// Counts and logs a rejection, and builds its `Status`.
     fn rejection(&self, request: &Request<Payload>, refusal: &Refusal) -> Failure {
-        let lease = &self.gate.lease;
+        let elections = &self.gate.elections;
         let (state, why) = match refusal {
             Refusal::GateClosed(status) if status.is_open() => {
                 (status.state, "the write arrived in an earlier term")
             }
             Refusal::GateClosed(status) => (status.state, "the write gate is closed"),
             Refusal::NodeStatusSettling => (
-                lease.gate.status().state,
+                elections.gate.status().state,
                 "node status is still settling after a recovery or a stall of reads",
             ),
         };
@@ -224,6 +233,9 @@ impl PendingWrite<'_> {
         if let Some(count) = self.gate.rejection_log.count_if_due() {
             warn!(count, %state, %method, path = request.uri().path(), "rejecting writes: {why}");
         }
+        let Some(lease) = elections.decisive_lease() else {
+            return Failure::gate_closed(format!("{why} (no Lease is held)"));
+        };
         let holder = lease.report().holder.unwrap_or_else(|| "nobody".to_owned());
         Failure::gate_closed(format!(
             "{why} (Lease {}, state {state}, holder {holder})",

@@ -33,6 +33,11 @@ struct Rule {
 struct AnyOf(Vec<String>);
 
 impl Rules {
+    /// Token and access reviews, which change nothing.
+    pub(crate) fn reviews() -> Result<Self, String> {
+        REVIEWS.parse()
+    }
+
     pub(crate) fn permit(&self, info: &RequestInfo<'_>) -> bool {
         let Some(target) = info.target else { return false };
         !info.verb.is_empty() && self.0.iter().any(|rule| rule.matches(info.verb, target))
@@ -69,7 +74,7 @@ impl FromStr for Rules {
 
     fn from_str(list: &str) -> Result<Self, String> {
         let parse = |entry: &str| match entry {
-            "reviews" => REVIEWS.parse(),
+            "reviews" => Self::reviews(),
             "events" => EVENTS.parse(),
             rule => Rule::parse(rule).map(|rule| Self(vec![rule])),
         };

@@ -9,8 +9,8 @@ use std::{
 
 use bytes::Bytes;
 use futures::{StreamExt, stream::BoxStream};
-use http::Response;
-use http_body_util::{BodyExt, Full};
+use http::{Response, response::Parts};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -19,7 +19,7 @@ use super::presence::{ClientWatch, OpenConnection};
 use crate::{
     gate::WritePermit,
     k8s::status::Failure,
-    upstream::{Payload, Stream},
+    upstream::{MAX_BODY, Payload, Stream},
 };
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -49,6 +49,13 @@ pub(super) async fn buffer(payload: &mut Payload, limit: usize) -> Result<Bytes,
     let bytes = tokio::time::timeout(BODY_TIMEOUT, collect).await.map_err(|_| broken())??;
     *payload = Payload::Buffered(bytes.clone());
     Ok(bytes)
+}
+
+/// Reads a response that holds one object into memory.
+pub(super) async fn collect(response: Response<Body>) -> Result<(Parts, Bytes), Failure> {
+    let (head, body) = response.into_parts();
+    let body = Limited::new(body, 2 * MAX_BODY).collect().await;
+    Ok((head, body.map_err(Failure::outcome_unknown)?.to_bytes()))
 }
 
 /// Reads and drops a refused request's body. A client that is still sending may otherwise see a

@@ -1,46 +1,46 @@
-//! Takes the calls on one Lease out of the traffic, and has them answered in this process.
+//! Takes the calls on some Leases out of the traffic, and has them answered in this process.
 
-use std::{
-    collections::VecDeque,
-    sync::{Mutex, atomic::Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{
-    HeaderValue, Method, Request, Response, StatusCode,
+    Method, Request, Response,
     header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT},
 };
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::Full;
 use hyper::body::Body as _;
-use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
 
-use super::{Client, Proxy, body, read::Read};
+use super::{Client, body, lease_access::LeaseAccess};
 use crate::{
-    BoxError,
+    election::automatic::AutomaticHandle,
     k8s::{
         lease::{Change, LeaseAnswer, LeaseCall, LeaseName, Write, WriteOptions},
         request::{self, Class, Target},
         status::Failure,
     },
-    support::{server, sync::lock, telemetry::ErrorChain, tls},
+    support::server,
     upstream::{AuthenticateAs, Payload},
 };
 
 /// Twice what the apiserver allows for annotations, which are all that can make a Lease large.
-const MAX_LEASE: usize = 512 << 10;
-const REMEMBERED_TOKENS: usize = 8;
+pub(super) const MAX_LEASE: usize = 512 << 10;
 /// The limit on open calls from callers that are known to be authorized, and again from all others.
 const MAX_OPEN_CALLS: usize = 256;
+/// The first of those limits in automatic mode, where one process may have many Leases.
+const MAX_OPEN_CALLS_ON_ADOPTED: usize = 1536;
 
-pub(crate) struct LocalLease {
-    name: LeaseName,
-    calls: mpsc::Sender<LeaseCall>,
-    /// Tokens that may call the Lease, so that a new connection need not wait for the apiserver.
-    accepted_tokens: Mutex<VecDeque<HeaderValue>>,
+pub(crate) struct LocalLeases {
+    leases: Served,
+    pub(super) access: LeaseAccess,
     open_authorized_calls: Semaphore,
     /// Limited separately, so that they cannot crowd out the controller's renewals.
     open_other_calls: Semaphore,
+}
+
+enum Served {
+    One(LeaseName, mpsc::Sender<LeaseCall>),
+    Adopted(Arc<AutomaticHandle>),
 }
 
 /// What becomes of a call on a Lease.
@@ -52,22 +52,44 @@ pub(super) enum Routing {
     NotOurs,
 }
 
-/// The apiserver's answer to whether a token may write the real Lease.
-enum Access {
-    Allowed,
-    Forbidden,
-    InvalidToken,
-}
-
-impl LocalLease {
+impl LocalLeases {
     /// Whoever receives from `calls` answers them.
-    pub(crate) fn new(name: LeaseName, calls: mpsc::Sender<LeaseCall>) -> Self {
+    pub(crate) fn one(name: LeaseName, calls: mpsc::Sender<LeaseCall>) -> Self {
+        Self::new(Served::One(name, calls), MAX_OPEN_CALLS)
+    }
+
+    pub(crate) fn adopted_by(automatic: Arc<AutomaticHandle>) -> Self {
+        Self::new(Served::Adopted(automatic), MAX_OPEN_CALLS_ON_ADOPTED)
+    }
+
+    fn new(leases: Served, max_authorized_calls: usize) -> Self {
         Self {
-            name,
-            calls,
-            accepted_tokens: Mutex::default(),
-            open_authorized_calls: Semaphore::new(MAX_OPEN_CALLS),
+            access: LeaseAccess::new(matches!(leases, Served::One(..))),
+            leases,
+            open_authorized_calls: Semaphore::new(max_authorized_calls),
             open_other_calls: Semaphore::new(MAX_OPEN_CALLS),
+        }
+    }
+
+    pub(super) fn contains(&self, lease: &LeaseName) -> bool {
+        self.calls_on(lease).is_some()
+    }
+
+    pub(super) fn has_any_in(&self, namespace: &str) -> bool {
+        match &self.leases {
+            Served::One(name, _) => name.namespace == namespace,
+            Served::Adopted(automatic) => {
+                let first = LeaseName { namespace: namespace.to_owned(), name: String::new() };
+                let adopted = automatic.adopted.borrow();
+                adopted.range(first..).next().is_some_and(|(name, _)| name.namespace == namespace)
+            }
+        }
+    }
+
+    fn calls_on(&self, lease: &LeaseName) -> Option<mpsc::Sender<LeaseCall>> {
+        match &self.leases {
+            Served::One(name, calls) => (name == lease).then(|| calls.clone()),
+            Served::Adopted(automatic) => automatic.adopted.borrow().get(lease)?.calls.clone(),
         }
     }
 
@@ -80,13 +102,16 @@ impl LocalLease {
     ) -> Result<Routing, Failure> {
         // A create names its Lease in the body alone.
         let is_create = request.method() == Method::POST && target.name.is_empty();
-        let may_be_ours = is_create || target.name == self.name.name;
-        if target.namespace != self.name.namespace || !may_be_ours {
+        let mut lease =
+            LeaseName { namespace: target.namespace.to_owned(), name: target.name.to_owned() };
+        let may_be_ours =
+            if is_create { self.has_any_in(target.namespace) } else { self.contains(&lease) };
+        if !may_be_ours {
             return Ok(Routing::NotOurs);
         }
         let token = request.headers().get(AUTHORIZATION).cloned();
-        let is_authorized =
-            authenticate_as == AuthenticateAs::Sidecar || self.is_known(client, token.as_ref());
+        let is_authorized = authenticate_as == AuthenticateAs::Sidecar
+            || self.access.is_known(client, token.as_ref(), &lease);
         // A create may be for another Lease, so it counts against the limit on writes. Every other
         // call counts against the limit on Lease calls.
         let _create_slot =
@@ -94,7 +119,10 @@ impl LocalLease {
         let _call_slot = if is_create { None } else { Some(self.open_call(is_authorized)?) };
         let write = read_write(request).await?;
         if let Some(Write { change, .. }) = &write {
-            if is_create && change.created_name() != Some(&self.name.name) {
+            if is_create {
+                lease.name = change.created_name().unwrap_or_default().to_owned();
+            }
+            if !self.contains(&lease) {
                 return Ok(Routing::NotOurs);
             }
             if is_dry_run(request, change)? {
@@ -105,13 +133,12 @@ impl LocalLease {
         // A call makes the sidecar write the real Lease with its own credentials, so the caller
         // must have the right to do that itself.
         if !is_authorized {
-            self.authorize(&client.proxy, token.as_ref()).await?;
+            self.access.authorize(client, token.as_ref(), &lease).await?;
         }
-        client.may_call_lease.store(true, Relaxed);
         client.proxy.observer.saw_expected_lease();
         client.proxy.pools.connect_ahead(authenticate_as);
 
-        let answer = self.call(write).await;
+        let Some(answer) = self.call(&lease, write).await else { return Ok(Routing::NotOurs) };
         // The first call may have waited for the first measurement of the round trip.
         client.proxy.pools.connect_ahead(authenticate_as);
         let response = if is_create { answer.map_err(Failure::on_create)? } else { answer? };
@@ -119,11 +146,16 @@ impl LocalLease {
         Ok(Routing::Answered(server::respond(response.status, "application/json", body)))
     }
 
-    async fn call(&self, write: Option<Write>) -> LeaseAnswer {
-        let shutting_down = || Failure::unavailable("the sidecar is shutting down");
+    /// Returns `None` if the Lease's adoption ended before the call was looked at.
+    async fn call(&self, lease: &LeaseName, write: Option<Write>) -> Option<LeaseAnswer> {
         let (answer, answered) = oneshot::channel();
-        self.calls.send(LeaseCall { write, answer }).await.map_err(|_| shutting_down())?;
-        answered.await.map_err(|_| shutting_down())?
+        // If the send fails, `answer` is dropped.
+        let _ = self.calls_on(lease)?.send(LeaseCall { write, answer }).await;
+        match answered.await {
+            Ok(answer) => Some(answer),
+            Err(_) if !self.contains(lease) => None,
+            Err(_) => Some(Err(Failure::unavailable("the sidecar is shutting down"))),
+        }
     }
 
     fn open_call(&self, is_authorized: bool) -> Result<SemaphorePermit<'_>, Failure> {
@@ -133,82 +165,10 @@ impl LocalLease {
             .try_acquire()
             .map_err(|_| Failure::too_many_requests("too many calls on the Lease are open"))
     }
-
-    /// Whether the caller is authorized without a review. A token may rotate during an outage,
-    /// when no review is possible, so a connection that was authorized once stays authorized.
-    fn is_known(&self, client: &Client, token: Option<&HeaderValue>) -> bool {
-        token.is_some_and(|token| client.may_call_lease.load(Relaxed) || self.was_accepted(token))
-    }
-
-    async fn authorize(&self, proxy: &Proxy, token: Option<&HeaderValue>) -> Result<(), Failure> {
-        let Some(token) = token else {
-            return Err(Failure::unauthorized("calls on the controller's Lease need a token"));
-        };
-        if !proxy.upstream.is_own(token.as_bytes()) {
-            let mut access = self.review(proxy, token, "update").await;
-            if let Ok(Access::Forbidden) = access {
-                access = self.review(proxy, token, "patch").await;
-            }
-            match access {
-                Ok(Access::Allowed) => {}
-                Ok(Access::Forbidden) => {
-                    let message = format!("you may neither update nor patch Lease {}", self.name);
-                    return Err(Failure::forbidden(message));
-                }
-                Ok(Access::InvalidToken) => {
-                    return Err(Failure::unauthorized("the token is not valid"));
-                }
-                Err(error) => {
-                    let message =
-                        format!("cannot check the caller's token: {}", ErrorChain(&*error));
-                    return Err(Failure::unavailable(message));
-                }
-            }
-        }
-        let mut accepted = lock(&self.accepted_tokens);
-        accepted.push_front(token.clone());
-        accepted.truncate(REMEMBERED_TOKENS);
-        Ok(())
-    }
-
-    fn was_accepted(&self, token: &HeaderValue) -> bool {
-        let accepted = lock(&self.accepted_tokens);
-        accepted.iter().any(|known| tls::same_secret(known.as_bytes(), token.as_bytes()))
-    }
-
-    /// Asks the apiserver whether `token` may use `verb` on the real Lease.
-    async fn review(
-        &self,
-        proxy: &Proxy,
-        token: &HeaderValue,
-        verb: &str,
-    ) -> Result<Access, BoxError> {
-        let review = json!({"spec": {"resourceAttributes": {
-            "verb": verb, "group": "coordination.k8s.io", "resource": "leases",
-            "namespace": self.name.namespace, "name": self.name.name,
-        }}});
-        let request = Request::post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews")
-            .header(AUTHORIZATION, token)
-            .header(CONTENT_TYPE, "application/json")
-            .body(review.to_string().into())?;
-        let pool = proxy.pools.reads.pool(AuthenticateAs::UnauthenticatedCaller);
-        let (response, _stream) = proxy.fetch(&Read { request, pool, upgrade: false }).await?;
-        match response.status() {
-            StatusCode::UNAUTHORIZED => Ok(Access::InvalidToken),
-            StatusCode::FORBIDDEN => Ok(Access::Forbidden),
-            status if status.is_success() => {
-                let body = Limited::new(response.into_body(), MAX_LEASE).collect().await?;
-                let review: Value = serde_json::from_slice(&body.to_bytes())?;
-                let allowed = review["status"]["allowed"] == true;
-                Ok(if allowed { Access::Allowed } else { Access::Forbidden })
-            }
-            status => Err(format!("the apiserver answers {status}").into()),
-        }
-    }
 }
 
 /// `None` for a read.
-async fn read_write(request: &mut Request<Payload>) -> Result<Option<Write>, Failure> {
+pub(super) async fn read_write(request: &mut Request<Payload>) -> Result<Option<Write>, Failure> {
     if [Method::GET, Method::HEAD].contains(request.method()) {
         return Ok(None);
     }
@@ -226,7 +186,7 @@ async fn read_write(request: &mut Request<Payload>) -> Result<Option<Write>, Fai
 }
 
 /// A dry run goes to the apiserver as it is, so anything that it might not take for one is refused.
-fn is_dry_run(request: &Request<Payload>, change: &Change) -> Result<bool, Failure> {
+pub(super) fn is_dry_run(request: &Request<Payload>, change: &Change) -> Result<bool, Failure> {
     let has_body = request.body().size_hint().exact() != Some(0);
     let stage = match change {
         // The apiserver ignores the query of a delete that has its options in its body.

@@ -20,18 +20,23 @@ const MAX_LOCK: usize = 16 << 10;
 pub(super) async fn is_written_by(
     request: &mut Request<Payload>,
     info: &RequestInfo<'_>,
-    lease: &LeaseName,
+    is_local: impl Fn(&LeaseName) -> bool,
 ) -> Result<bool, Failure> {
     let Some(target) = info.target else { return Ok(false) };
     let is_config_map =
         (target.group, target.resource, target.subresource) == ("", "configmaps", "");
+    if !is_config_map {
+        return Ok(false);
+    }
+    let lease_named =
+        |name: &str| LeaseName { namespace: target.namespace.to_owned(), name: name.to_owned() };
     let may_be_lock = match info.verb {
         "create" => target.name.is_empty() && !info.upgrade,
-        "update" => target.name == lease.name,
+        "update" => is_local(&lease_named(target.name)),
         _ => false,
     };
     let is_small = request.body().size_hint().upper().is_some_and(|size| size <= MAX_LOCK as u64);
-    if !is_config_map || target.namespace != lease.namespace || !may_be_lock || !is_small {
+    if !may_be_lock || !is_small {
         return Ok(false);
     }
     let body = body::buffer(request.body_mut(), MAX_LOCK).await?;
@@ -45,5 +50,5 @@ pub(super) async fn is_written_by(
     let Some(ObjectMeta { name: Some(name), annotations: Some(annotations), .. }) = metadata else {
         return Ok(false);
     };
-    Ok(name == lease.name && annotations.contains_key(LEADER_ANNOTATION))
+    Ok(is_local(&lease_named(&name)) && annotations.contains_key(LEADER_ANNOTATION))
 }

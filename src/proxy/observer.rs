@@ -3,13 +3,13 @@
 use std::{
     collections::BTreeSet,
     sync::{
-        Mutex,
+        Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use http::{header::USER_AGENT, request::Parts};
+use http::{HeaderMap, header::USER_AGENT, request::Parts};
 use tracing::warn;
 
 use super::Rules;
@@ -31,6 +31,10 @@ const NO_TRAFFIC: &str = "no traffic has arrived from the controller; if it is r
 pub(crate) struct Observer {
     /// With `--controller-lease`, the Lease that the controller is expected to call.
     expected_lease: Option<LeaseName>,
+    /// An election on any Lease is expected.
+    is_automatic: bool,
+    /// In automatic mode, a Lease on which an elector calls with other credentials than ours.
+    lease_with_other_credentials: OnceLock<LeaseName>,
     /// When to warn if there has been no traffic.
     traffic_due: Instant,
     saw_traffic: AtomicBool,
@@ -62,6 +66,15 @@ impl Observer {
         Self { expected_lease, traffic_due: Instant::now() + quiet_limit, ..Self::default() }
     }
 
+    pub(crate) fn automatic(quiet_limit: Duration) -> Self {
+        Self { is_automatic: true, ..Self::new(None, quiet_limit) }
+    }
+
+    /// Whether the controller has sent requests, and has had time to campaign.
+    pub(crate) fn has_had_time_to_campaign(&self) -> bool {
+        self.saw_traffic.load(Relaxed) && Instant::now() >= self.traffic_due
+    }
+
     /// The warnings that apply at present.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
@@ -73,6 +86,7 @@ impl Observer {
         {
             warnings.push(self.other_election_warning(lease));
         }
+        warnings.extend(self.lease_with_other_credentials.get().map(other_credentials_warning));
         warnings
     }
 
@@ -91,7 +105,7 @@ impl Observer {
 
     pub(super) fn saw_request(&self, head: &Parts, info: &RequestInfo<'_>) {
         self.saw_traffic.store(true, Relaxed);
-        let Some(target) = info.lease() else { return };
+        let Some(target) = info.lease().filter(|_| !self.is_automatic) else { return };
         let Ok(lease) = format!("{}/{}", target.namespace, target.name).parse::<LeaseName>() else {
             return;
         };
@@ -103,6 +117,13 @@ impl Observer {
 
     pub(super) fn saw_expected_lease(&self) {
         self.saw_expected_lease.store(true, Relaxed);
+    }
+
+    pub(super) fn saw_other_credentials(&self, headers: &HeaderMap, lease: &LeaseName) {
+        if is_from_elector(headers) && self.lease_with_other_credentials.set(lease.clone()).is_ok()
+        {
+            warn!("{}", other_credentials_warning(lease));
+        }
     }
 
     pub(super) fn would_block(&self, info: &RequestInfo<'_>) {
@@ -123,11 +144,9 @@ impl Observer {
         }
         others.calls_in_a_row = others.calls_in_a_row.saturating_add(1);
 
-        let agent = head.headers.get(USER_AGENT);
         let expected_lease_is_unused =
             self.expected_lease.is_some() && !self.saw_expected_lease.load(Relaxed);
-        let evidence = if agent.is_some_and(|agent| agent.as_bytes().ends_with(b"leader-election"))
-        {
+        let evidence = if is_from_elector(&head.headers) {
             Evidence::UserAgent
         } else if expected_lease_is_unused && others.calls_in_a_row >= ELECTION_CALLS {
             Evidence::RepeatedCalls
@@ -153,4 +172,15 @@ impl Observer {
             "the controller seems to elect on Lease {lease}; {remedy} --controller-lease {lease}"
         )
     }
+}
+
+fn is_from_elector(headers: &HeaderMap) -> bool {
+    headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().ends_with(b"leader-election"))
+}
+
+fn other_credentials_warning(lease: &LeaseName) -> String {
+    format!(
+        "the election on Lease {lease} cannot be adopted, since it uses other credentials than the \
+         sidecar; give both the same, or pass --controller-lease {lease}"
+    )
 }

@@ -87,9 +87,9 @@ impl Pools {
     /// its connection open. We answer those calls locally, so nothing else would.
     pub(super) fn connect_ahead(&self, authenticate_as: AuthenticateAs) {
         self.expect_more_from(authenticate_as);
-        self.reads.pool(authenticate_as).connect_ahead();
+        self.reads.pool(authenticate_as).connect_ahead(&SocketPolicy::Ordinary);
         if self.is_round_trip_long() {
-            self.high_latency_lists.pool(authenticate_as).connect_ahead();
+            self.high_latency_lists.pool(authenticate_as).connect_ahead(&SocketPolicy::Ordinary);
         }
     }
 
@@ -109,9 +109,9 @@ impl Pools {
         is_connected.then_some(place)
     }
 
-    /// Checks every pool that is in use, while the gate is open.
-    pub(super) async fn check_health(&self, gate: &WriteGate) -> Infallible {
-        let lease = &gate.lease;
+    /// Checks every pool that is in use, while the gate is open. A check reads `lease`.
+    pub(super) async fn check_health(&self, gate: &WriteGate, lease: LeaseHandle) -> Infallible {
+        let lease = &lease;
         let mut checks = Vec::new();
         for authenticate_as in [AuthenticateAs::Sidecar, AuthenticateAs::Caller] {
             checks.extend([
@@ -121,7 +121,8 @@ impl Pools {
             ]);
             if !gate.policy.audit {
                 checks.push(
-                    check_gated_writes(self.gated_writes.pool(authenticate_as), gate).boxed(),
+                    check_gated_writes(self.gated_writes.pool(authenticate_as), gate, lease)
+                        .boxed(),
                 );
             }
         }
@@ -170,11 +171,11 @@ async fn check_exempt_writes(pool: &Pool, lease: &LeaseHandle) -> Infallible {
 }
 
 /// These connections are reset when the gate closes, so each open period begins with a new one.
-async fn check_gated_writes(pool: &Pool, gate: &WriteGate) -> Infallible {
-    let mut checker = checker(pool, &gate.lease);
+async fn check_gated_writes(pool: &Pool, gate: &WriteGate, lease: &LeaseHandle) -> Infallible {
+    let mut checker = checker(pool, lease);
     loop {
         checker.wait_until_checkable().await;
-        let policy = gate.socket_policy(gate.lease.gate.open_period().await);
+        let policy = gate.socket_policy(gate.elections.gate.open_period().await);
         let round = async {
             checker.run_round(&policy).await;
             checker.wait_for_next_round(&policy).await;

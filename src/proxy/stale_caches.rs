@@ -5,7 +5,7 @@ use std::{convert::Infallible, sync::Mutex};
 
 use tokio_util::sync::CancellationToken;
 
-use crate::{election::driver::LeaseHandle, support::sync::lock};
+use crate::{election::runner::Elections, support::sync::lock};
 
 #[derive(Default)]
 pub(super) struct StaleCaches(Mutex<Validity>);
@@ -33,14 +33,14 @@ impl StaleCaches {
         lock(&self.0).clone()
     }
 
-    pub(super) async fn expire_after_each_restore(&self, lease: &LeaseHandle) -> Infallible {
-        let mut restores = lease.restores.clone();
+    pub(super) async fn expire_after_each_restore(&self, elections: &Elections) -> Infallible {
+        let mut restores = elections.restores.clone();
         while restores.changed().await.is_ok() {
             let validity = std::mem::take(&mut *lock(&self.0));
             validity.restored.cancel();
             // A controller that runs its own election will exit, and would list again for nothing.
-            if lease.calls.is_some() {
-                tokio::time::sleep(lease.timings().deposed_controller_exit()).await;
+            if elections.are_the_controllers_own() {
+                tokio::time::sleep(elections.timings().deposed_controller_exit()).await;
             }
             validity.expired.cancel();
         }

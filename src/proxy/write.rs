@@ -177,6 +177,7 @@ impl Proxy {
         let caps_timeout = self.write_gate.as_ref().is_some_and(|gate| gate.policy.cap_timeout);
         if let Some(period) = policy.period()
             && caps_timeout
+            && period.deadline() != Instant::NEVER
             && !exchange.upgrade
         {
             cap_timeout(request.uri_mut(), period.deadline() - Instant::now())?;

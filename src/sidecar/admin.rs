@@ -6,11 +6,16 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use http_body_util::Full;
-use prometheus::{IntGauge, IntGaugeVec, Opts, Registry};
+use prometheus::{IntGaugeVec, Opts, Registry};
+use tracing::warn;
 
-use super::leader_status::LeaderStatus;
+use super::leader_status::{LeaderStatus, LeaseStatus};
 use crate::{
-    election::driver::LeaseHandle,
+    election::{
+        automatic::MAX_ADOPTED,
+        driver::LeaseHandle,
+        runner::{Elections, Leases},
+    },
     gate::{GateStatus, State},
     k8s::request,
     proxy::{
@@ -18,54 +23,56 @@ use crate::{
         admin::{CommonRoutes, is_get},
     },
     support::{
-        clock::Instant,
         server::{self, text},
+        sync::lock,
         telemetry::register,
     },
 };
 
 pub(super) const AUDIT_WARNING: &str =
     "--audit is on: NO WRITE IS BLOCKED, so two replicas can write at once";
+const NO_ELECTION: &str = "the program has not campaigned for any Lease, so it gains nothing from \
+                           the sidecar; switch its leader election on, or pass --lease";
 /// `/leader?wait=` is answered after this time, whether the gate has moved or not.
 const LONG_POLL: Duration = Duration::from_secs(30);
 
 pub(super) struct Admin {
-    lease: LeaseHandle,
+    elections: Elections,
     observer: Arc<Observer>,
     traffic: proxy::Metrics,
     audit: bool,
-    master_status: IntGauge,
+    master_status: IntGaugeVec,
     states: IntGaugeVec,
     common: CommonRoutes,
 }
 
 impl Admin {
     pub(super) fn new(
-        lease: LeaseHandle,
+        elections: Elections,
         observer: Arc<Observer>,
         traffic: proxy::Metrics,
         audit: bool,
         registry: Registry,
     ) -> prometheus::Result<Self> {
-        let opts = |name, help| Opts::new(name, help).const_label("name", &lease.name.name);
-        let master_status = opts("leader_election_master_status", "1 while the gate is open.");
-        let master_status = register(&registry, IntGauge::with_opts(master_status))?;
-        let states = opts("writegate_state", "1 for the present state.");
-        let states = register(&registry, IntGaugeVec::new(states, &["state"]))?;
+        let gauge = |name, help, labels: &[&str]| {
+            register(&registry, IntGaugeVec::new(Opts::new(name, help), labels))
+        };
+        let master_status = gauge("leader_election_master_status", "1 while leading.", &["name"])?;
+        let states = gauge("writegate_state", "1 for the present state.", &["name", "state"])?;
         let common = CommonRoutes::new(registry)?;
-        Ok(Self { lease, observer, traffic, audit, master_status, states, common })
+        Ok(Self { elections, observer, traffic, audit, master_status, states, common })
     }
 
     pub(super) async fn handle<B>(self: Arc<Self>, request: Request<B>) -> Response<Full<Bytes>> {
         match request.uri().path() {
             _ if !is_get(&request) => self.common.handle(&request),
             "/leader" => match request::parameter(request.uri(), "wait").as_deref() {
-                None => self.leader(self.lease.gate.status()),
+                None => self.leader(self.elections.gate.status()),
                 Some("open") => self.leader_when(GateStatus::is_open).await,
                 Some("closed") => self.leader_when(|status| !status.is_open()).await,
                 Some(_) => text(StatusCode::BAD_REQUEST, "use ?wait=open or ?wait=closed"),
             },
-            "/livez" if self.lease.is_election_stuck() => {
+            "/livez" if self.elections.all().iter().any(LeaseHandle::is_election_stuck) => {
                 text(StatusCode::SERVICE_UNAVAILABLE, "the election has stopped trying")
             }
             "/metrics" => {
@@ -76,47 +83,86 @@ impl Admin {
         }
     }
 
-    fn update_gauges(&self) {
-        let status = self.lease.gate.status();
-        self.master_status.set(status.is_open().into());
-        for state in State::ALL {
-            let is_present = state == status.state;
-            self.states.with_label_values(&[state.as_str()]).set(is_present.into());
+    /// Waits until the controller has had time to start, and logs it if the sidecar has nothing to do.
+    pub(super) async fn warn_if_idle(&self) {
+        self.observer.warn_if_no_traffic().await;
+        if self.has_found_no_election() {
+            warn!("{NO_ELECTION}");
         }
     }
 
+    fn update_gauges(&self) {
+        self.master_status.reset();
+        self.states.reset();
+        for lease in self.leases(self.elections.gate.status()) {
+            let is_leading = lease.state == State::Leading;
+            self.master_status.with_label_values(&[lease.name()]).add(is_leading.into());
+            for state in State::ALL {
+                let is_present = state == lease.state;
+                self.states
+                    .with_label_values(&[lease.name(), state.as_str()])
+                    .add(is_present.into());
+            }
+        }
+    }
+
+    /// The named Lease; or the adopted ones, and then those for which the controller stands by.
+    fn leases(&self, gate: GateStatus) -> Vec<LeaseStatus> {
+        let automatic = match &self.elections.leases {
+            Leases::Named(lease) => return vec![LeaseStatus::of(lease, gate.state)],
+            Leases::Automatic(automatic) => automatic,
+        };
+        let mut leases = Vec::new();
+        for lease in self.elections.all() {
+            let status = match lease.gate.status().state {
+                State::Standby => LeaseStatus::of_adopted_outside_term(&lease),
+                state => LeaseStatus::of(&lease, state),
+            };
+            leases.push(status);
+        }
+        leases.extend(lock(&automatic.unadopted).watched_elections().map(LeaseStatus::of_standby));
+        leases
+    }
+
     async fn leader_when(&self, wanted: impl Fn(&GateStatus) -> bool) -> Response<Full<Bytes>> {
-        let gate = &self.lease.gate;
+        let gate = &self.elections.gate;
         let status = tokio::time::timeout(LONG_POLL, gate.wait_for(wanted)).await;
         self.leader(status.unwrap_or_else(|_| gate.status()))
     }
 
-    fn leader(&self, status: GateStatus) -> Response<Full<Bytes>> {
-        let report = self.lease.report();
-        let age = |at: Option<Instant>| at.map(|at| at.elapsed().as_millis() as f64 / 1000.0);
-        // The gate closes at its deadline by itself, so the election may have no reason yet.
-        let reason = report.reason.unwrap_or_else(|| "the Lease has not been renewed".to_owned());
+    fn leader(&self, gate: GateStatus) -> Response<Full<Bytes>> {
+        let leases = self.leases(gate);
+        let closing = leases.iter().find(|lease| lease.reason.is_some() && !gate.is_open());
+        let mut main = closing.or(leases.first()).cloned().unwrap_or_default();
+        if gate.is_open() {
+            main.reason = None;
+        } else if main.reason.is_none() {
+            main.reason = Some("the controller holds no Lease".to_owned());
+        }
         let body = LeaderStatus {
-            lease: self.lease.name.to_string(),
-            state: status.state,
-            open: status.is_open(),
-            identity: report.identity,
-            holder: report.holder,
-            lease_transitions: report.transitions,
-            last_renewal_age_seconds: age(report.renewed_at),
-            last_contact_age_seconds: age(report.contact_at),
-            reason: if status.is_open() { None } else { Some(reason) },
-            last_term_ended: report.last_end.map(|reason| reason.to_string()),
-            warnings: self.warnings(report.warning),
+            main,
+            open: gate.is_open(),
+            warnings: self.warnings(),
             needed_rules: self.observer.needed_rules(),
+            leases,
         };
-        let code = if status.is_open() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+        let code = if gate.is_open() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
         server::respond(code, "application/json", serde_json::json!(body).to_string() + "\n")
     }
 
-    fn warnings(&self, from_election: Option<String>) -> Vec<String> {
+    fn warnings(&self) -> Vec<String> {
         let mut warnings = self.observer.warnings();
-        warnings.extend(from_election);
+        warnings.extend(self.elections.all().iter().filter_map(|lease| lease.report().warning));
+        warnings.dedup();
+        if self.has_found_no_election() {
+            warnings.push(NO_ELECTION.to_owned());
+        }
+        if self.elections.automatic().is_some_and(|automatic| automatic.is_full()) {
+            warnings.push(format!(
+                "{MAX_ADOPTED} Leases are adopted, which is the limit; any further election runs \
+                 as it would without the sidecar"
+            ));
+        }
         if self.audit {
             warnings.push(AUDIT_WARNING.to_owned());
         }
@@ -125,6 +171,14 @@ impl Admin {
             warnings.push(format!("the last read got no answer, and {waiting} watches wait"));
         }
         warnings
+    }
+
+    fn has_found_no_election(&self) -> bool {
+        self.elections.automatic().is_some_and(|automatic| {
+            let has_election = !automatic.adopted.borrow().is_empty()
+                || lock(&automatic.unadopted).has_seen_election();
+            !has_election && self.observer.has_had_time_to_campaign()
+        })
     }
 }
 
@@ -143,7 +197,9 @@ mod tests {
         let (mut control, lease) = LeaseHandle::without_election(timings);
         let registry = Registry::new();
         let traffic = proxy::Metrics::new(&registry).unwrap();
-        let admin = Arc::new(Admin::new(lease, Arc::default(), traffic, false, registry).unwrap());
+        let admin = Arc::new(
+            Admin::new(Elections::of(lease), Arc::default(), traffic, false, registry).unwrap(),
+        );
         let get =
             async |path| admin.clone().handle(Request::get(path).body(()).unwrap()).await.status();
 

@@ -2,23 +2,89 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::gate::State;
+use crate::{
+    election::{driver::LeaseHandle, unadopted::WatchedElection},
+    gate::State,
+    support::clock::Instant,
+};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct LeaderStatus {
+    /// The named Lease. In automatic mode, one that keeps the gate closed, or else the first.
+    #[serde(flatten)]
+    pub(crate) main: LeaseStatus,
+    pub(crate) open: bool,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) needed_rules: Vec<String>,
+    /// Sidecars of earlier releases do not send this.
+    #[serde(default)]
+    pub(crate) leases: Vec<LeaseStatus>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct LeaseStatus {
+    /// `NAMESPACE/NAME`, or empty if automatic mode has found no election.
     pub(crate) lease: String,
     pub(crate) state: State,
-    pub(crate) open: bool,
     pub(crate) identity: Option<String>,
     pub(crate) holder: Option<String>,
     pub(crate) lease_transitions: Option<i32>,
     pub(crate) last_renewal_age_seconds: Option<f64>,
     /// How old `holder` and `leaseTransitions` are.
     pub(crate) last_contact_age_seconds: Option<f64>,
-    /// Why the gate is closed.
+    /// Why the Lease keeps the gate closed.
     pub(crate) reason: Option<String>,
     pub(crate) last_term_ended: Option<String>,
-    pub(crate) warnings: Vec<String>,
-    pub(crate) needed_rules: Vec<String>,
+}
+
+impl LeaseStatus {
+    /// `state` is that of the Lease's gate.
+    pub(super) fn of(lease: &LeaseHandle, state: State) -> Self {
+        let report = lease.report();
+        // The gate closes at its deadline by itself, so the election may have no reason yet.
+        let reason = report.reason.unwrap_or_else(|| "the Lease has not been renewed".to_owned());
+        Self {
+            lease: lease.name.to_string(),
+            state,
+            identity: report.identity,
+            holder: report.holder,
+            lease_transitions: report.transitions,
+            last_renewal_age_seconds: report.renewed_at.map(age),
+            last_contact_age_seconds: report.contact_at.map(age),
+            reason: (state != State::Leading).then_some(reason),
+            last_term_ended: report.last_end.map(|reason| reason.to_string()),
+        }
+    }
+
+    /// An adopted Lease has no term just after a restart of the sidecar, and for a while after a loss.
+    pub(super) fn of_adopted_outside_term(lease: &LeaseHandle) -> Self {
+        let (state, reason) = match lease.report().is_term_resumable {
+            true => {
+                (State::Recovering, "the controller has not renewed since the sidecar restarted")
+            }
+            false => (State::Ended, "the controller may not know yet that its term has ended"),
+        };
+        Self { reason: Some(reason.to_owned()), ..Self::of(lease, state) }
+    }
+
+    pub(super) fn of_standby(election: WatchedElection) -> Self {
+        Self {
+            lease: election.lease.to_string(),
+            holder: Some(election.record.acquisition.holder),
+            lease_transitions: Some(election.record.acquisition.transitions),
+            last_contact_age_seconds: Some(age(election.seen_at)),
+            ..Self::default()
+        }
+    }
+
+    /// The Lease's name without its namespace.
+    pub(super) fn name(&self) -> &str {
+        self.lease.split_once('/').map_or("", |(_, name)| name)
+    }
+}
+
+fn age(at: Instant) -> f64 {
+    at.elapsed().as_millis() as f64 / 1000.0
 }

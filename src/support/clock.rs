@@ -22,6 +22,8 @@ pub(crate) struct Instant(Duration);
 impl Instant {
     /// The clock's origin, earlier than any reading.
     pub(crate) const ZERO: Self = Self(Duration::ZERO);
+    /// Later than any reading.
+    pub(crate) const NEVER: Self = Self(Duration::MAX);
 
     pub(crate) fn now() -> Self {
         Self(Duration::try_from(clock_gettime(CLOCK)).unwrap_or(Duration::MAX))

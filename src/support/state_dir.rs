@@ -4,10 +4,11 @@
 //! |--------------|------|------------------------------------------------------|
 //! | `state.json` | 0600 | The local CA with its key, and the local token       |
 //! | `term.json`  | 0600 | The controller's last term                           |
+//! | `adopted-*`  | 0600 | The same for each Lease in automatic mode            |
 //! | `ca.crt`     | 0644 | Derived from `state.json`                            |
 //! | `kubeconfig` | 0600 | Derived from `state.json` and the address that we got |
 //!
-//! Both JSON files carry a `version`, and every later release must be able to read them.
+//! The JSON files carry a `version`, and every later release must be able to read them.
 
 use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
@@ -75,6 +76,26 @@ impl StateDir {
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.path.join(name)
+    }
+
+    /// Names that are not UTF-8 are left out, since none of ours is.
+    pub(crate) fn file_names(&self) -> Result<Vec<String>, Error> {
+        let io = |source| Error::Io { path: self.path.clone(), source };
+        let mut names = Vec::new();
+        for entry in fs::read_dir(&self.path).map_err(io)? {
+            names.extend(entry.map_err(io)?.file_name().into_string());
+        }
+        Ok(names)
+    }
+
+    pub(crate) fn remove(&self, name: &str) -> Result<(), Error> {
+        let path = self.path(name);
+        match fs::remove_file(&path) {
+            Err(source) if source.kind() != io::ErrorKind::NotFound => {
+                Err(Error::Io { path, source })
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {

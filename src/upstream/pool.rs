@@ -89,10 +89,10 @@ impl Pool {
     }
 
     /// Begins to dial if there is no connection, so that the first request need not wait for one.
-    pub(crate) fn connect_ahead(&self) {
-        if self.usable(&SocketPolicy::Ordinary).is_empty() {
+    pub(crate) fn connect_ahead(&self, policy: &SocketPolicy) {
+        if self.usable(policy).is_empty() {
             // The dial goes on when this future is dropped.
-            let _ = self.stream(&SocketPolicy::Ordinary).now_or_never();
+            let _ = self.stream(policy).now_or_never();
         }
     }
 

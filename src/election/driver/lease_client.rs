@@ -72,8 +72,8 @@ pub(super) struct Performed {
     pub(super) response: Option<LeaseResponse>,
 }
 
-pub(super) struct LeaseClient {
-    lease: LeaseName,
+/// One client serves all the Leases of a process.
+pub(in crate::election) struct LeaseClient {
     timings: Timings,
     upstream: Arc<Upstream>,
     pool: Pool,
@@ -83,17 +83,22 @@ pub(super) struct LeaseClient {
 }
 
 impl LeaseClient {
-    pub(super) fn new(lease: LeaseName, timings: Timings, upstream: Arc<Upstream>) -> Self {
+    pub(in crate::election) fn new(timings: Timings, upstream: Arc<Upstream>) -> Self {
         let pool = Pool::new(upstream.clone(), AuthenticateAs::Sidecar, Windows::SMALL_STREAMS);
         let policy = SocketPolicy::Limited(timings.attempt_timeout());
-        Self { lease, timings, upstream, pool, policy, failed_backend: Mutex::default() }
+        Self { timings, upstream, pool, policy, failed_backend: Mutex::default() }
+    }
+
+    /// Begins to dial, so that the first request need not wait for a connection.
+    pub(in crate::election) fn connect_ahead(&self) {
+        self.pool.connect_ahead(&self.policy);
     }
 
     /// Replaces the connection if it stalls or gets only errors, and a new one does better.
-    pub(super) async fn check_connection(&self) -> Infallible {
+    pub(in crate::election) async fn check_connection(&self, lease: &LeaseName) -> Infallible {
         let timings =
             CheckTimings::for_election(self.timings.retry_period(), self.timings.renew_deadline());
-        let mut checker = HealthChecker::new(&self.pool, self.lease.path(), timings, None);
+        let mut checker = HealthChecker::new(&self.pool, lease.path(), timings, None);
         loop {
             checker.wait_for_next_round(&self.policy).await;
             checker.run_round(&self.policy).await;
@@ -106,12 +111,17 @@ impl LeaseClient {
     }
 
     /// Returns within `limit`.
-    pub(super) async fn perform(self: Arc<Self>, outgoing: Outgoing, limit: Duration) -> Performed {
-        match self.exchange(&outgoing, limit).await {
+    pub(super) async fn perform(
+        self: Arc<Self>,
+        lease: LeaseName,
+        outgoing: Outgoing,
+        limit: Duration,
+    ) -> Performed {
+        match self.exchange(&lease, &outgoing, limit).await {
             Err(problem) => Performed { result: Err(problem), response: None },
             Ok((status, body)) => {
                 let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-                let result = self.interpret(&outgoing, status, &body);
+                let result = interpret(&lease, &outgoing, status, &body);
                 Performed {
                     result,
                     response: body.is_object().then_some(LeaseResponse { status, body }),
@@ -122,6 +132,7 @@ impl LeaseClient {
 
     async fn exchange(
         &self,
+        lease: &LeaseName,
         outgoing: &Outgoing,
         limit: Duration,
     ) -> Result<(StatusCode, Bytes), Problem> {
@@ -131,7 +142,7 @@ impl LeaseClient {
         let sent = Instant::now();
         let answer = tokio::select! {
             biased;
-            answer = timeout_at(deadline, self.send(&stream, outgoing, limit)) => answer,
+            answer = timeout_at(deadline, self.send(&stream, lease, outgoing, limit)) => answer,
             () = stream.retired() => Ok(Err("the connection failed its health check".into())),
         };
 
@@ -165,11 +176,12 @@ impl LeaseClient {
     async fn send(
         &self,
         stream: &Stream,
+        lease: &LeaseName,
         outgoing: &Outgoing,
         limit: Duration,
     ) -> Result<(StatusCode, Bytes), BoxError> {
         let sent = Instant::now();
-        let response = stream.send(lease_request::build(&self.lease, outgoing, limit)?).await?;
+        let response = stream.send(lease_request::build(lease, outgoing, limit)?).await?;
         let status = response.status();
         let body = Limited::new(response.into_body(), MAX_REPLY).collect().await?;
         if is_useful_answer(status) {
@@ -178,41 +190,35 @@ impl LeaseClient {
         }
         Ok((status, body.to_bytes()))
     }
+}
 
-    fn interpret(
-        &self,
-        outgoing: &Outgoing,
-        status: StatusCode,
-        body: &Value,
-    ) -> Result<Reply, Problem> {
-        let request = &outgoing.request;
-        if status.is_success() {
-            if matches!(request, Request::Delete(_)) && body["kind"] == "Status" {
-                return Ok(Reply::Missing);
-            }
-            let record = LeaseRecord::decode(body).ok();
-            let record =
-                record.filter(|record| !record.uid.is_empty() && !record.version.is_empty());
-            return record.map(Reply::Found).ok_or(Problem::NotALease);
+fn interpret(
+    lease: &LeaseName,
+    outgoing: &Outgoing,
+    status: StatusCode,
+    body: &Value,
+) -> Result<Reply, Problem> {
+    let request = &outgoing.request;
+    if status.is_success() {
+        if matches!(request, Request::Delete(_)) && body["kind"] == "Status" {
+            return Ok(Reply::Missing);
         }
-        let message = body["message"].as_str().unwrap_or_default().to_owned();
-        // A 404 from a load balancer has no such reason, and does not mean that the Lease is gone.
-        let not_found = status == StatusCode::NOT_FOUND && body["reason"] == "NotFound";
-        let is_invalid =
-            matches!(status.as_u16(), 400 | 413 | 415 | 422) && body["kind"] == "Status";
-        match (status, request) {
-            (_, Request::Read) if not_found => Ok(Reply::Missing),
-            (_, Request::Create(_)) if not_found => Err(Problem::NoNamespace { message }),
-            _ if not_found => Ok(Reply::Conflict),
-            _ if is_invalid && outgoing.is_forwarded && outgoing.form.is_some() => {
-                Ok(Reply::Invalid)
-            }
-            (StatusCode::CONFLICT, _) => Ok(Reply::Conflict),
-            (StatusCode::FORBIDDEN, _) => {
-                Err(Problem::Forbidden { message, lease: self.lease.clone() })
-            }
-            (StatusCode::UNAUTHORIZED, _) => Err(Problem::Unauthorized),
-            _ => Err(Problem::Status { status, message }),
-        }
+        let record = LeaseRecord::decode(body).ok();
+        let record = record.filter(|record| !record.uid.is_empty() && !record.version.is_empty());
+        return record.map(Reply::Found).ok_or(Problem::NotALease);
+    }
+    let message = body["message"].as_str().unwrap_or_default().to_owned();
+    // A 404 from a load balancer has no such reason, and does not mean that the Lease is gone.
+    let not_found = status == StatusCode::NOT_FOUND && body["reason"] == "NotFound";
+    let is_invalid = matches!(status.as_u16(), 400 | 413 | 415 | 422) && body["kind"] == "Status";
+    match (status, request) {
+        (_, Request::Read) if not_found => Ok(Reply::Missing),
+        (_, Request::Create(_)) if not_found => Err(Problem::NoNamespace { message }),
+        _ if not_found => Ok(Reply::Conflict),
+        _ if is_invalid && outgoing.is_forwarded && outgoing.form.is_some() => Ok(Reply::Invalid),
+        (StatusCode::CONFLICT, _) => Ok(Reply::Conflict),
+        (StatusCode::FORBIDDEN, _) => Err(Problem::Forbidden { message, lease: lease.clone() }),
+        (StatusCode::UNAUTHORIZED, _) => Err(Problem::Unauthorized),
+        _ => Err(Problem::Status { status, message }),
     }
 }

@@ -1,7 +1,7 @@
 //! Tells people what the election does: in the log, in counters and in a [`Report`].
 //! Nothing here decides anything.
 
-use prometheus::{IntCounter, Opts, Registry};
+use prometheus::{IntCounter, IntCounterVec, Opts, Registry};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
@@ -28,6 +28,8 @@ pub(crate) struct Report {
     /// Why the gate is closed.
     pub(crate) reason: Option<String>,
     pub(crate) last_end: Option<EndReason>,
+    /// The controller's next renewal would resume a term from before a restart of the sidecar.
+    pub(crate) is_term_resumable: bool,
     pub(crate) warning: Option<String>,
     /// When the last successful renewal was sent.
     pub(crate) renewed_at: Option<Instant>,
@@ -55,15 +57,38 @@ pub(super) struct Reporter {
     recoveries: IntCounter,
 }
 
+/// The counters of all Leases, each by its name.
+#[derive(Clone)]
+pub(in crate::election) struct Counters {
+    slow_paths: IntCounterVec,
+    terms: IntCounterVec,
+    recoveries: IntCounterVec,
+}
+
+impl Counters {
+    pub(in crate::election) fn new(registry: &Registry) -> prometheus::Result<Self> {
+        let counter =
+            |name, help| register(registry, IntCounterVec::new(Opts::new(name, help), &["name"]));
+        Ok(Self {
+            slow_paths: counter(
+                "leader_election_slowpath_total",
+                "Renewals that began with a read.",
+            )?,
+            terms: counter("writegate_terms_total", "Terms begun.")?,
+            recoveries: counter("writegate_recoveries_total", "Reopenings within a term.")?,
+        })
+    }
+
+    pub(in crate::election) fn remove(&self, lease: &LeaseName) {
+        for counter in [&self.slow_paths, &self.terms, &self.recoveries] {
+            // An error means that there is no such series.
+            let _ = counter.remove_label_values(&[&lease.name]);
+        }
+    }
+}
+
 impl Reporter {
-    pub(super) fn new(
-        lease: &LeaseName,
-        registry: &Registry,
-    ) -> prometheus::Result<(Self, watch::Receiver<Report>)> {
-        let counter = |name, help| {
-            let opts = Opts::new(name, help).const_label("name", &lease.name);
-            register(registry, IntCounter::with_opts(opts))
-        };
+    pub(super) fn new(lease: &LeaseName, counters: &Counters) -> (Self, watch::Receiver<Report>) {
         let (report, receiver) =
             watch::channel(Report { attempt_at: Instant::now(), ..Report::default() });
         let reporter = Self {
@@ -76,14 +101,11 @@ impl Reporter {
             logged_warning: None,
             rbac_log: LogThrottle::default(),
             problem_log: LogThrottle::default(),
-            slow_paths: counter(
-                "leader_election_slowpath_total",
-                "Renewals that began with a read.",
-            )?,
-            terms: counter("writegate_terms_total", "Terms begun.")?,
-            recoveries: counter("writegate_recoveries_total", "Reopenings within a term.")?,
+            slow_paths: counters.slow_paths.with_label_values(&[&lease.name]),
+            terms: counters.terms.with_label_values(&[&lease.name]),
+            recoveries: counters.recoveries.with_label_values(&[&lease.name]),
         };
-        Ok((reporter, receiver))
+        (reporter, receiver)
     }
 
     pub(super) fn note_attempt(&mut self, outgoing: &Outgoing, elector: &Elector) {
@@ -128,6 +150,7 @@ impl Reporter {
             report.holder = holder.map(str::to_owned);
             report.transitions = record.map(|record| record.acquisition.transitions);
             report.reason = reason;
+            report.is_term_resumable = elector.is_term_resumable();
             report.warning = warning.map(str::to_owned);
             report.renewed_at = elector.renewed_at().or(report.renewed_at);
             report.contact_at = election.last_contact();
@@ -174,6 +197,9 @@ impl Reporter {
             return;
         }
         let message = match state {
+            // Whether the gate is open after an adopted Lease's term depends on the other Leases too.
+            gate::State::Ended if elector.is_adopted() => "the term has ended",
+            gate::State::Standby if elector.is_adopted() => "standing by",
             gate::State::Leading if self.logged_state == Some(gate::State::Recovering) => {
                 "renewed the Lease; the gate is open again"
             }

@@ -14,7 +14,10 @@ use tokio::task::JoinHandle;
 
 use super::*;
 use crate::{
-    election::machine::{EndReason, Recovery},
+    election::{
+        machine::{EndReason, Recovery},
+        runner::{Config, LeaseChoice, Runner},
+    },
     gate::{GateStatus, State, WriteProgress},
     k8s::lease::{Change, Write, WriteOptions},
     upstream::testing::MockUpstream,
@@ -90,12 +93,15 @@ impl Fixture {
     fn start(&self, mode: Mode) -> Running {
         let [lease, renew, retry] = [3_600_000, 3000, 200].map(Duration::from_millis);
         let timings = Timings::new(lease, renew, retry, Recovery::Unlimited).unwrap();
-        let config = LeaseConfig { name: "ns/name".parse().unwrap(), timings, mode };
+        let config =
+            Config { leases: LeaseChoice::Named("ns/name".parse().unwrap(), mode), timings };
         let state_dir = StateDir::open(self.folder.path().to_owned()).unwrap();
         let upstream = self.upstream.upstream.clone();
-        let (driver, lease) = Driver::new(config, upstream, state_dir, &Registry::new()).unwrap();
+        let (runner, elections) =
+            Runner::new(config, upstream, state_dir, &Registry::new()).unwrap();
+        let lease = elections.all().remove(0);
         let shutdown = CancellationToken::new();
-        Running { lease, task: tokio::spawn(driver.run(shutdown.clone())), shutdown }
+        Running { lease, task: tokio::spawn(runner.run(shutdown.clone())), shutdown }
     }
 
     async fn leader(&self) -> Running {

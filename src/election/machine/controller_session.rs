@@ -59,6 +59,8 @@ pub(super) struct ControllerSession {
     hung_up_at: Option<Instant>,
     /// The controller has watched Leases.
     watches_lease: bool,
+    /// The Lease was adopted for one identity. Any other must wait until its calls pass through again.
+    is_for_one_identity: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -116,6 +118,15 @@ impl ControllerSession {
         session
     }
 
+    pub(super) fn refuse_other_identities(&mut self) {
+        self.is_for_one_identity = true;
+    }
+
+    /// When we know that the controller has exited, unless it connects again before then.
+    pub(super) fn exited_at(&self) -> Option<Instant> {
+        self.hung_up_at.map(|at| at + RECONNECT_WAIT)
+    }
+
     pub(super) fn last_term(&self) -> Option<&StoredTerm> {
         self.last_term.as_ref()
     }
@@ -128,6 +139,11 @@ impl ControllerSession {
             }
             SessionState::Standby | SessionState::Claiming(_) => None,
         }
+    }
+
+    /// The duration in the last renewal of the last identity that was deposed.
+    pub(super) fn last_declared(&self) -> Duration {
+        self.deposed.first().map_or(Duration::ZERO, |deposed| deposed.lease_duration)
     }
 
     /// Whether the sidecar restarted in a term that the controller has not renewed since.
@@ -163,6 +179,9 @@ impl ControllerSession {
         {
             return Role::Candidate;
         }
+        if self.is_for_one_identity {
+            return Role::Deposed;
+        }
         self.deposed.retain(|deposed| !deposed.has_expired(now));
         match self.deposed.iter_mut().find(|deposed| deposed.identity == identity) {
             Some(deposed) => {
@@ -186,7 +205,7 @@ impl ControllerSession {
         }
     }
 
-    /// The claim must be sent before the next [`Self::sync`].
+    /// The claim must be sent, or adopted, before the next [`Self::sync`].
     pub(super) fn begin_claim(&mut self, claim: Heartbeat, election: &mut Election) {
         election.declare_duration(Some(claim.lease_duration));
         self.state = SessionState::Claiming(claim);
@@ -266,7 +285,7 @@ impl ControllerSession {
     fn expiry(&self) -> Option<Expiry> {
         let heartbeat = self.leader()?;
         let silent_at = heartbeat.at + heartbeat.lease_duration;
-        Some(match self.hung_up_at.map(|at| at + RECONNECT_WAIT) {
+        Some(match self.exited_at() {
             Some(at) if at < silent_at => Expiry { at, reason: EndReason::ControllerDisconnected },
             _ => Expiry { at: silent_at, reason: EndReason::ControllerSilent },
         })
@@ -300,7 +319,7 @@ impl ControllerSession {
     }
 
     /// Leaves [`SessionState::Claiming`] if the real claim has succeeded or failed.
-    fn finish_claim(&mut self, election: &mut Election, now: Instant) {
+    pub(super) fn finish_claim(&mut self, election: &mut Election, now: Instant) {
         let SessionState::Claiming(heartbeat) = self.state.clone() else { return };
         if election.is_writing() {
             return;

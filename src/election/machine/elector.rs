@@ -8,15 +8,17 @@
 use std::time::Duration;
 
 use super::{
+    adoption::{Adoption, StandbyWrites},
     controller_session::StoredTerm,
     event::{EndReason, Event},
     lease_election::{Election, Release, State},
     record::Reply,
     timings::Timings,
+    unadopted_lease::WinningWrite,
     virtual_lease::{CallId, Outgoing, VirtualLease},
 };
 use crate::{
-    gate::WritesStatus,
+    gate::{GateMove, WritesStatus},
     k8s::lease::{LeaseAnswer, LeaseResponse, Write},
     support::clock::{Instant, Now},
 };
@@ -37,6 +39,8 @@ pub(crate) enum Candidate {
 pub(crate) enum Output {
     /// Move the gate by [`gate_move`](super::gate_move).
     Event(Event),
+    /// Pass this to [`JointGate::require`](super::JointGate::require). Only an adopted Lease has it.
+    Require(Option<GateMove>),
     /// Write this to the state folder, and pass the result to [`Elector::handle_stored`].
     Store(StoredTerm),
     /// Answer a call of the controller's.
@@ -44,6 +48,8 @@ pub(crate) enum Output {
     /// Send this to the apiserver, and pass the result to [`Elector::handle_reply`].
     Send(Box<Outgoing>),
     Exit(Result<(), TermEnded>),
+    /// The adoption is over. Remove the stored term, and let calls on the Lease pass through again.
+    Forget,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
@@ -55,6 +61,8 @@ pub(crate) struct TermEnded(EndReason);
 pub(crate) struct Elector {
     election: Election,
     candidate: Candidate,
+    /// `None` unless the Lease was adopted in automatic mode.
+    adoption: Option<Adoption>,
     app_is_healthy: bool,
     /// After a restart in mid-term, the controller's calls wait for our first read of the Lease,
     /// which may show that the term is over. In an outage they wait only until this time.
@@ -92,11 +100,29 @@ impl Elector {
         Self {
             election: Election::new(timings),
             candidate,
+            adoption: None,
             app_is_healthy: true,
             first_read_deadline: is_restarted.then(|| now + timings.first_read_wait()),
             unconfirmed_reads: None,
             phase: Phase::Running,
         }
+    }
+
+    /// For automatic mode. Without `won`, `lease` must have the term that an earlier process stored.
+    pub(crate) fn adopt(
+        timings: Timings,
+        mut lease: VirtualLease,
+        won: Option<WinningWrite>,
+        standby_writes: StandbyWrites,
+        now: Instant,
+    ) -> Self {
+        let mut election = Election::new(timings);
+        lease.session_mut().refuse_other_identities();
+        if let Some(won) = won {
+            lease.adopt(won, &mut election, now);
+        }
+        let adoption = Some(Adoption::new(standby_writes));
+        Self { election, adoption, ..Self::new(timings, Candidate::Controller(lease.into()), now) }
     }
 
     pub(crate) fn election(&self) -> &Election {
@@ -128,6 +154,15 @@ impl Elector {
     pub(crate) fn accepts_calls(&self) -> bool {
         let has_room = self.virtual_lease().is_none_or(VirtualLease::has_room);
         has_room && self.first_read_deadline.is_none() && !self.is_exiting()
+    }
+
+    /// Whether the sidecar restarted in a term that the controller has not renewed since.
+    pub(crate) fn is_term_resumable(&self) -> bool {
+        self.virtual_lease().is_some_and(|lease| lease.session().is_restarted())
+    }
+
+    pub(crate) fn is_adopted(&self) -> bool {
+        self.adoption.is_some()
     }
 
     pub(crate) fn is_exiting(&self) -> bool {
@@ -189,8 +224,19 @@ impl Elector {
         self.election.only_forward_from_now_on();
     }
 
+    /// In automatic mode: when the controller last sent any request, and whether it has adopted
+    /// Leases besides this one.
+    pub(crate) fn handle_process(&mut self, last_request_at: Instant, has_other_leases: bool) {
+        if let Some(adoption) = &mut self.adoption {
+            adoption.handle_process(last_request_at, has_other_leases);
+        }
+    }
+
     /// This process has not run for `duration`. Call this before anything else that follows.
     pub(crate) fn handle_stall(&mut self, duration: Duration) {
+        if let Some(adoption) = &mut self.adoption {
+            adoption.handle_stall(duration);
+        }
         if let Some(lease) = self.virtual_lease_mut() {
             lease.session_mut().handle_stall(duration);
         }
@@ -246,13 +292,20 @@ impl Elector {
             return Some(deadline);
         }
         let session = self.virtual_lease().and_then(VirtualLease::wake_at);
-        let times =
-            [self.election.wake_at(), session, self.drain_deadline(), self.first_read_deadline];
+        let adoption = self.adoption.as_ref().and_then(|a| a.ends_at(self.controller_exited_at()));
+        let drain = self.drain_deadline();
+        let times = [self.election.wake_at(), session, adoption, drain, self.first_read_deadline];
         times.into_iter().flatten().min()
     }
 
     /// `writes` must have been read from the gate after the previous output was carried out.
     pub(crate) fn poll_output(&mut self, now: Now, writes: WritesStatus) -> Option<Output> {
+        if let Some(requirement) = self.adoption.as_mut().and_then(Adoption::poll_requirement) {
+            return Some(Output::Require(requirement));
+        }
+        // The process goes on writing after such an adoption, so there is nothing to wait for.
+        let is_adoption_over = self.adoption.as_ref().is_some_and(Adoption::is_over);
+        let writes = if is_adoption_over { WritesStatus::Finished } else { writes };
         let drain_is_over = |deadline| writes != WritesStatus::InFlight || deadline <= now.instant;
         if let Phase::Exiting { result, deadline } = self.phase {
             return drain_is_over(deadline).then_some(Output::Exit(result));
@@ -271,11 +324,16 @@ impl Elector {
             self.election.end_drain(writes, now.instant);
             return self.poll_queued_output(now.instant);
         }
+        if self.can_forget() {
+            return Some(Output::Forget);
+        }
         if let Phase::Stopping(result) = self.phase
             && self.can_stop()
+            && !self.awaits_proof_of_exit()
         {
             let deadline = now.instant + self.timings().release_timeout();
             self.phase = Phase::Exiting { result, deadline };
+            self.follow_event(Event::Exiting, now.instant);
             return Some(Output::Event(Event::Exiting));
         }
         let request = self.election.poll_request(now.instant, now.wall.as_microsecond())?;
@@ -313,7 +371,7 @@ impl Elector {
             }
             Candidate::Controller(lease) => {
                 lease.sync(election, now);
-                if is_stopping {
+                if is_stopping && self.adoption.is_none() {
                     lease.session_mut().handle_shutdown(election, now.instant);
                     lease.sync(election, now);
                 }
@@ -326,16 +384,55 @@ impl Elector {
             if let (Event::Renewed { .. }, Some(reads)) = (event, &mut self.unconfirmed_reads) {
                 reads.note_renewal(now, &self.election.timings());
             }
+            self.follow_event(event, now);
             return Some(Output::Event(event));
         }
-        let lease = self.virtual_lease_mut()?;
+        let Candidate::Controller(lease) = &mut self.candidate else { return None };
+        if let Some(adoption) = &mut self.adoption {
+            if lease.session().leader().is_none() {
+                adoption.handle_stored_term_ended(lease.belief(), now);
+            }
+            adoption.tick(lease.session().exited_at(), now);
+            if let Some(requirement) = adoption.poll_requirement() {
+                return Some(Output::Require(requirement));
+            }
+        }
         if let Some(term) = lease.poll_store() {
             return Some(Output::Store(term));
         }
         if let Some((id, answer)) = lease.poll_answer() {
+            if let Some(adoption) = &mut self.adoption
+                && !lease.shows_leadership(&answer)
+            {
+                adoption.handle_refused_call(now);
+            }
             return Some(Output::Answer(id, Box::new(answer)));
         }
         lease.poll_forwarded().map(Box::new).map(Output::Send)
+    }
+
+    fn follow_event(&mut self, event: Event, now: Instant) {
+        let reason = self.end_reason();
+        if let (Some(adoption), Candidate::Controller(lease)) =
+            (&mut self.adoption, &self.candidate)
+        {
+            adoption.handle_event(event, reason, lease.belief(), now);
+        }
+    }
+
+    fn controller_exited_at(&self) -> Option<Instant> {
+        self.virtual_lease()?.session().exited_at()
+    }
+
+    fn can_forget(&self) -> bool {
+        let has_calls = self.virtual_lease().is_some_and(VirtualLease::has_calls);
+        self.adoption.as_ref().is_some_and(Adoption::is_over) && self.can_stop() && !has_calls
+    }
+
+    /// An adoption that is left on disk keeps the next sidecar's gate closed. So if the controller has
+    /// just hung up, a shutdown waits until we know that it has exited.
+    fn awaits_proof_of_exit(&self) -> bool {
+        self.adoption.is_some() && self.controller_exited_at().is_some()
     }
 
     /// False while a claim is in flight, which may leave the Lease held by a process that has

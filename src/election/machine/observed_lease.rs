@@ -55,15 +55,45 @@ impl ObservedLease {
         now - self.seen_at <= timings.out_of_contact_after()
     }
 
+    pub(super) fn is_in_grace(&self, now: Instant) -> bool {
+        now < self.grace_until
+    }
+
+    /// Takes a long time since the last answer for an outage.
     pub(super) fn update(&mut self, record: Option<LeaseRecord>, now: Instant, timings: &Timings) {
+        let is_unchanged = is_same_renewal(self.record.as_ref(), record.as_ref());
+        if is_unchanged && !self.is_recent(now, timings) {
+            self.update_after_outage(record, now, timings);
+        } else {
+            self.update_in_contact(record, now, timings);
+        }
+    }
+
+    pub(super) fn update_in_contact(
+        &mut self,
+        record: Option<LeaseRecord>,
+        now: Instant,
+        timings: &Timings,
+    ) {
+        self.use_grace(now - self.seen_at, timings);
+        self.replace(record, now, timings);
+    }
+
+    pub(super) fn update_after_outage(
+        &mut self,
+        record: Option<LeaseRecord>,
+        now: Instant,
+        timings: &Timings,
+    ) {
+        self.replace(record, now, timings);
+        self.give_holder_remaining_grace(now, timings);
+    }
+
+    fn replace(&mut self, record: Option<LeaseRecord>, now: Instant, timings: &Timings) {
         if !is_same_renewal(self.record.as_ref(), record.as_ref()) {
             self.unchanged_since = now;
             self.grace_until = Instant::ZERO;
             self.grace_used = Duration::ZERO;
-        } else if self.is_recent(now, timings) {
-            self.use_grace(now - self.seen_at, timings);
-        } else {
-            self.give_holder_remaining_grace(now, timings);
         }
         if let Some(old) = &self.record
             && record.as_ref().is_none_or(|new| new.uid != old.uid)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 const SECOND: Duration = Duration::from_secs(1);
 /// The range of the lease durations from which timings are derived.
-const SHORTEST_DECLARED: Duration = Duration::from_secs(3);
+pub(super) const SHORTEST_DECLARED: Duration = Duration::from_secs(3);
 const LONGEST_DECLARED: Duration = Duration::from_secs(3600);
 
 /// How long a holder that cannot renew keeps trying, with its gate closed.
@@ -43,6 +43,9 @@ pub(crate) struct Timings {
 }
 
 impl Timings {
+    /// The time that one retransmission takes.
+    pub(crate) const SHORTEST_RETRANSMIT_OVERRUN: Duration = Duration::from_millis(250);
+
     pub(crate) fn new(
         lease_duration: Duration,
         renew_deadline: Duration,
@@ -87,6 +90,12 @@ impl Timings {
         let renew_deadline = lease_duration - gap;
         let retry_period = (renew_deadline / 5).min(2 * SECOND);
         Self { lease_duration, renew_deadline, retry_period, ..self }
+    }
+
+    /// How long the gate may stay open on a write that we did not see first, and that left `stored` as
+    /// the Lease's duration. That may be less than the timing flags call for.
+    pub(super) fn renew_deadline_within(&self, stored: Duration) -> Duration {
+        self.renew_deadline.min(self.following_controller().for_declared(stored).renew_deadline)
     }
 
     /// The duration to write to the real Lease for a controller that declares `declared`. It is never
@@ -143,14 +152,13 @@ impl Timings {
     }
 
     /// How long past the gate's deadline the kernel may retransmit a write for a sidecar that is
-    /// stopped: half of the time from then until the earliest takeover, but at least the 250 ms
-    /// that one retransmission takes.
+    /// stopped: half of the time from then until the earliest takeover.
     pub(crate) fn retransmit_overrun(&self) -> Duration {
         // client-go compares renewal times in whole seconds. It can miss a renewal within the same
         // second as the last, and then starts to count the lease duration up to a second early.
         let head_start = if self.retry_period < SECOND { SECOND } else { Duration::ZERO };
         let gap = self.lease_duration - self.renew_deadline - head_start;
-        (gap / 2).max(Duration::from_millis(250))
+        (gap / 2).max(Self::SHORTEST_RETRANSMIT_OVERRUN)
     }
 
     /// How long to wait for a deposed controller to exit. It is slightly less than a lease

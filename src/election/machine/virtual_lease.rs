@@ -13,6 +13,7 @@ use std::{collections::VecDeque, time::Duration};
 use serde_json::Value;
 
 use super::{
+    adoption::Belief,
     controller_session::{ControllerSession, StoredTerm},
     lease_election::Election,
     lease_view::LeaseView,
@@ -65,6 +66,8 @@ pub(crate) struct VirtualLease {
     /// The term that we last asked the driver to store.
     stored: Option<StoredTerm>,
     is_stored_on_disk: bool,
+    /// The last answer that showed the controller as the leader was not backed by the apiserver.
+    has_vouched: bool,
     warning: Option<String>,
 }
 
@@ -128,6 +131,7 @@ impl VirtualLease {
             in_flight: InFlight::Read,
             last_error: None,
             answer: None,
+            has_vouched: stored.is_some(),
             stored,
             is_stored_on_disk: true,
             warning: None,
@@ -149,6 +153,22 @@ impl VirtualLease {
 
     pub(super) fn session_mut(&mut self) -> &mut ControllerSession {
         &mut self.session
+    }
+
+    pub(super) fn belief(&self) -> Belief {
+        let seconds = self.session.last_term().map_or(0, |stored| stored.declared_seconds);
+        let lease_duration = Duration::from_secs(seconds).max(self.session.last_declared());
+        Belief { lease_duration, is_on_our_word: self.has_vouched }
+    }
+
+    pub(super) fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
+    /// Whether the controller could conclude from `answer` that it leads.
+    pub(super) fn shows_leadership(&self, answer: &LeaseAnswer) -> bool {
+        let holder = |response: &LeaseResponse| response.body["spec"]["holderIdentity"].clone();
+        answer.as_ref().is_ok_and(|response| holder(response).as_str() == self.identity())
     }
 
     pub(super) fn has_room(&self) -> bool {
@@ -278,6 +298,8 @@ impl VirtualLease {
         if self.view.shows_rival(election, &self.session) {
             self.session.note_rival_shown(now.instant);
         }
+        // Some electors take a read that shows them as the holder for a renewal.
+        self.has_vouched |= self.session.leader().is_some() && !election.has_seen_since(call.came);
         Step::Answer(self.show(election, now).map(LeaseResponse::ok))
     }
 
@@ -334,7 +356,7 @@ impl VirtualLease {
 #[cfg(test)]
 impl std::hash::Hash for VirtualLease {
     fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
-        (&self.session, &self.stored, self.is_stored_on_disk).hash(hasher);
+        (&self.session, &self.stored, self.is_stored_on_disk, self.has_vouched).hash(hasher);
         for call in &self.calls {
             (call.id, call.came, std::mem::discriminant(&call.progress)).hash(hasher);
         }

@@ -15,6 +15,7 @@ const SECOND: Duration = Duration::from_secs(1);
 struct Bounds {
     faults: u64,
     horizon: Duration,
+    is_automatic: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -40,12 +41,16 @@ impl Model for Bounds {
         // These are the shortest timings in whole seconds, so no margin can hide a mistake.
         let shortest = timings(3, 2);
         let mut states = Vec::new();
+        let world = |sidecars, controller| {
+            let world = World::new(sidecars, controller, [1000; 3]);
+            if self.is_automatic { world.in_automatic_mode() } else { world }
+        };
         for (sidecars, controller) in [
             (shortest, shortest),
             (shortest, timings(7, 6)),
             (shortest.following_controller(), timings(6, 4)),
         ] {
-            let cold = World::new(sidecars, controller, [1000; 3]);
+            let cold = world(sidecars, controller);
             let worlds = (0..3).map(|leader| led_by(leader, cold.clone())).chain([cold.clone()]);
             for world in worlds {
                 for reverse_order in [false, true] {
@@ -55,7 +60,7 @@ impl Model for Bounds {
             }
         }
         // With no rival at hand, a controller that gave its term up can find the Lease unchanged.
-        let mut alone = led_by(CONTROLLER_SIDECAR, World::new(shortest, shortest, [1000; 3]));
+        let mut alone = led_by(CONTROLLER_SIDECAR, world(shortest, shortest));
         for rival in (0..3).filter(|&i| i != CONTROLLER_SIDECAR) {
             alone.apply(Action::Begin(rival, Condition::Frozen));
         }
@@ -104,13 +109,14 @@ impl Model for Bounds {
                 })
             };
         }
-        vec![
+        let mut properties = vec![
             never!(TwoGatesOpen),
             never!(OpenLongAfterDeletion),
             never!(ReopenedInAnotherTerm),
             never!(HeldWriteCrossedTerms),
             never!(ReleasedTooSoon),
             never!(DeposedControllerAccepted),
+            never!(OpenWhileUnconfirmed),
             // Without these, a model in which nothing happens would pass.
             sometimes!(Takeover),
             sometimes!(HeldWriteSent),
@@ -120,7 +126,15 @@ impl Model for Bounds {
             sometimes!(OverlapAfterDeletion),
             sometimes!(LeaseRecreated),
             sometimes!(SameProcessLeadsAgain),
-        ]
+        ];
+        if self.is_automatic {
+            properties.extend([
+                sometimes!(LeaseAdopted),
+                sometimes!(AdoptionEnded),
+                sometimes!(TakeoverDelayed),
+            ]);
+        }
+        properties
     }
 }
 
@@ -151,12 +165,21 @@ fn is_fault(action: Action) -> bool {
     )
 }
 
-/// `MODEL_FAULTS` and `MODEL_SECONDS` widen the search.
 #[test]
-fn no_placing_of_faults_violates_safety() {
+fn no_placing_of_faults_violates_safety_with_named_leases() {
+    check(false);
+}
+
+#[test]
+fn no_placing_of_faults_violates_safety_in_automatic_mode() {
+    check(true);
+}
+
+/// `MODEL_FAULTS` and `MODEL_SECONDS` widen the search.
+fn check(is_automatic: bool) {
     let faults = env_number("MODEL_FAULTS").unwrap_or(1);
     let horizon = Duration::from_secs(env_number("MODEL_SECONDS").unwrap_or(10));
-    let checker = Bounds { faults, horizon }.checker().spawn_dfs().join();
+    let checker = Bounds { faults, horizon, is_automatic }.checker().spawn_dfs().join();
     println!("{} states with {faults} faults in {horizon:?}", checker.unique_state_count());
     checker.assert_properties();
 }

@@ -39,6 +39,10 @@ impl ClientGo {
         }
     }
 
+    pub(super) fn starting_at(self, next_attempt: Instant) -> Self {
+        Self { next_attempt, ..self }
+    }
+
     pub(super) fn writes_under(&self, now: Instant) -> Option<usize> {
         (now < self.leads_until).then_some(self.leads_under)
     }
@@ -57,6 +61,7 @@ impl ClientGo {
         }
         let wall = (now - Instant::ZERO).as_micros() as WallMicros;
         let mut record = self.observed.clone().unwrap_or_default();
+        record.document = Default::default();
         record.renewed = wall;
         record.duration = self.timings.lease_duration();
         if record.acquisition.holder != self.identity {

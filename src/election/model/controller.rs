@@ -5,6 +5,7 @@
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
 use serde_json::json;
 
+use super::client_go::ClientGo;
 use crate::{
     election::machine::{CallId, Timings},
     k8s::lease::{Change, LeaseAnswer, Write, WriteOptions},
@@ -107,6 +108,24 @@ impl Controller {
             }
             Awaited::Write(_) => Progress::None,
         }
+    }
+
+    /// It has won the Lease with a call that passed through.
+    pub(super) fn begin_to_lead(&mut self, holder_changes: u32, now: Instant) {
+        self.restart(now + self.timings.retry_period(), false);
+        self.leads_after_changes = Some(holder_changes);
+    }
+
+    /// Whether it would still act as the leader.
+    pub(super) fn believes_that_it_leads(&self, now: Instant) -> bool {
+        let has_given_up =
+            self.trying_since.is_some_and(|since| since + self.timings.renew_deadline() <= now);
+        self.leads_after_changes.is_some() && !has_given_up
+    }
+
+    /// The same controller as a standby whose calls go to the apiserver as they are.
+    pub(super) fn as_client_go(&self) -> ClientGo {
+        ClientGo::new(self.identity(), self.timings).starting_at(self.next_attempt)
     }
 
     fn identity(&self) -> String {

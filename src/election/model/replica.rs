@@ -17,7 +17,7 @@ use crate::{
 pub(super) enum Kind {
     /// `--lease` with `--on-loss=standby`, under one identity through all restarts.
     LeaseSidecar,
-    /// `--controller-lease`, with its controller.
+    /// `--controller-lease` or automatic mode, with its controller.
     ControllerSidecar,
     /// client-go's elector, with no sidecar.
     ClientGo,
@@ -79,6 +79,22 @@ impl Replica {
             slow_exchange: None,
             frozen_since: None,
         }
+    }
+
+    pub(super) fn switch_to_automatic_mode(&mut self) {
+        if let Program::Sidecar(sidecar) = &mut self.program {
+            sidecar.switch_to_automatic_mode();
+        }
+    }
+
+    /// Whether it creates a deleted Lease at once, as client-go does.
+    pub(super) fn claims_like_client_go(&self) -> bool {
+        !matches!(&self.program, Program::Sidecar(sidecar) if !sidecar.is_automatic())
+    }
+
+    pub(super) fn is_open_while_unconfirmed(&self, time: Duration) -> bool {
+        let now = self.clock(time);
+        matches!(&self.program, Program::Sidecar(sidecar) if sidecar.is_open_while_unconfirmed(now))
     }
 
     /// If it can send a write to the apiserver, the `uid` of the Lease that entitles it to.

@@ -8,13 +8,14 @@ use serde_json::json;
 
 use super::{
     apiserver::{holder_changes_of, true_term_of, uid_of},
+    automatic::{self, Automatic},
     controller::{Controller, Progress},
     vocabulary::{Finding, Violation},
 };
 use crate::{
     election::machine::{
-        CallId, Candidate, Elector, Event, LeaseRecord, Output, Reply, Request, StoredTerm, Term,
-        Timings, VirtualLease, gate_move,
+        CallId, Candidate, Elector, EndReason, Event, LeaseRecord, Output, Reply, Request,
+        StandbyWrites, StoredTerm, Term, Timings, VirtualLease, WinningWrite, gate_move,
     },
     gate::{Admission, GateStatus, State, WritesStatus},
     k8s::lease::{LeaseAnswer, LeaseResponse, Write},
@@ -28,6 +29,8 @@ pub(super) struct Sidecar {
     process: Process,
     /// `None` with `--lease`.
     controller: Option<Controller>,
+    /// `None` with a named Lease. While its Lease is not adopted, `process` does not run.
+    automatic: Option<Automatic>,
     /// `term.json`.
     stored: Option<StoredTerm>,
     /// Some process of this sidecar has had proof that the stored term is over.
@@ -45,6 +48,7 @@ struct Process {
     unsent: Option<Request>,
     write: AdmittedWrite,
     held_write: Option<HeldWrite>,
+    awaits_reply: bool,
     exited: bool,
 }
 
@@ -83,13 +87,38 @@ impl Sidecar {
             timings,
             process: Process::start(timings, controller.is_some(), None, Instant::ZERO),
             controller: controller.map(Controller::new),
+            automatic: None,
             stored: None,
             stored_term_is_over: false,
             last_opening: None,
         }
     }
 
+    pub(super) fn switch_to_automatic_mode(&mut self) {
+        let elector = self.controller.as_ref().unwrap().as_client_go();
+        self.automatic = Some(Automatic::start(elector, false, Instant::ZERO));
+    }
+
+    pub(super) fn is_automatic(&self) -> bool {
+        self.automatic.is_some()
+    }
+
+    /// The guarantee of automatic mode.
+    pub(super) fn is_open_while_unconfirmed(&self, now: Instant) -> bool {
+        let is_open = self.automatic.as_ref().is_some_and(|a| a.gate.at(now).is_open());
+        let believes = self.controller.as_ref().is_some_and(|c| c.believes_that_it_leads(now));
+        is_open && believes && !self.process.gate.at(now).is_open()
+    }
+
+    /// Automatic mode, while the controller's calls pass through.
+    fn passing(&self) -> Option<&Automatic> {
+        self.automatic.as_ref().filter(|automatic| !automatic.is_adopted)
+    }
+
     pub(super) fn writes_under(&self, now: Instant) -> Option<usize> {
+        if let Some(automatic) = self.passing() {
+            return automatic.writes_as_stock_under(now);
+        }
         let gate = self.process.gate;
         let is_draining = self.has_write_in_flight() && now < gate.deadline;
         let opening = self.last_opening.as_ref()?;
@@ -111,6 +140,9 @@ impl Sidecar {
 
     pub(super) fn wake_at(&self) -> Option<Instant> {
         let Process { elector, unsent, exited, .. } = &self.process;
+        if self.passing().is_some() {
+            return (unsent.is_some() || *exited).then_some(Instant::ZERO);
+        }
         let has_drained = elector.drain_deadline().is_some() && !self.has_write_in_flight();
         if unsent.is_some() || *exited || has_drained {
             return Some(Instant::ZERO);
@@ -120,6 +152,9 @@ impl Sidecar {
 
     /// `None` while a running sidecar leaves the controller's calls waiting.
     pub(super) fn next_controller_attempt(&self, is_running: bool) -> Option<Instant> {
+        if let Some(automatic) = self.passing() {
+            return automatic.next_attempt();
+        }
         if is_running && !self.process.elector.accepts_calls() {
             return None;
         }
@@ -131,8 +166,13 @@ impl Sidecar {
         if self.next_controller_attempt(is_running).is_none_or(|at| now < at) {
             return;
         }
+        if let Some(automatic) = self.automatic.as_mut().filter(|a| !a.is_adopted) {
+            self.process.unsent = automatic.poll_request(now, is_running, &mut self.findings);
+            return;
+        }
         let (id, write) = self.controller.as_mut().unwrap().begin_attempt(now);
         if is_running {
+            self.process.elector.handle_process(now, false);
             self.process.elector.handle_hang_up(None);
             self.call(now, id, write);
         }
@@ -140,10 +180,13 @@ impl Sidecar {
 
     pub(super) fn poll_request(&mut self, now: Instant) -> Option<Request> {
         self.carry_out_outputs(now);
-        self.process.unsent.take()
+        let request = self.process.unsent.take()?;
+        self.process.awaits_reply = true;
+        Some(request)
     }
 
     pub(super) fn handle_reply(&mut self, now: Instant, mut reply: Reply) {
+        self.process.awaits_reply = false;
         let stored_term = self.stored.as_ref().map(|stored| &stored.term);
         let is_gate_open = self.process.gate.at(now).is_open();
         self.stored_term_is_over |= match &reply {
@@ -158,8 +201,38 @@ impl Sidecar {
             response = Some(LeaseResponse::ok(document.clone()));
             record.document = document.into();
         }
-        self.process.elector.handle_reply(both_clocks(now), reply, response);
+        match &mut self.automatic {
+            Some(automatic) if !automatic.is_adopted => {
+                if let Some(won) = automatic.handle_reply(reply, &self.timings, now) {
+                    self.adopt(won, now);
+                }
+            }
+            _ => self.process.elector.handle_reply(both_clocks(now), reply, response),
+        }
         self.carry_out_outputs(now);
+    }
+
+    fn adopt(&mut self, won: WinningWrite, now: Instant) {
+        self.findings.push(Finding::LeaseAdopted);
+        let controller = self.controller.as_mut().unwrap();
+        controller.begin_to_lead(holder_changes_of(&won.record), now);
+        self.last_opening = Some(Opening::new(&won.record, self.timings.renew_deadline()));
+        self.process = Process::start(self.timings, true, None, now);
+        self.process.elector = adopted_elector(self.timings, None, Some(won), now);
+    }
+
+    /// The controller is a standby from now on, and starts to observe the Lease anew.
+    fn end_adoption(&mut self, now: Instant) {
+        self.findings.push(Finding::AdoptionEnded);
+        self.stored = None;
+        let awaits_reply = self.process.awaits_reply;
+        self.process = Process { awaits_reply, ..Process::start(self.timings, true, None, now) };
+        let controller = self.controller.as_mut().unwrap();
+        if controller.believes_that_it_leads(now) {
+            self.findings.push(Finding::Violation(Violation::OpenWhileUnconfirmed));
+        }
+        controller.restart(controller.next_attempt, false);
+        self.automatic.as_mut().unwrap().pass_through(controller.as_client_go(), awaits_reply);
     }
 
     pub(super) fn thaw(&mut self, frozen_for: Duration) {
@@ -169,15 +242,30 @@ impl Sidecar {
     pub(super) fn restart(&mut self, now: Instant) {
         let has_controller = self.controller.is_some();
         self.process = Process::start(self.timings, has_controller, self.stored.clone(), now);
+        if let Some(automatic) = &mut self.automatic {
+            automatic.restart(self.stored.is_some(), now);
+            if self.stored.is_some() {
+                self.process.elector =
+                    adopted_elector(self.timings, self.stored.clone(), None, now);
+            }
+            self.carry_out_outputs(now);
+        }
     }
 
     pub(super) fn terminate(&mut self, now: Instant) {
+        if self.passing().is_some() {
+            self.process.exited = true;
+            return;
+        }
         self.begin_write(now);
         self.process.elector.handle_shutdown();
         self.carry_out_outputs(now);
     }
 
     pub(super) fn resign(&mut self, now: Instant) {
+        if self.passing().is_some() {
+            return;
+        }
         self.begin_write(now);
         match &mut self.controller {
             None => {
@@ -205,6 +293,10 @@ impl Sidecar {
         if new_identity {
             controller.next_attempt = now + Duration::from_secs(2);
         }
+        if let Some(automatic) = self.automatic.as_mut().filter(|a| !a.is_adopted) {
+            self.process.unsent = None;
+            automatic.pass_through(controller.as_client_go(), self.process.awaits_reply);
+        }
     }
 
     fn begin_write(&mut self, now: Instant) {
@@ -221,7 +313,7 @@ impl Sidecar {
 
     /// Does for each output what the driver does with real I/O.
     fn carry_out_outputs(&mut self, now: Instant) {
-        while !self.process.exited {
+        while !self.process.exited && self.passing().is_none() {
             let writes = match self.process.write {
                 AdmittedWrite::Finished => WritesStatus::Finished,
                 AdmittedWrite::InFlight => WritesStatus::InFlight,
@@ -235,6 +327,12 @@ impl Sidecar {
                     self.process.gate.apply(gate_move(event), now);
                     self.inspect_gate(event, now);
                 }
+                Some(Output::Require(requirement)) => {
+                    let true_term = self.last_opening.as_ref().map(|opening| opening.true_term);
+                    let automatic = self.automatic.as_mut().unwrap();
+                    self.findings.extend(automatic.require(requirement, true_term, now));
+                }
+                Some(Output::Forget) => self.end_adoption(now),
                 Some(Output::Store(stored)) => {
                     self.stored_term_is_over = stored.ended;
                     self.stored = Some(stored);
@@ -273,6 +371,13 @@ impl Sidecar {
     }
 
     fn inspect_release(&mut self, now: Instant) {
+        // In automatic mode a process that is running stays free to write after its term.
+        let reason = self.process.elector.end_reason();
+        if self.is_automatic()
+            && matches!(reason, Some(EndReason::Released | EndReason::ControllerSilent))
+        {
+            return;
+        }
         let timings = self.process.elector.timings();
         let gap = (timings.lease_duration() - timings.renew_deadline()).min(Duration::from_secs(5));
         match self.process.write {
@@ -310,13 +415,7 @@ impl Sidecar {
 
     /// The gate is open because the apiserver has stored `record`.
     fn inspect_opening(&mut self, event: Event, record: &LeaseRecord) {
-        let opening = Opening {
-            term: record.term(),
-            uid: uid_of(record),
-            true_term: true_term_of(record),
-            holder_changes: holder_changes_of(record),
-            renew_deadline: self.process.elector.timings().renew_deadline(),
-        };
+        let opening = Opening::new(record, self.process.elector.timings().renew_deadline());
         if let Some(last) = &self.last_opening {
             let is_recreated = matches!(event, Event::Renewed { .. }) && last.uid != opening.uid;
             if is_recreated {
@@ -325,6 +424,9 @@ impl Sidecar {
             // A rival's whole Lease came and went between two of our requests, which nobody can see.
             if is_recreated && last.uid + 1 < opening.uid {
                 self.process.held_write = None;
+                if let Some(automatic) = &mut self.automatic {
+                    automatic.forget_held_write();
+                }
                 if let Some(controller) = &mut self.controller {
                     controller.leads_after_changes =
                         controller.leads_after_changes.and(Some(opening.holder_changes));
@@ -358,6 +460,18 @@ impl Sidecar {
     }
 }
 
+impl Opening {
+    fn new(record: &LeaseRecord, renew_deadline: Duration) -> Self {
+        Self {
+            term: record.term(),
+            uid: uid_of(record),
+            true_term: true_term_of(record),
+            holder_changes: holder_changes_of(record),
+            renew_deadline,
+        }
+    }
+}
+
 impl Process {
     fn start(
         timings: Timings,
@@ -367,8 +481,8 @@ impl Process {
     ) -> Self {
         let was_in_term = stored.as_ref().is_some_and(|stored| !stored.ended);
         let candidate = if has_controller {
-            let name = "model/model".parse().unwrap();
-            Candidate::Controller(VirtualLease::new(name, String::new(), stored, now).into())
+            let lease = VirtualLease::new(automatic::name(), String::new(), stored, now);
+            Candidate::Controller(lease.into())
         } else {
             Candidate::Sidecar { identity: "sidecar".to_owned(), exit_on_loss: false }
         };
@@ -382,9 +496,20 @@ impl Process {
                 AdmittedWrite::Finished
             },
             held_write: None,
+            awaits_reply: false,
             exited: false,
         }
     }
+}
+
+fn adopted_elector(
+    timings: Timings,
+    stored: Option<StoredTerm>,
+    won: Option<WinningWrite>,
+    now: Instant,
+) -> Elector {
+    let lease = VirtualLease::new(automatic::name(), String::new(), stored, now);
+    Elector::adopt(timings, lease, won, StandbyWrites::Allow, now)
 }
 
 fn both_clocks(instant: Instant) -> Now {

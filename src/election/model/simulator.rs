@@ -33,7 +33,7 @@ fn random_schedules_never_violate_safety_and_end_with_a_leader() {
         }
     }
     println!("{} schedules: {counts:?}", seeds.count());
-    assert!(replay.is_some() || counts.len() == 8, "some situation never arose");
+    assert!(replay.is_some() || counts.len() == 11, "some situation never arose");
 }
 
 #[test]
@@ -76,7 +76,10 @@ impl<'a> Run<'a> {
             false => (default, drift),
         };
         let clock_rates = [(); 3].map(|()| 1000 - drift + drift * random.u32(..=2));
-        let world = World::new(sidecars, controller, clock_rates);
+        let mut world = World::new(sidecars, controller, clock_rates);
+        if seed % 2 == 1 {
+            world = world.in_automatic_mode();
+        }
         Self { world, random, counts, print_steps: false, steps_in_a_row: 0 }
     }
 

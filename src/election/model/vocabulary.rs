@@ -49,6 +49,10 @@ pub(super) enum Finding {
     LeaseRecreated,
     /// A controller process that gave its term up has begun another.
     SameProcessLeadsAgain,
+    LeaseAdopted,
+    AdoptionEnded,
+    /// A standby in automatic mode was made to wait for the holder after an outage.
+    TakeoverDelayed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -62,4 +66,6 @@ pub(super) enum Violation {
     /// A controller was told that it leads, after a sidecar process had learnt that its term was
     /// over, or after somebody else had led.
     DeposedControllerAccepted,
+    /// In automatic mode, the gate is open for a controller that believes in an unconfirmed Lease.
+    OpenWhileUnconfirmed,
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::{Attempt, Election, Purpose, Release, State};
+use super::{Attempt, Election, Event, Purpose, Release, State};
 use crate::{
     election::machine::record::{LeaseRecord, MICROS_PER_SECOND, Request, Revision, WallMicros},
     support::clock::Instant,
@@ -83,6 +83,21 @@ impl Election {
         if let State::Standby { claim } = &mut self.state {
             claim.take_if(|claim| claim.acquired % MICROS_PER_MILLISECOND == 0);
         }
+    }
+
+    /// Begins a term with a write that the controller sent by itself at `sent`, and that the apiserver
+    /// stored as `record`.
+    pub(crate) fn adopt(&mut self, record: LeaseRecord, sent: Instant, now: Instant) {
+        let renew_deadline = self.timings.renew_deadline_within(record.duration);
+        let until = sent + renew_deadline;
+        self.next_renewal = sent + renew_deadline / 3;
+        self.earliest_renewal = record.renewed;
+        self.last_written = Some(record.revision());
+        self.last_acquire_time = record.acquisition.acquired;
+        self.enter(State::Leading { term: record.term(), until }, Event::Acquired { until });
+        self.observe(Some(record), now);
+        // An answer in protobuf gives us only some of the fields that our own writes must keep.
+        self.must_read = true;
     }
 
     pub(crate) fn forward_read(&mut self, now: Instant) -> Request {

@@ -12,6 +12,7 @@ use crate::{
         lease_election::{Election, RELEASED_DURATION, State},
         proposal::{Intent, Proposal, is_delete},
         record::{LeaseRecord, Reply},
+        unadopted_lease::WinningWrite,
     },
     k8s::{
         lease::{self, Change, LeaseAnswer, LeaseResponse, Write},
@@ -38,6 +39,22 @@ impl From<Failure> for Refusal {
 }
 
 impl VirtualLease {
+    /// Takes over an election from the write that won it.
+    pub(in crate::election::machine) fn adopt(
+        &mut self,
+        won: WinningWrite,
+        election: &mut Election,
+        now: Instant,
+    ) {
+        let WinningWrite { write, record, sent } = won;
+        self.own_writes.follow(&write);
+        self.view.note_shown(&record.document);
+        self.session.begin_claim(heartbeat(&record, now), election);
+        self.warning = short_duration_warning(record.duration, election);
+        election.adopt(record, sent, now);
+        self.session.finish_claim(election, now);
+    }
+
     pub(super) fn write(
         &mut self,
         call: &mut Call,
@@ -291,6 +308,7 @@ impl VirtualLease {
             (Reply::Found(_), Some(response)) => {
                 if let (true, Some(write)) = (names_controller, &call.write) {
                     self.own_writes.follow(write);
+                    self.has_vouched = false;
                 }
                 Some(self.show(election, now).map(|body| LeaseResponse { body, ..response }))
             }
@@ -325,6 +343,7 @@ impl VirtualLease {
         now: Now,
     ) -> LeaseAnswer {
         let current = self.show(election, now)?;
+        self.has_vouched = true;
         self.own_writes.follow(write);
         if !lease::has_same_metadata(&current, renewal.wanted()) && !election.only_forwards() {
             self.own_writes.send_metadata_later(&current, renewal.wanted());

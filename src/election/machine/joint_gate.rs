@@ -1,0 +1,75 @@
+//! Automatic mode: one gate for all of a process's Leases. It is open while all of them allow that.
+
+use std::collections::BTreeMap;
+
+use super::adoption::StandbyWrites;
+use crate::{
+    gate::{GateMove, State},
+    k8s::lease::LeaseName,
+    support::clock::Instant,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct JointGate {
+    standby_writes: StandbyWrites,
+    /// For each Lease, the last move that a gate of its own would have made.
+    requirements: BTreeMap<LeaseName, GateMove>,
+}
+
+impl JointGate {
+    /// The gate is to stay closed until each of `restored` has been renewed, or requires nothing.
+    pub(crate) fn new(standby_writes: StandbyWrites, restored: Vec<LeaseName>) -> Self {
+        let unconfirmed = |lease| (lease, GateMove::Close(State::Recovering));
+        Self { standby_writes, requirements: restored.into_iter().map(unconfirmed).collect() }
+    }
+
+    /// Sets what `lease` requires, and returns the moves that the gate must make, in order.
+    pub(crate) fn require(
+        &mut self,
+        lease: &LeaseName,
+        requirement: Option<GateMove>,
+        now: Instant,
+    ) -> Vec<GateMove> {
+        let mut moves = Vec::new();
+        match requirement {
+            Some(requirement) => _ = self.requirements.insert(lease.clone(), requirement),
+            None => {
+                let was_open = matches!(self.position(now), GateMove::OpenUntil(_));
+                // Writes that wait for the gate were decided on while the process held this Lease.
+                if self.requirements.remove(lease).is_some() && !was_open {
+                    moves.push(GateMove::Close(State::Ended));
+                }
+            }
+        }
+        moves.push(self.position(now));
+        moves
+    }
+
+    pub(crate) fn has_several_leases(&self) -> bool {
+        self.requirements.len() > 1
+    }
+
+    /// The strictest of the requirements.
+    pub(crate) fn position(&self, now: Instant) -> GateMove {
+        if self.requirements.is_empty() && self.standby_writes == StandbyWrites::Reject {
+            return GateMove::Close(State::Standby);
+        }
+        let mut deadline = Instant::NEVER;
+        let mut is_draining = false;
+        for requirement in self.requirements.values() {
+            match *requirement {
+                GateMove::OpenUntil(until) => deadline = deadline.min(until),
+                GateMove::Close(State::Recovering) => deadline = Instant::ZERO,
+                GateMove::Close(_) => return GateMove::Close(State::Ended),
+                GateMove::Drain => is_draining = true,
+            }
+        }
+        if is_draining {
+            GateMove::Drain
+        } else if deadline <= now {
+            GateMove::Close(State::Recovering)
+        } else {
+            GateMove::OpenUntil(deadline)
+        }
+    }
+}
