@@ -29,6 +29,13 @@ enum Command {
     Proxy(Box<proxy::Options>),
     /// Show a running sidecar's state
     Status(status::Options),
+    /// An injected sidecar's exec probe
+    #[command(hide = true)]
+    Probe {
+        path: String,
+        #[command(flatten)]
+        options: status::Options,
+    },
     /// Stand between a kubelet and the apiserver, to switch its Lease heartbeats off
     KubeletProxy(kubelet_proxy::Options),
     #[command(flatten)]
@@ -42,6 +49,7 @@ pub fn writegate() -> ExitCode {
     finish(match Cli::parse().command {
         Command::Proxy(options) => block_on(proxy::run(*options)),
         Command::Status(options) => block_on(status::run(options)),
+        Command::Probe { path, options } => block_on(status::probe(options, &path)),
         Command::KubeletProxy(options) => block_on(kubelet_proxy::run(options)),
         Command::Inject(command) => command.run(),
         Command::Injector(options) => block_on(injector::run(options)),

@@ -5,6 +5,7 @@ pub(crate) mod feature_gates;
 pub(crate) mod kubeconfig;
 pub(crate) mod lease;
 pub(crate) mod protobuf;
+pub(crate) mod quantity;
 pub(crate) mod request;
 pub(crate) mod status;
 pub(crate) mod watch;

@@ -31,8 +31,8 @@ injector:
   priorityClassName: ""
 
 sidecar:
-  # Of every injected sidecar. Add limits if a ResourceQuota demands them. A sidecar that is
-  # throttled or killed cannot renew its Lease, so keep them generous.
+  # Of every injected sidecar. The injector fits them to each namespace's LimitRanges and
+  # ResourceQuotas. A sidecar that is throttled or killed cannot renew, so keep any limits generous.
   resources:
     requests:
       cpu: 10m

@@ -32,7 +32,7 @@ pub(super) struct FrontendOptions {
     #[arg(long, env = "WRITEGATE_SHARED_STATE")]
     shared_state: bool,
 
-    /// Append these PEM certificates to the generated `ca.crt`
+    /// Append these PEM certificates to the CA in the generated `ca.crt` and `kubeconfig`
     #[arg(long, env = "WRITEGATE_EXTRA_CA_FILE", value_name = "FILE")]
     extra_ca_file: Option<PathBuf>,
 

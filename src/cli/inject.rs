@@ -111,6 +111,9 @@ fn inject(file: &Path, settings: &Settings) -> Result<(), BoxError> {
     let inject_pod = |pod: &Value| pod::inject(pod, settings, Stage::Manifest);
     let mut editor = TemplateEditor::new(inject_pod).refuse_misplaced_keys();
     print_edited(file, &mut editor)?;
+    for warning in &editor.warnings {
+        eprintln!("warning: {warning}");
+    }
     for object in &editor.skipped {
         eprintln!("warning: {object} is not a built-in kind; only the webhook can inject its pods");
     }

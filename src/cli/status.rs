@@ -1,12 +1,14 @@
-//! `writegate status`.
+//! `writegate status`, and the probe that an injected sidecar runs.
 
 use std::{
     io::Write as _,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
+use http::Response;
 use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 
 use super::frontend::DEFAULT_ADMIN;
 use crate::{
@@ -16,7 +18,8 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_BODY: usize = 1 << 20;
+/// Room for thousands of Leases.
+const MAX_BODY: usize = 16 << 20;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -34,14 +37,25 @@ pub(super) async fn run(Options { admin_listen }: Options) -> Result<(), BoxErro
     Ok(std::io::stdout().write_all(describe(&status).as_bytes())?)
 }
 
-async fn fetch(mut address: SocketAddr) -> Result<LeaderStatus, BoxError> {
-    if address.ip().is_unspecified() {
-        address.set_ip(match address {
-            SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
-            SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
-        });
+/// An injected sidecar's exec probe. It succeeds if `path` answers with 2xx.
+pub(super) async fn probe(Options { admin_listen }: Options, path: &str) -> Result<(), BoxError> {
+    let status = get(admin_listen, path).await?.status();
+    if !status.is_success() {
+        return Err(format!("{path} answers {status}").into());
     }
-    let response = http_client::get(format!("http://{address}/leader").parse()?, TIMEOUT).await?;
+    Ok(())
+}
+
+async fn get(mut address: SocketAddr, path: &str) -> Result<Response<Incoming>, BoxError> {
+    // A sidecar on `[::]` serves IPv4 too, and a pod may have no `::1`.
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    http_client::get(format!("http://{address}{path}").parse()?, TIMEOUT).await
+}
+
+async fn fetch(address: SocketAddr) -> Result<LeaderStatus, BoxError> {
+    let response = get(address, "/leader").await?;
     let body = Limited::new(response.into_body(), MAX_BODY).collect();
     let body = tokio::time::timeout(TIMEOUT, body).await??;
     Ok(serde_json::from_slice(&body.to_bytes())?)

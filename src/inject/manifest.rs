@@ -3,6 +3,7 @@
 mod document;
 mod error;
 mod json;
+mod merge_keys;
 #[cfg(test)]
 mod tests;
 mod workload;

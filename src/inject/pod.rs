@@ -10,15 +10,19 @@ mod controller;
 mod credentials;
 mod error;
 mod json;
+mod known_programs;
 mod names;
+mod platform;
 mod ports;
 mod record;
 mod request;
+mod resources;
 mod service_account;
 mod settings;
 mod sidecar;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
 use std::collections::HashMap;
 
@@ -28,34 +32,50 @@ pub(crate) use self::{
     annotations::is_writegate_key,
     error::Error,
     names::LABEL,
+    resources::NamespaceLimits,
     service_account::link as link_service_account,
     settings::{Settings, Stage},
+    warnings::warnings,
 };
 use self::{
     controller::Controller,
     json::{edit_list, find_mut, has_item, list, name, remove_item},
     record::{ContainerChanges, Record},
+    resources::Allowance,
 };
 
 /// Gives each controller in a pod, or a pod template, a sidecar if the pod's label asks for that.
 pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Result<Value, Error> {
+    inject_within(original, settings, stage, None)
+}
+
+/// Like [`inject`], and fits the sidecars' resources to the namespace's `limits` if they are known.
+pub(crate) fn inject_within(
+    original: &Value,
+    settings: &Settings,
+    stage: Stage,
+    limits: Option<&NamespaceLimits>,
+) -> Result<Value, Error> {
     if !opts_in(original)? {
         return uninject(original);
     }
     json::check_shape(original)?;
-    if original["spec"]["os"]["name"] == "windows" {
+    if platform::is_windows(&original["spec"]) {
         return Err(Error::Windows);
     }
     let mut pod = original.clone();
     let earlier = undo(&mut pod)?;
     annotations::quote_scalars(&mut pod);
-    let requests = request::sidecar_requests(&pod, earlier.as_ref(), settings.check_proxy_args)?;
-    let ports = ports::assign(&pod, &requests)?;
 
     // At admission, a container without a token was denied one, and must not get one from us. The
     // exception is one that was injected before: our mount made the apiserver skip it.
-    let added_token_before = earlier.is_some_and(|record| record.added_token());
+    let added_token_before = earlier.as_ref().is_some_and(Record::added_token);
     let may_add_token = stage == Stage::Manifest || added_token_before;
+
+    let check_args = settings.check_proxy_args;
+    let requests = request::sidecar_requests(&pod, earlier.as_ref(), may_add_token, check_args)?;
+    let ports = ports::assign(&pod, &requests)?;
+    let allowance = Allowance::new(&pod["spec"], requests.len(), limits);
 
     let mut record = Record::new();
     for (index, (request, ports)) in requests.iter().zip(ports).enumerate() {
@@ -68,7 +88,11 @@ pub(crate) fn inject(original: &Value, settings: &Settings, stage: Stage) -> Res
             // Keep the defaults, image mirrors and credentials that others have applied to it.
             sidecar = existing.clone();
         }
+        allowance.apply(&mut sidecar["resources"], request)?;
         let (redirected, changes) = controller.redirect(&sidecar_name, ports.proxy);
+        if changes.added_token() && stage == Stage::Manifest && platform::looks_static(&pod) {
+            return Err(Error::StaticPod);
+        }
 
         let spec = &mut pod["spec"];
         if let Some(container) = find_mut(spec, "containers", &request.container) {

@@ -3,11 +3,12 @@
 mod admission;
 mod authority;
 mod certificate;
+mod namespace_limits;
 mod rotation;
 mod secret;
 
 use std::{
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv6Addr, SocketAddr},
     path::PathBuf,
     sync::Arc,
     time::Duration,
@@ -25,7 +26,7 @@ use crate::{
     inject::pod::Settings,
     k8s::kubeconfig::Source,
     support::{
-        server::{BindError, Limits, Server},
+        server::{Limits, Server},
         signals, tls,
     },
 };
@@ -66,21 +67,28 @@ impl Webhook {
     /// Does all that can fail because of `config`. Nothing is served yet.
     pub(crate) fn bind(config: Config) -> Result<Self, BoxError> {
         let certificate = Arc::new(ServedCertificate::default());
-        let server = bind_port(config.listen)?
+        let address = config.listen.unwrap_or((Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into());
+        let server = Server::bind("--listen", address)?
             .tls(tls::server_config(certificate.clone())?)
             .limits(Limits::WEBHOOK);
+        // With a certificate from a folder, the injector can do without a cluster.
+        let client = match (Source::find(None), &config.certificate) {
+            (Err(_), CertificateSource::Folder(_)) => None,
+            (source, _) => Some(kube::Client::try_from(source?.client_config()?)?),
+        };
         let renewal = match config.certificate {
             CertificateSource::Folder(folder) => {
                 Renewal::Files(CertificateFiles::load(folder, certificate)?)
             }
             CertificateSource::OwnCa { secret, webhook_configuration, lifetime } => {
-                let client = Source::find(None)?.client_config()?.try_into()?;
+                let client = client.clone().ok_or("--ca-secret needs a cluster")?;
                 let authority =
                     Authority::new(client, secret, webhook_configuration, lifetime, certificate);
                 Renewal::OwnCa(Box::new(authority))
             }
         };
-        Ok(Self { server, admission: Arc::new(Admission::new(config.settings)), renewal })
+        let admission = Arc::new(Admission::new(config.settings, client));
+        Ok(Self { server, admission, renewal })
     }
 
     /// Serves until SIGTERM. The long-lived tasks are polled here and not spawned, so the process
@@ -111,15 +119,5 @@ impl Webhook {
             error = renew => Err(error.into()),
             () = drain => Ok(()),
         }
-    }
-}
-
-fn bind_port(listen: Option<SocketAddr>) -> Result<Server, BindError> {
-    let bind = |address| Server::bind("--listen", address);
-    match listen {
-        Some(address) => bind(address),
-        // The IPv6 wildcard accepts IPv4 too, but a kernel may have been built without IPv6.
-        None => bind((Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into())
-            .or_else(|_| bind((Ipv4Addr::UNSPECIFIED, DEFAULT_PORT).into())),
     }
 }

@@ -48,6 +48,8 @@ pub(crate) struct Frontend {
     pub(crate) state_dir: StateDir,
     config: Config,
     secrets: LocalSecrets,
+    /// What the client is to trust: the local CA, and those of `--extra-ca-file`.
+    bundle: Vec<u8>,
     tls: ServerConfig,
 }
 
@@ -67,11 +69,12 @@ impl Frontend {
             Some(path) => path.clone(),
             None => state_home()?.join("writegate").join(default_folder),
         })?;
-        let secrets = match state_dir.load(local_secrets::FILE)? {
+        let mut secrets = match state_dir.load(local_secrets::FILE)? {
             Some(secrets) => secrets,
             None => LocalSecrets::generate()?,
         };
         let damaged = |_| state_dir::Error::Damaged(state_dir.path(local_secrets::FILE));
+        secrets.renew_ca_if_not_valid_now().map_err(damaged)?;
         let tls = secrets.server_config(config.listen).map_err(damaged)?;
         if upstream.endpoint().reaches_listener(config.listen) || upstream.trusts(&secrets.ca_cert)
         {
@@ -90,7 +93,7 @@ impl Frontend {
             bundle.extend(fs::read(path).map_err(unreadable)?);
         }
         state_dir.write("ca.crt", &bundle, state_dir::PUBLIC)?;
-        Ok(Self { upstream: Arc::new(upstream), state_dir, config, secrets, tls })
+        Ok(Self { upstream: Arc::new(upstream), state_dir, config, secrets, bundle, tls })
     }
 
     pub(crate) fn token(&self) -> &str {
@@ -110,7 +113,7 @@ impl Frontend {
         let profile = Profile {
             cluster: Cluster {
                 server: Some(format!("https://{address}")),
-                certificate_authority_data: Some(BASE64_STANDARD.encode(&self.secrets.ca_cert)),
+                certificate_authority_data: Some(BASE64_STANDARD.encode(&self.bundle)),
                 ..Cluster::default()
             },
             user: AuthInfo {

@@ -4,23 +4,24 @@
 use std::{
     net::{Ipv6Addr, SocketAddr},
     sync::Arc,
-    time::Duration,
 };
 
 use base64::prelude::*;
-use rcgen::{CidrSubnet, GeneralSubtree, NameConstraints};
+use rcgen::{CidrSubnet, GeneralSubtree, KeyPair, NameConstraints};
 use ring::rand::{SecureRandom, SystemRandom};
-use rustls::{ServerConfig, sign::SingleCertAndKey};
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, pem::PemObject},
+    sign::SingleCertAndKey,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     BoxError,
-    support::tls::{self, PemPair},
+    support::tls::{self, PemPair, Validity, x509},
 };
 
 pub(super) const FILE: &str = "state.json";
-/// Clients read the CA only once, so it must outlast any of them.
-const LIFETIME: Duration = Duration::from_secs(20 * 365 * 24 * 3600);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -32,22 +33,21 @@ pub(super) struct LocalSecrets {
 
 impl LocalSecrets {
     pub(super) fn generate() -> Result<Self, BoxError> {
-        let loopback_only = NameConstraints {
-            permitted_subtrees: vec![
-                GeneralSubtree::DnsName("localhost".to_owned()),
-                GeneralSubtree::IpAddress(CidrSubnet::from_v4_prefix([127, 0, 0, 0], 8)),
-                GeneralSubtree::IpAddress(CidrSubnet::from_v6_prefix(
-                    Ipv6Addr::LOCALHOST.octets(),
-                    128,
-                )),
-            ],
-            excluded_subtrees: Vec::new(),
-        };
-        let ca = PemPair::authority("writegate local CA", LIFETIME, Some(loopback_only))?;
+        let ca = local_ca(&KeyPair::generate()?)?;
         let mut random = [0; 32];
         SystemRandom::new().fill(&mut random).map_err(|_| "the system has no randomness")?;
         let token = format!("writegate-{}", BASE64_URL_SAFE_NO_PAD.encode(random));
         Ok(Self { ca_cert: ca.cert, ca_key: ca.key, token })
+    }
+
+    /// Version 0.1.0 dated the CA by the clock, which may have been wrong. Such a CA is signed
+    /// again with the same key. An error means that the stored secrets are damaged.
+    pub(super) fn renew_ca_if_not_valid_now(&mut self) -> Result<(), BoxError> {
+        let der = CertificateDer::from_pem_slice(self.ca_cert.as_bytes())?;
+        if !x509::parse(&der).map_err(rustls::Error::from)?.validity().is_valid() {
+            self.ca_cert = local_ca(&KeyPair::from_pem(&self.ca_key)?)?.cert;
+        }
+        Ok(())
     }
 
     /// Issues a certificate for `listen`. An error means that the stored secrets are damaged.
@@ -62,7 +62,21 @@ impl LocalSecrets {
         if !names.contains(&ip.as_str()) {
             names.push(&ip);
         }
-        let leaf = ca.issue(&names, LIFETIME)?.certified_key()?;
+        let leaf = ca.issue(&names, Validity::Always)?.certified_key()?;
         Ok(tls::server_config(Arc::new(SingleCertAndKey::from(leaf)))?)
     }
+}
+
+/// Clients read the CA only once, and the node's clock may be set afterwards, so it is always valid.
+fn local_ca(key: &KeyPair) -> Result<PemPair, tls::Error> {
+    let ipv6_loopback = CidrSubnet::from_v6_prefix(Ipv6Addr::LOCALHOST.octets(), 128);
+    let loopback_only = NameConstraints {
+        permitted_subtrees: vec![
+            GeneralSubtree::DnsName("localhost".to_owned()),
+            GeneralSubtree::IpAddress(CidrSubnet::from_v4_prefix([127, 0, 0, 0], 8)),
+            GeneralSubtree::IpAddress(ipv6_loopback),
+        ],
+        excluded_subtrees: Vec::new(),
+    };
+    PemPair::authority_with_key(key, "writegate local CA", Validity::Always, Some(loopback_only))
 }

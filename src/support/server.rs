@@ -3,7 +3,14 @@
 mod coalesce;
 mod connections;
 
-use std::{convert::Infallible, fmt::Display, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    fmt::Display,
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -18,7 +25,9 @@ use hyper_util::{
     server::conn::auto,
 };
 use prometheus::{Registry, TextEncoder};
+use rustix::io::Errno;
 use rustls::pki_types::CertificateDer;
+use socket2::SockRef;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
@@ -92,16 +101,28 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// Binds `address`, which the user gave as `flag`.
+    /// Binds `address`, which the user gave as `flag`. `[::]` stands for IPv4 too, and for IPv4
+    /// alone if the kernel has no IPv6.
     pub(crate) fn bind(flag: &'static str, address: SocketAddr) -> Result<Self, BindError> {
-        let bind = || {
+        let bind = |address: SocketAddr| {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            if address.is_ipv6() {
+                SockRef::from(&socket).set_only_v6(false)?;
+            }
             socket.set_reuseaddr(true)?;
             socket.bind(address)?;
             let listener = socket.listen(1024)?;
             Ok(Self { address: listener.local_addr()?, listener, tls: None, limits: Limits::ADMIN })
         };
-        bind().map_err(|source| BindError { flag, address, source })
+        let lacks_ipv6 =
+            |error: &io::Error| Errno::from_io_error(error) == Some(Errno::AFNOSUPPORT);
+        let bound = match bind(address) {
+            Err(error) if address.ip() == Ipv6Addr::UNSPECIFIED && lacks_ipv6(&error) => {
+                bind((Ipv4Addr::UNSPECIFIED, address.port()).into())
+            }
+            result => result,
+        };
+        bound.map_err(|source| BindError { flag, address, source })
     }
 
     pub(crate) fn address(&self) -> SocketAddr {

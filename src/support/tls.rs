@@ -69,6 +69,14 @@ pub(crate) fn server_config(certs: Arc<dyn ResolvesServerCert>) -> Result<Server
     Ok(config)
 }
 
+/// When a new certificate is valid.
+#[derive(Clone, Copy)]
+pub(crate) enum Validity {
+    FromNow(Duration),
+    /// From 1970 to 9999, so that no clock matters.
+    Always,
+}
+
 /// A certificate (or chain) and its private key, in PEM.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct PemPair {
@@ -80,23 +88,31 @@ impl PemPair {
     /// Makes a CA that can sign only leaves and, given `constraints`, only for those names.
     pub(crate) fn authority(
         name: &str,
-        lifetime: Duration,
+        validity: Validity,
         constraints: Option<NameConstraints>,
     ) -> Result<Self, Error> {
-        let mut params = params(name, Vec::new(), lifetime)?;
+        Self::authority_with_key(&KeyPair::generate()?, name, validity, constraints)
+    }
+
+    pub(crate) fn authority_with_key(
+        key: &KeyPair,
+        name: &str,
+        validity: Validity,
+        constraints: Option<NameConstraints>,
+    ) -> Result<Self, Error> {
+        let mut params = params(name, Vec::new(), validity)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         params.name_constraints = constraints;
-        let key = KeyPair::generate()?;
-        Ok(Self { cert: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+        Ok(Self { cert: params.self_signed(key)?.pem(), key: key.serialize_pem() })
     }
 
     /// Has this CA sign a server certificate for `names` (DNS names or IP addresses), with the
     /// key identifiers and usages that strict verifiers insist on.
-    pub(crate) fn issue(&self, names: &[&str], lifetime: Duration) -> Result<Self, Error> {
+    pub(crate) fn issue(&self, names: &[&str], validity: Validity) -> Result<Self, Error> {
         let issuer = Issuer::from_ca_cert_pem(&self.cert, KeyPair::from_pem(&self.key)?)?;
         let subject = names.first().copied().unwrap_or_default();
-        let mut params = params(subject, names.iter().map(|&n| n.to_owned()).collect(), lifetime)?;
+        let mut params = params(subject, names.iter().map(|&n| n.to_owned()).collect(), validity)?;
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -113,14 +129,16 @@ impl PemPair {
     }
 }
 
-fn params(name: &str, sans: Vec<String>, lifetime: Duration) -> Result<CertificateParams, Error> {
+fn params(name: &str, sans: Vec<String>, validity: Validity) -> Result<CertificateParams, Error> {
     /// Certificates are backdated, so that a verifier whose clock is behind ours accepts them.
     const BACKDATE: Duration = Duration::from_secs(24 * 3600);
     let mut params = CertificateParams::new(sans)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     let now = OffsetDateTime::now_utc();
-    params.not_before = now - BACKDATE;
-    params.not_after = now + lifetime;
+    (params.not_before, params.not_after) = match validity {
+        Validity::FromNow(lifetime) => (now - BACKDATE, now + lifetime),
+        Validity::Always => (OffsetDateTime::UNIX_EPOCH, rcgen::date_time_ymd(9999, 1, 1)),
+    };
     Ok(params)
 }

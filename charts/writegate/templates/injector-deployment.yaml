@@ -22,7 +22,7 @@ spec:
     spec:
       {{- include "writegate.podSpec" $component | nindent 6 }}
       serviceAccountName: {{ $name }}
-      automountServiceAccountToken: {{ not .Values.injector.certManager }}
+      automountServiceAccountToken: true
       containers:
         - name: injector
           image: {{ include "writegate.image" . | quote }}

@@ -5,8 +5,9 @@ kind: ServiceAccount
 metadata:
   {{- include "writegate.injector.metadata" . | nindent 2 }}
   namespace: {{ .Release.Namespace | quote }}
-{{- /* With cert-manager the injector never calls the apiserver. */}}
+{{- $kinds := list "ClusterRole" }}
 {{- if not .Values.injector.certManager }}
+{{- $kinds = append $kinds "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -18,17 +19,24 @@ rules:
     resources: [secrets]
     resourceNames: [{{ $name }}]
     verbs: [get, update]
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   {{- include "writegate.injector.metadata" . | nindent 2 }}
 rules:
+  # To fit a sidecar's resources to its namespace.
+  - apiGroups: [""]
+    resources: [limitranges, resourcequotas]
+    verbs: [list]
+  {{- if not .Values.injector.certManager }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [{{ $name }}]
     verbs: [get, patch]
-{{- range $kind := list "Role" "ClusterRole" }}
+  {{- end }}
+{{- range $kind := $kinds }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
@@ -40,6 +48,5 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
-{{- end }}
 {{- end }}
 {{- end }}

@@ -1,5 +1,6 @@
 {{- if .Values.injector.enabled }}
 {{- $name := include "writegate.injector.name" . }}
+{{- $isCertManager := "object.spec.containers.exists(c, has(c.image) && c.image.matches('(^|/)cert-manager-(controller|cainjector|webhook)([:@]|$)'))" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -10,29 +11,67 @@ metadata:
   {{- end }}
 webhooks:
   - name: inject.writegate.io
-    # caBundle is left to the injector or cert-manager, so that no render and no upgrade changes it.
-    clientConfig:
-      service:
-        name: {{ $name }}
-        namespace: {{ .Release.Namespace | quote }}
-        path: /inject
-    rules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
-    # Any value but "false" is sent, so that a misspelt one is refused and not ignored.
-    objectSelector:
-      matchExpressions:
-        - {key: writegate.io/inject, operator: Exists}
-        - {key: writegate.io/inject, operator: NotIn, values: ["false"]}
-    # A mirror pod only reports a static pod, which must show up even while the injector is down.
-    matchConditions:
-      - name: not-a-mirror-pod
-        expression: >-
-          !has(object.metadata.annotations) ||
-          !('kubernetes.io/config.mirror' in object.metadata.annotations)
+    {{- include "writegate.injector.podWebhook" . | nindent 4 }}
+      {{- if .Values.injector.certManager }}
+      - name: not-cert-manager
+        expression: {{ print "!" $isCertManager | quote }}
+      {{- end }}
     failurePolicy: Fail
-    # A later webhook may set KUBERNETES_SERVICE_HOST, which then has to become the upstream.
-    reinvocationPolicy: IfNeeded
-    sideEffects: None
-    timeoutSeconds: 10
-    admissionReviewVersions: [v1]
+  {{- if .Values.injector.certManager }}
+  # The injector cannot start before cert-manager has issued its certificate. So while the injector
+  # is down, cert-manager's own pods start without a sidecar, and elect as they would without one.
+  - name: cert-manager.inject.writegate.io
+    {{- include "writegate.injector.podWebhook" . | nindent 4 }}
+      - name: cert-manager
+        expression: {{ quote $isCertManager }}
+    failurePolicy: Ignore
+  {{- end }}
+  # Changes nothing. It shows the pods' warnings and refusals to whoever applies their workload.
+  - name: warn.writegate.io
+    {{- include "writegate.injector.call" . | nindent 4 }}
+    timeoutSeconds: 3
+    rules:
+      - apiGroups: [apps]
+        apiVersions: [v1]
+        resources: [deployments, statefulsets, daemonsets]
+        operations: [CREATE, UPDATE]
+        scope: Namespaced
+    matchConditions:
+      - name: labelled
+        expression: >-
+          has(object.spec.template.metadata) && has(object.spec.template.metadata.labels) &&
+          'writegate.io/inject' in object.spec.template.metadata.labels
+    failurePolicy: Ignore
+{{- end }}
+
+{{- define "writegate.injector.call" -}}
+# caBundle is left to the injector or cert-manager, so that no render and no upgrade changes it.
+clientConfig:
+  service:
+    name: {{ include "writegate.injector.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
+    path: /inject
+sideEffects: None
+admissionReviewVersions: [v1]
+{{- end }}
+
+{{- /* It ends with the list of matchConditions, so that more can follow. */}}
+{{- define "writegate.injector.podWebhook" -}}
+{{ include "writegate.injector.call" . }}
+timeoutSeconds: 10
+# A later webhook may set KUBERNETES_SERVICE_HOST, which then has to become the upstream.
+reinvocationPolicy: IfNeeded
+rules:
+  - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
+# Any value but "false" is sent, so that a misspelt one is refused and not ignored.
+objectSelector:
+  matchExpressions:
+    - {key: writegate.io/inject, operator: Exists}
+    - {key: writegate.io/inject, operator: NotIn, values: ["false"]}
+matchConditions:
+  # A mirror pod only reports a static pod, which must show up even while the injector is down.
+  - name: not-a-mirror-pod
+    expression: >-
+      !has(object.metadata.annotations) ||
+      !('kubernetes.io/config.mirror' in object.metadata.annotations)
 {{- end }}

@@ -42,7 +42,7 @@ spec:
             - --lease={{ .Release.Namespace }}/{{ $name }}
             - --on-loss=standby
             - --app-health-url=http://127.0.0.1:16445/readyz
-            - --admin-listen=0.0.0.0:16444
+            - "--admin-listen=[::]:16444"
             - --state-dir=/var/run/writegate
           ports:
             - name: writegate
@@ -69,7 +69,7 @@ spec:
           args:
             - --kubeconfig=/var/run/writegate/kubeconfig
             - --gate-url=http://127.0.0.1:16444
-            - --admin-listen=0.0.0.0:16445
+            - "--admin-listen=[::]:16445"
             {{- if $values.podsOnly }}
             - --pods-only
             {{- else if eq $values.livenessSource "external" }}

@@ -13,7 +13,7 @@ use super::{
     event::{EndReason, Event},
     lease_election::{Election, Release, State},
     record::Reply,
-    timings::Timings,
+    timings::{Recovery, Timings},
     unadopted_lease::WinningWrite,
     virtual_lease::{CallId, Outgoing, VirtualLease},
 };
@@ -199,8 +199,10 @@ impl Elector {
 
     /// Whether the term in the last [`Output::Store`] is on disk.
     pub(crate) fn handle_stored(&mut self, is_on_disk: bool) {
+        // Such a controller must give up by its own renew deadline, as it would without a sidecar.
+        let never_vouches = self.is_adopted() && self.timings().recovery() == Recovery::Off;
         if let Some(lease) = self.virtual_lease_mut() {
-            lease.handle_stored(is_on_disk);
+            lease.allow_vouching(is_on_disk && !never_vouches);
         }
     }
 

@@ -65,7 +65,8 @@ pub(crate) struct VirtualLease {
     answer: Option<(CallId, LeaseAnswer)>,
     /// The term that we last asked the driver to store.
     stored: Option<StoredTerm>,
-    is_stored_on_disk: bool,
+    /// False while that term is not on disk, and for an adopted Lease with recovery switched off.
+    may_vouch: bool,
     /// The last answer that showed the controller as the leader was not backed by the apiserver.
     has_vouched: bool,
     warning: Option<String>,
@@ -133,7 +134,7 @@ impl VirtualLease {
             answer: None,
             has_vouched: stored.is_some(),
             stored,
-            is_stored_on_disk: true,
+            may_vouch: true,
             warning: None,
         }
     }
@@ -189,8 +190,8 @@ impl VirtualLease {
         self.stored.clone()
     }
 
-    pub(super) fn handle_stored(&mut self, is_on_disk: bool) {
-        self.is_stored_on_disk = is_on_disk;
+    pub(super) fn allow_vouching(&mut self, is_allowed: bool) {
+        self.may_vouch = is_allowed;
     }
 
     pub(super) fn poll_answer(&mut self) -> Option<(CallId, LeaseAnswer)> {
@@ -335,8 +336,9 @@ impl VirtualLease {
     /// When `call` stops waiting for the apiserver.
     fn deadline(&self, call: &Call, election: &Election) -> Instant {
         let timings = election.timings();
-        let may_vouch = self.session.leader().is_some() && self.is_stored_on_disk;
-        call.came + if may_vouch { timings.leader_call_wait() } else { timings.standby_call_wait() }
+        let can_answer = self.session.leader().is_some() && self.may_vouch;
+        call.came
+            + if can_answer { timings.leader_call_wait() } else { timings.standby_call_wait() }
     }
 
     fn is_overdue(&self, call: &Call, election: &Election, now: Now) -> bool {
@@ -356,7 +358,7 @@ impl VirtualLease {
 #[cfg(test)]
 impl std::hash::Hash for VirtualLease {
     fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
-        (&self.session, &self.stored, self.is_stored_on_disk, self.has_vouched).hash(hasher);
+        (&self.session, &self.stored, self.may_vouch, self.has_vouched).hash(hasher);
         for call in &self.calls {
             (call.id, call.came, std::mem::discriminant(&call.progress)).hash(hasher);
         }

@@ -23,6 +23,8 @@ pub(crate) struct TemplateEditor<F> {
     pub(crate) found_labelled_pod: bool,
     /// Custom resources with a labelled template. They are not edited, since their schema is unknown.
     pub(crate) skipped: Vec<String>,
+    /// About the pod templates that have sidecars after the change.
+    pub(crate) warnings: Vec<String>,
 }
 
 impl<F: Fn(&Value) -> Result<Value, pod::Error>> TemplateEditor<F> {
@@ -32,6 +34,7 @@ impl<F: Fn(&Value) -> Result<Value, pod::Error>> TemplateEditor<F> {
             refuse_misplaced_keys: false,
             found_labelled_pod: false,
             skipped: Vec::new(),
+            warnings: Vec::new(),
         }
     }
 
@@ -79,7 +82,9 @@ impl<F: Fn(&Value) -> Result<Value, pod::Error>> TemplateEditor<F> {
         }
         if let Some(template) = object.pointer_mut(path) {
             let changed = (self.change)(template);
-            *template = changed.map_err(|source| Error::Pod { object: title, source })?;
+            *template = changed.map_err(|source| Error::Pod { object: title.clone(), source })?;
+            let warnings = pod::warnings(template).into_iter();
+            self.warnings.extend(warnings.map(|warning| format!("{title}: {warning}")));
         }
         Ok(())
     }

@@ -3,12 +3,13 @@
 use serde_json::Value;
 use serde_saphyr::{
     DefaultMessageFormatter, DuplicateKeyPolicy, Error as YamlError, ExternalMessageSource,
-    MessageFormatter, budget::BudgetBreach, granit_parser::ErrorKind,
+    MergeKeyPolicy, MessageFormatter, budget::BudgetBreach, granit_parser::ErrorKind,
 };
 
 use super::{
     document::{Document, strip_marker},
     error::{Error, MAX_BYTES, MAX_DEPTH, MAX_NODES, Problem},
+    merge_keys::Merged,
 };
 
 /// The byte offset of each document's `---`, or of the directives before it. No parser is needed:
@@ -65,7 +66,8 @@ pub(super) fn write(object: &Value) -> Result<String, Problem> {
 fn from_str(text: &str) -> Result<Value, YamlError> {
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
-        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        duplicate_keys: DuplicateKeyPolicy::PassThrough,
+        merge_keys: MergeKeyPolicy::AsOrdinary,
         // Errors end up in logs, so they must not quote a manifest, which may hold Secrets.
         with_snippet: false,
         emit_comments: false,
@@ -77,7 +79,7 @@ fn from_str(text: &str) -> Result<Value, YamlError> {
             enforce_alias_anchor_ratio: false,
         },
     };
-    serde_saphyr::from_str_with_options(text, options)
+    serde_saphyr::from_str_with_options(text, options).map(|Merged(value)| value)
 }
 
 /// Tells a document that exceeds a limit from one with a syntax error.

@@ -15,7 +15,23 @@ pub(super) const LEASE: &str = "lease";
 pub(super) const ARGS: &str = "args";
 pub(super) const PORT: &str = "port";
 pub(super) const TRUST_CLUSTER_CA: &str = "trust-cluster-ca";
-const NAMES: [&str; 6] = [CONTROLLER_LEASE, LEASE, CONTAINER, ARGS, PORT, TRUST_CLUSTER_CA];
+pub(super) const CPU_REQUEST: &str = "cpu-request";
+pub(super) const CPU_LIMIT: &str = "cpu-limit";
+pub(super) const MEMORY_REQUEST: &str = "memory-request";
+pub(super) const MEMORY_LIMIT: &str = "memory-limit";
+pub(super) const QUANTITIES: [&str; 4] = [CPU_REQUEST, CPU_LIMIT, MEMORY_REQUEST, MEMORY_LIMIT];
+const NAMES: [&str; 10] = [
+    CONTROLLER_LEASE,
+    LEASE,
+    CONTAINER,
+    ARGS,
+    PORT,
+    TRUST_CLUSTER_CA,
+    CPU_REQUEST,
+    CPU_LIMIT,
+    MEMORY_REQUEST,
+    MEMORY_LIMIT,
+];
 
 /// An annotation's value, with its key for error messages.
 #[derive(Clone, Debug)]
@@ -149,5 +165,6 @@ fn takes_boolean_or_number(key: &str) -> bool {
     if key == LABEL {
         return true;
     }
-    is_writegate_key(key) && (key.ends_with(PORT) || key.ends_with(TRUST_CLUSTER_CA))
+    let mut names = [PORT, TRUST_CLUSTER_CA].into_iter().chain(QUANTITIES);
+    is_writegate_key(key) && names.any(|name| key.ends_with(name))
 }

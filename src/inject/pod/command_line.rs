@@ -1,5 +1,7 @@
 //! Finds flags in a container's command line, and rewrites `--kubeconfig`.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
 use super::json::{list, text};
@@ -13,6 +15,20 @@ pub(super) fn words(container: &Value) -> impl Iterator<Item = &str> {
 /// The value of the flag `name`. If the flag is repeated, the last value counts.
 pub(super) fn flag<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
     flag_values(container, name).last().map(|found| found.value)
+}
+
+/// Each flag that seems to have a value, by its name without the dashes.
+pub(super) fn flags(container: &Value) -> BTreeMap<&str, &str> {
+    let following = words(container).skip(1).chain([""]);
+    let mut flags = BTreeMap::new();
+    for (word, next) in words(container).zip(following).filter(|(word, _)| word.starts_with('-')) {
+        let (flag, value) = word.split_once('=').unwrap_or((word, next));
+        let is_name = flag.bytes().all(|byte| byte.is_ascii_graphic());
+        if is_name && !value.is_empty() && !value.starts_with('-') {
+            flags.insert(flag.trim_start_matches('-'), value);
+        }
+    }
+    flags
 }
 
 /// Whether a kubeconfig is named where it cannot be rewritten safely: in a shell script, in the

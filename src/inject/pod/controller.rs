@@ -7,6 +7,7 @@ use super::{
     credentials::Credentials,
     error::Error,
     json::{edit_list, list, name},
+    known_programs::{self, KnownProgram},
     names::{GENERATED_KUBECONFIG, HOST_VARIABLE, KUBECONFIG_VARIABLE, PORT_VARIABLE, STATE_DIR},
     record::{ContainerChanges, TokenVolume},
     service_account,
@@ -30,6 +31,13 @@ impl<'a> Controller<'a> {
         let Some(container) = containers.find(|container| name(container) == container_name) else {
             return Err(error("is not in the pod".to_owned()));
         };
+        if let Some(KnownProgram { name, refuse: Some(reason), .. }) =
+            known_programs::find(container)
+        {
+            return Err(error(format!(
+                "runs {name}, which must have no sidecar: {reason}; remove the label"
+            )));
+        }
         let credentials = Credentials::find(pod_spec, container, may_add_token).map_err(error)?;
         Ok(Self { pod_spec, container, credentials })
     }

@@ -58,6 +58,16 @@ impl<'a> Credentials<'a> {
     }
 }
 
+/// Whether the container may reach a cluster at all. One that cannot is no controller.
+pub(super) fn has_any(spec: &Value, container: &Value, may_add_token: bool) -> bool {
+    let mut mounts = list(container, "volumeMounts").iter();
+    (may_add_token && spec["automountServiceAccountToken"] != false)
+        || mounts.any(|mount| service_account::contains(mount_path(mount)))
+        || command_line::flag(container, "kubeconfig").is_some()
+        || command_line::names_kubeconfig_indirectly(container)
+        || kubeconfig_variable_paths(container) != Ok(Vec::new())
+}
+
 /// Refuses a container that has a volume where the injection mounts one.
 fn check_reserved_paths(container: &Value) -> Result<(), String> {
     const RESERVED: [&str; 2] = [STATE_DIR, service_account::MOVED_PATH];
@@ -111,7 +121,7 @@ fn check_unsupported_kubeconfigs(container: &Value) -> Result<(), String> {
 }
 
 /// Whether the container's command line or image names `program`.
-fn runs(container: &Value, program: &str) -> bool {
+pub(super) fn runs(container: &Value, program: &str) -> bool {
     let mut words = command_line::words(container).flat_map(str::split_whitespace);
     words.any(|word| base_name(word) == program)
         || base_name(text(container, "image")).starts_with(program)

@@ -11,10 +11,15 @@ pub(crate) enum Error {
     #[error("the annotation {key:?} {problem}")]
     Annotation { key: String, problem: String },
     #[error(
-        "the pod is labelled {LABEL} but names no Lease; add the annotation \
-         writegate.io/controller-lease, or writegate.io/lease if it has no election of its own"
+        "the pod is labelled {LABEL}, but has no controller, or no credentials for it; set \
+         automountServiceAccountToken: true, or name the controller in writegate.io/container"
     )]
-    NoLease,
+    NoController,
+    #[error(
+        "this looks like a static pod, which can have no service account; give the controller \
+         --kubeconfig, or set serviceAccountName if the pod is not static"
+    )]
+    StaticPod,
     #[error("the container {name:?} {problem}")]
     Container { name: String, problem: String },
     #[error("the pod already has a container or volume named {0:?}; rename or remove it")]

@@ -8,6 +8,7 @@ use super::{
     annotations::Annotation,
     error::Error,
     json::{list, name, text},
+    known_programs,
     names::PORT_VARIABLE,
     request::SidecarRequest,
 };
@@ -15,7 +16,7 @@ use super::{
 const DEFAULT_PROXY_PORT: u16 = 16443;
 /// The sidecar may not bind a privileged port, and its admin port is the one after the proxy's.
 const VALID_PROXY_PORTS: RangeInclusive<u16> = 1024..=u16::MAX - 1;
-/// How many pairs of ports a Lease's name can hash to. All of them lie below the NodePort range.
+/// How many pairs of ports a controller on the host's network can get. All of them lie below the NodePort range.
 const HOST_PORT_PAIRS: u32 = 2000;
 
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +46,7 @@ pub(super) fn assign(pod: &Value, requests: &[SidecarRequest]) -> Result<Vec<Por
     for (request, ports) in requests.iter().zip(annotated) {
         assigned.push(match ports {
             Some(ports) => ports,
-            None => allocator.take_first_free(request)?,
+            None => allocator.take_first_free(&pod["spec"], request)?,
         });
     }
     Ok(assigned)
@@ -67,9 +68,9 @@ impl Allocator {
         })
     }
 
-    fn take_first_free(&mut self, request: &SidecarRequest) -> Result<Ports, Error> {
+    fn take_first_free(&mut self, spec: &Value, request: &SidecarRequest) -> Result<Ports, Error> {
         let first = if self.host_network {
-            first_host_port(&request.lease.reference)
+            first_host_port(&host_port_key(spec, request))
         } else {
             DEFAULT_PROXY_PORT
         };
@@ -119,10 +120,19 @@ fn apiserver_ports(container: &Value) -> impl Iterator<Item = u16> {
     variables.filter_map(|variable| text(variable, "value").parse().ok())
 }
 
-/// Hashes a Lease's name to a port. Different controllers on one node need different ports, and
+/// What tells one controller from another: its Lease's name, or else its container and image.
+fn host_port_key(spec: &Value, request: &SidecarRequest) -> String {
+    if let Some(lease) = &request.lease {
+        return lease.reference.clone();
+    }
+    let container = list(spec, "containers").iter().find(|found| name(found) == request.container);
+    format!("{} {}", request.container, container.map_or("", known_programs::repository))
+}
+
+/// Hashes `key` to a port. Different controllers on one node need different ports, and
 /// each needs the same ones at every injection.
-fn first_host_port(lease: &str) -> u16 {
-    let digest = ring::digest::digest(&ring::digest::SHA256, lease.as_bytes());
+fn first_host_port(key: &str) -> u16 {
+    let digest = ring::digest::digest(&ring::digest::SHA256, key.as_bytes());
     // The digest, as one big-endian number, modulo the number of pairs.
     let mut pair = 0;
     for &byte in digest.as_ref() {

@@ -65,12 +65,22 @@ impl Record {
         pod["metadata"]["annotations"].get(KEY).is_some()
     }
 
+    /// The record of a pod that has just been injected.
+    pub(super) fn read(pod: &Value) -> Option<Self> {
+        serde_json::from_str(pod["metadata"]["annotations"][KEY].as_str()?).ok()
+    }
+
     /// Removes the record from a pod, and returns it.
     pub(super) fn take(pod: &mut Value) -> Result<Option<Self>, Error> {
         let Some(Value::Object(annotations)) = pod.pointer_mut("/metadata/annotations") else {
             return Ok(None);
         };
         let Some(value) = annotations.shift_remove(KEY) else { return Ok(None) };
+        if annotations.is_empty()
+            && let Some(metadata) = pod["metadata"].as_object_mut()
+        {
+            metadata.shift_remove("annotations");
+        }
         match serde_json::from_str::<Self>(value.as_str().unwrap_or_default()) {
             Ok(record) if record.version == VERSION => Ok(Some(record)),
             _ => {
@@ -81,7 +91,7 @@ impl Record {
         }
     }
 
-    /// Adds the record to a pod whose `metadata.annotations` is a mapping.
+    /// Adds the record to a pod whose `metadata.annotations` is a mapping, or is absent.
     pub(super) fn write(&self, pod: &mut Value) {
         pod["metadata"]["annotations"][KEY] = json!(self).to_string().into();
     }

@@ -1,23 +1,31 @@
 //! Works out from a pod's annotations which containers get a sidecar, and with what settings.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
 use super::{
     annotations::{
         ARGS, Annotation, Annotations, AnnotationsByName, CONTAINER, CONTROLLER_LEASE, DOMAIN,
-        LEASE, PORT, TRUST_CLUSTER_CA,
+        LEASE, PORT, QUANTITIES, TRUST_CLUSTER_CA,
     },
+    credentials,
     error::Error,
     json::{list, name},
+    known_programs::{self, Role},
     record::Record,
     settings::CheckProxyArgs,
 };
+use crate::k8s::quantity::Quantity;
 
 /// The annotation that tells kubectl which of a pod's containers is the main one.
 const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 
 /// Bounds the work that one pod can cause. Real pods have far fewer controllers.
 const MAX_SIDECARS: usize = 32;
+
+/// In automatic mode, this leaves a controller to exit in an outage as it would without the sidecar.
+pub(super) const RECOVERY_OFF: &str = "--feature-gates=LeaderElectionRecovery=false";
 
 /// Flags that the injection sets, or that would be wrong with one value for all replicas.
 const RESERVED_FLAGS: [&str; 9] = [
@@ -36,11 +44,14 @@ const RESERVED_FLAGS: [&str; 9] = [
 #[derive(Debug)]
 pub(super) struct SidecarRequest {
     pub(super) container: String,
-    pub(super) lease: LeaseFlag,
+    /// `None` for automatic mode.
+    pub(super) lease: Option<LeaseFlag>,
     /// Further arguments for `writegate proxy`.
     pub(super) args: Vec<String>,
     pub(super) port: Option<Annotation<u16>>,
     pub(super) trust_cluster_ca: Option<Annotation<bool>>,
+    /// By the annotation's name.
+    pub(super) resources: BTreeMap<&'static str, Quantity>,
 }
 
 /// The sidecar's `--lease` or `--controller-lease`.
@@ -68,6 +79,7 @@ impl LeaseFlag {
 pub(super) fn sidecar_requests(
     pod: &Value,
     earlier: Option<&Record>,
+    may_add_token: bool,
     check_args: CheckProxyArgs,
 ) -> Result<Vec<SidecarRequest>, Error> {
     let containers: Vec<_> = list(&pod["spec"], "containers").iter().map(name).collect();
@@ -92,24 +104,31 @@ pub(super) fn sidecar_requests(
         }
         own.insert(flag, lease);
     }
+
+    // Unless the annotations choose, every container that could be a controller gets a sidecar.
+    let names_lease =
+        |own: &AnnotationsByName| own.contains_key(CONTROLLER_LEASE) || own.contains_key(LEASE);
+    if let Some(chosen) = &chosen {
+        by_container.entry(chosen.find_container(&chosen.value, &containers)?).or_default();
+    } else if !by_container.values().any(names_lease) {
+        for container in possible_controllers(pod) {
+            if credentials::has_any(&pod["spec"], container, may_add_token) {
+                by_container.entry(name(container)).or_default();
+            }
+        }
+    }
     if by_container.is_empty() {
-        return Err(Error::NoLease);
+        return Err(Error::NoController);
     }
 
     let mut requests = Vec::new();
-    for container in containers {
-        let Some(own) = by_container.remove(container) else { continue };
+    for container in list(&pod["spec"], "containers") {
+        let Some(own) = by_container.remove(name(container)) else { continue };
         requests.push(sidecar_request(container, &own, &pod_wide, check_args)?);
         if requests.len() > MAX_SIDECARS {
             let problem = format!("is past the limit of {MAX_SIDECARS} gates a pod; split the pod");
-            return Err(Error::Container { name: container.to_owned(), problem });
+            return Err(Error::Container { name: name(container).to_owned(), problem });
         }
-    }
-    if let Some(chosen) = chosen
-        && !requests.iter().any(|request| request.container == chosen.value)
-    {
-        let problem = "names a container that has no Lease; add writegate.io/controller-lease";
-        return Err(chosen.error(problem));
     }
     Ok(requests)
 }
@@ -129,67 +148,101 @@ fn default_container<'a>(
         return Some(container);
     }
     // The pod may have had one container when it was injected, and been given another since.
-    match earlier?.containers.as_slice() {
-        [only] => find(&only.container),
-        _ => None,
+    if let Some([only]) = earlier.map(|record| record.containers.as_slice())
+        && let Some(container) = find(&only.container)
+    {
+        return Some(container);
     }
+    let controllers: Vec<_> = possible_controllers(pod).collect();
+    let [only] = controllers[..] else { return None };
+    find(name(only))
+}
+
+fn possible_controllers(pod: &Value) -> impl Iterator<Item = &Value> {
+    let containers = list(&pod["spec"], "containers").iter();
+    containers.filter(|container| known_programs::role(container) == Role::Controller)
 }
 
 fn sidecar_request(
-    container: &str,
+    container: &Value,
     own: &AnnotationsByName,
     pod_wide: &AnnotationsByName,
     check_args: CheckProxyArgs,
 ) -> Result<SidecarRequest, Error> {
-    let (flag, lease_annotation) = lease_annotation(container, own)?;
-    let lease = LeaseFlag { name: flag, reference: lease_annotation.value.clone() };
     let get = |name| own.get(name).or_else(|| pod_wide.get(name));
-
-    // The Lease is checked alone first, so that an error names the annotation that caused it.
-    // The pod's namespace may not be known yet, and any will do for the check.
-    let mut command_line = vec![lease.argument("default")];
     let check = |command_line: &[String], source: &Annotation| {
         check_args(command_line).map_err(|reason| source.error(format!("is not valid: {reason}")))
     };
-    check(&command_line, lease_annotation)?;
+
+    // The Lease is checked alone first, so that an error names the annotation that caused it.
+    let mut command_line = Vec::new();
+    let mut lease = None;
+    if let Some((name, annotation)) = lease_annotation(own)? {
+        let flag = LeaseFlag { name, reference: annotation.value.clone() };
+        // The pod's namespace may not be known yet, and any will do for the check.
+        command_line.push(flag.argument("default"));
+        check(&command_line, annotation)?;
+        lease = Some(flag);
+    }
     let mut args = Vec::new();
     if let Some(annotation) = get(ARGS) {
         args = split_args(annotation)?;
         command_line.extend_from_slice(&args);
         check(&command_line, annotation)?;
     }
+    args.extend(default_arg(container, lease.as_ref(), &args).map(str::to_owned));
 
-    // By default a sidecar with --lease exits when it loses the Lease. In a pod that would restart
-    // only the sidecar, and interrupt the program's reads for nothing.
-    if flag == LEASE && !args.iter().any(|arg| arg.starts_with("--on-loss")) {
-        args.push("--on-loss=standby".to_owned());
+    let mut resources = BTreeMap::new();
+    for name in QUANTITIES {
+        let Some(annotation) = get(name) else { continue };
+        let Some(quantity) = Quantity::parse(&annotation.value) else {
+            let value = &annotation.value;
+            return Err(
+                annotation.error(format!("is {value:?}; write a quantity, such as 100m or 64Mi"))
+            );
+        };
+        resources.insert(name, quantity);
     }
     let port = get(PORT).map(|port| port.parse("a port number"));
     let trust_cluster_ca = get(TRUST_CLUSTER_CA).map(|trust| trust.parse(r#""true" or "false""#));
     Ok(SidecarRequest {
-        container: container.to_owned(),
+        container: name(container).to_owned(),
         lease,
         args,
         port: port.transpose()?,
         trust_cluster_ca: trust_cluster_ca.transpose()?,
+        resources,
     })
 }
 
-/// The one annotation that gives a container its Lease, and which of the two kinds it is.
-fn lease_annotation<'a>(
-    container: &str,
-    own: &'a AnnotationsByName,
-) -> Result<(&'static str, &'a Annotation), Error> {
-    match (own.get(CONTROLLER_LEASE), own.get(LEASE)) {
-        (Some(annotation), None) => Ok((CONTROLLER_LEASE, annotation)),
-        (None, Some(annotation)) => Ok((LEASE, annotation)),
-        (Some(controller_lease), Some(lease)) => Err(contradiction(lease, controller_lease)),
-        (None, None) => {
-            let Some(other) = own.values().next() else { return Err(Error::NoLease) };
-            Err(other.error(format!(
-                "has no Lease to go with it; add {container}.{DOMAIN}/{CONTROLLER_LEASE}"
-            )))
+/// The argument that a sidecar gets unless its `args` decide the same thing.
+fn default_arg(
+    container: &Value,
+    lease: Option<&LeaseFlag>,
+    args: &[String],
+) -> Option<&'static str> {
+    let is_set = |flag| args.iter().any(|arg| arg.starts_with(flag));
+    match lease {
+        // By default a sidecar with --lease exits when it loses the Lease. In a pod that would restart
+        // only the sidecar, and interrupt the program's reads for nothing.
+        Some(lease) => (lease.name == LEASE && !is_set("--on-loss")).then_some("--on-loss=standby"),
+        // Recovery would let a leader that is cut off go on acting outside the cluster.
+        None => {
+            let acts_outside = known_programs::find(container)?.acts_on.is_some();
+            let is_decided =
+                is_set("--feature-gates") || is_set("--leader-elect-recovery-deadline");
+            (acts_outside && !is_decided).then_some(RECOVERY_OFF)
         }
+    }
+}
+
+/// The annotation that gives a container its Lease, and which of the two kinds it is.
+fn lease_annotation(own: &AnnotationsByName) -> Result<Option<(&'static str, &Annotation)>, Error> {
+    match (own.get(CONTROLLER_LEASE), own.get(LEASE)) {
+        (Some(annotation), None) => Ok(Some((CONTROLLER_LEASE, annotation))),
+        (None, Some(annotation)) => Ok(Some((LEASE, annotation))),
+        (Some(controller_lease), Some(lease)) => Err(contradiction(lease, controller_lease)),
+        (None, None) => Ok(None),
     }
 }
 

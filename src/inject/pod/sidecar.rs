@@ -9,6 +9,7 @@ use super::{
     credentials::Credentials,
     error::Error,
     json::{self, list, text},
+    known_programs::{self, Role},
     names::{HOST_VARIABLE, KUBECONFIG_VARIABLE, PORT_VARIABLE, STATE_DIR},
     ports::Ports,
     request::SidecarRequest,
@@ -17,6 +18,7 @@ use super::{
 };
 
 const NAMESPACE_VARIABLE: &str = "WRITEGATE_POD_NAMESPACE";
+const ADMIN_VARIABLE: &str = "WRITEGATE_ADMIN_LISTEN";
 const ROOT: u64 = 0;
 /// The user that the sidecar's image runs as by default.
 const IMAGE_USER: u64 = 65532;
@@ -46,14 +48,12 @@ pub(super) fn container(
         "env": env(controller, ports),
         "ports": declared_ports(name, ports),
         "volumeMounts": mounts(name, controller),
+        // A mesh may redirect the kubelet's requests to a proxy that starts only after this passes.
         "startupProbe": {
-            "httpGet": admin_request("/readyz", ports),
+            "exec": probe_command("/readyz"),
             "periodSeconds": 1, "timeoutSeconds": 5, "failureThreshold": 120,
         },
-        "livenessProbe": {
-            "httpGet": admin_request("/livez", ports),
-            "periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": 3,
-        },
+        "livenessProbe": liveness_probe(controller.pod_spec, ports),
         "resources": settings.resources,
         "securityContext": security_context(controller),
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -71,13 +71,18 @@ pub(super) fn container(
 }
 
 /// Finds a sidecar in `pod_spec` that does the same as `wanted`: it has the same name and
-/// arguments, and at least the same variables and mounts.
+/// arguments, at least the same variables and mounts, and probes that work in this pod.
 pub(super) fn find_equivalent<'a>(pod_spec: &'a Value, wanted: &Value) -> Option<&'a Value> {
     list(pod_spec, "initContainers").iter().find(|existing| {
         let is_equal = |key| existing[key] == wanted[key];
-        let has_all = |key| list(wanted, key).iter().all(|item| list(existing, key).contains(item));
+        // A sidecar from an earlier release serves its admin port on IPv4 alone, and is kept.
+        let has =
+            |key, item| list(existing, key).contains(item) || json::name(item) == ADMIN_VARIABLE;
+        let has_all = |key| list(wanted, key).iter().all(|item| has(key, item));
+        let has_same_probe = existing["livenessProbe"]["exec"] == wanted["livenessProbe"]["exec"];
         ["name", "args", "restartPolicy"].into_iter().all(is_equal)
             && ["env", "envFrom", "volumeMounts"].into_iter().all(has_all)
+            && has_same_probe
     })
 }
 
@@ -86,22 +91,16 @@ fn args(
     controller: &Controller,
     ports: Ports,
 ) -> Result<Vec<String>, Error> {
-    let mut args = vec![
-        "proxy".to_owned(),
-        request.lease.argument(&format!("$({NAMESPACE_VARIABLE})")),
-        format!("--listen=127.0.0.1:{}", ports.proxy),
-        format!("--state-dir={STATE_DIR}"),
-        "--shared-state".to_owned(),
-    ];
+    let namespace = format!("$({NAMESPACE_VARIABLE})");
+    let mut args = vec!["proxy".to_owned()];
+    args.extend(request.lease.iter().map(|lease| lease.argument(&namespace)));
+    args.push(format!("--listen=127.0.0.1:{}", ports.proxy));
+    args.push(format!("--state-dir={STATE_DIR}"));
+    args.push("--shared-state".to_owned());
     if let Credentials::Kubeconfig { flag: Some(path), .. } = controller.credentials {
         args.push(format!("--kubeconfig={path}"));
     }
-    if let Some(trust) = &request.trust_cluster_ca
-        && trust.value
-    {
-        if let Credentials::Kubeconfig { .. } = controller.credentials {
-            return Err(trust.error("does nothing for a controller with a kubeconfig; remove it"));
-        }
+    if trusts_cluster_ca(request, controller)? {
         args.push(format!("--extra-ca-file={}/ca.crt", service_account::PATH));
     }
     // Escape `$`, or the kubelet would expand `$(NAME)` in the user's arguments.
@@ -109,16 +108,30 @@ fn args(
     Ok(args)
 }
 
+fn trusts_cluster_ca(request: &SidecarRequest, controller: &Controller) -> Result<bool, Error> {
+    let has_kubeconfig = matches!(controller.credentials, Credentials::Kubeconfig { .. });
+    match &request.trust_cluster_ca {
+        Some(trust) if trust.value && has_kubeconfig => {
+            Err(trust.error("does nothing for a controller with a kubeconfig; remove it"))
+        }
+        Some(trust) => Ok(trust.value),
+        None => {
+            let program = known_programs::find(controller.container);
+            Ok(!has_kubeconfig && program.is_some_and(|program| program.copies_ca.is_some()))
+        }
+    }
+}
+
 fn env(controller: &Controller, ports: Ports) -> Vec<Value> {
     let namespace = json!({"fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.namespace"}});
     // On the host's network, any address but loopback would be open to all who can reach the node.
-    let admin_host = if ports.host_network { "127.0.0.1" } else { "0.0.0.0" };
+    let admin_host = if ports.host_network { "127.0.0.1" } else { "[::]" };
     let admin_address = format!("{admin_host}:{}", ports.admin);
 
     let mut env = vec![json!({"name": NAMESPACE_VARIABLE, "valueFrom": namespace})];
     env.extend(copied_variables(controller));
     // The address is a variable and not a flag, so that `writegate status` in this container sees it.
-    env.push(json!({"name": "WRITEGATE_ADMIN_LISTEN", "value": admin_address}));
+    env.push(json!({"name": ADMIN_VARIABLE, "value": admin_address}));
     env
 }
 
@@ -155,13 +168,26 @@ fn declared_ports(name: &str, ports: Ports) -> Value {
     }
 }
 
-/// A probe's `httpGet` for `path` on the admin port.
-fn admin_request(path: &str, ports: Ports) -> Value {
-    let mut request = json!({"path": path, "port": ports.admin, "scheme": "HTTP"});
-    if ports.host_network {
-        request["host"] = "127.0.0.1".into();
+/// A command costs the node more than a request, so it is used only where a mesh's proxy could
+/// refuse the kubelet's request.
+fn liveness_probe(pod_spec: &Value, ports: Ports) -> Value {
+    let mut containers =
+        list(pod_spec, "containers").iter().chain(list(pod_spec, "initContainers"));
+    let mut probe = if containers.any(|container| known_programs::role(container) == Role::Mesh) {
+        json!({"exec": probe_command("/livez")})
+    } else {
+        json!({"httpGet": {"path": "/livez", "port": ports.admin, "scheme": "HTTP"}})
+    };
+    if ports.host_network && probe["httpGet"].is_object() {
+        probe["httpGet"]["host"] = "127.0.0.1".into();
     }
-    request
+    let timing = json!({"periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": 3});
+    json_patch::merge(&mut probe, &timing);
+    probe
+}
+
+fn probe_command(path: &str) -> Value {
+    json!({"command": ["/writegate", "probe", path]})
 }
 
 fn mounts(name: &str, controller: &Controller) -> Vec<Value> {
@@ -197,8 +223,12 @@ fn security_context(controller: &Controller) -> Value {
         "readOnlyRootFilesystem": true,
         "allowPrivilegeEscalation": false,
         "capabilities": {"drop": ["ALL"]},
-        "seccompProfile": {"type": "RuntimeDefault"},
     });
+    // A pod that names no profile may not be allowed one, as under OpenShift's `anyuid`.
+    let has_profile = |owner: &Value| owner["securityContext"]["seccompProfile"].is_object();
+    if has_profile(controller.container) || has_profile(controller.pod_spec) {
+        context["seccompProfile"] = json!({"type": "RuntimeDefault"});
+    }
     if let Some(user) = user {
         context["runAsUser"] = user.into();
     }

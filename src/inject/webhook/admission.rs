@@ -18,16 +18,24 @@ use serde_json::{Value, json};
 use tokio::{sync::Semaphore, time::timeout};
 use tracing::{info, warn};
 
+use super::namespace_limits;
 use crate::{
-    inject::pod::{self, Settings, Stage},
-    support::server::{respond, text},
+    BoxError,
+    inject::{
+        manifest::TemplateEditor,
+        pod::{self, NamespaceLimits, Settings, Stage},
+    },
+    support::{
+        server::{respond, text},
+        telemetry::ErrorChain,
+    },
 };
 
 /// The apiserver's own limit on a request, and twice the largest pod that etcd stores by default.
 const MAX_BODY_BYTES: usize = 3 << 20;
 /// How many reviews are read and answered at once, which bounds the memory that they take.
 const MAX_REVIEWS: usize = 16;
-/// How long a review may wait for its turn. With [`BODY_TIMEOUT`] it adds up to less than the
+/// How long a review may wait for its turn. With the other timeouts it adds up to less than the
 /// webhook's `timeoutSeconds`, so that the apiserver reports our error and not its own timeout.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a review's body may take to arrive.
@@ -38,6 +46,7 @@ const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
 pub(super) struct Admission {
     settings: Settings,
+    client: Option<kube::Client>,
     review_permits: Semaphore,
     draining: AtomicBool,
 }
@@ -59,9 +68,10 @@ struct AdmissionRequest {
 }
 
 impl Admission {
-    pub(super) fn new(settings: Settings) -> Self {
+    pub(super) fn new(settings: Settings, client: Option<kube::Client>) -> Self {
         Self {
             settings,
+            client,
             review_permits: Semaphore::new(MAX_REVIEWS),
             draining: AtomicBool::new(false),
         }
@@ -116,10 +126,11 @@ impl Admission {
         };
         match serde_json::from_slice::<AdmissionReview>(&body) {
             Ok(AdmissionReview { request }) => {
+                let response = self.answer(&request).await;
                 let review = json!({
                     "apiVersion": "admission.k8s.io/v1",
                     "kind": "AdmissionReview",
-                    "response": self.answer(&request),
+                    "response": response,
                 });
                 respond(StatusCode::OK, "application/json", review.to_string())
             }
@@ -127,27 +138,67 @@ impl Admission {
         }
     }
 
-    fn answer(&self, request: &AdmissionRequest) -> Value {
-        let AdmissionRequest { uid, operation, namespace, object } = request;
+    async fn answer(&self, request: &AdmissionRequest) -> Value {
+        let AdmissionRequest { uid, operation, object, .. } = request;
+        let is_mirror = object["metadata"]["annotations"].get(MIRROR_ANNOTATION).is_some();
+        let mut response = match object["kind"].as_str() {
+            Some("Pod") if operation == "CREATE" && !is_mirror => self.inject(request).await,
+            Some("Pod") => json!({"allowed": true}),
+            _ => json!({"allowed": true, "warnings": self.workload_warnings(request)}),
+        };
+        response["uid"] = json!(uid);
+        response
+    }
+
+    async fn inject(&self, request: &AdmissionRequest) -> Value {
+        let AdmissionRequest { namespace, object, .. } = request;
         let metadata = &object["metadata"];
-        let is_new_pod = operation == "CREATE" && object["kind"] == "Pod";
-        if !is_new_pod || metadata["annotations"].get(MIRROR_ANNOTATION).is_some() {
-            return json!({"uid": uid, "allowed": true});
-        }
         let pod = metadata["name"].as_str().or(metadata["generateName"].as_str());
-        match pod::inject(object, &self.settings, Stage::Admission) {
-            Ok(injected) if injected == *object => json!({"uid": uid, "allowed": true}),
-            Ok(injected) => {
-                info!(namespace, pod, "injected a pod");
-                let patch = json!(json_patch::diff(object, &injected)).to_string();
-                let patch = BASE64_STANDARD.encode(patch);
-                json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch})
-            }
+        let limits = self.limits_of(namespace).await;
+        let injected =
+            pod::inject_within(object, &self.settings, Stage::Admission, limits.as_ref());
+        let injected = match injected {
+            Ok(injected) => injected,
             Err(error) => {
                 let reason = error.to_string();
                 warn!(namespace, pod, reason, "refused a pod");
-                json!({"uid": uid, "allowed": false, "status": {"code": 400, "message": reason}})
+                return json!({"allowed": false, "status": {"code": 400, "message": reason}});
             }
+        };
+        let mut response = json!({"allowed": true, "warnings": prefixed(pod::warnings(&injected))});
+        if injected != *object {
+            info!(namespace, pod, "injected a pod");
+            let patch = json!(json_patch::diff(object, &injected)).to_string();
+            response["patchType"] = "JSONPatch".into();
+            response["patch"] = BASE64_STANDARD.encode(patch).into();
         }
+        response
     }
+
+    /// A pod's warnings and refusals go to the controller that creates it. So they are also given
+    /// when its workload is applied, where the user sees them.
+    fn workload_warnings(&self, request: &AdmissionRequest) -> Vec<String> {
+        let mut editor = TemplateEditor::new(|template: &Value| {
+            pod::inject(template, &self.settings, Stage::Manifest)
+        });
+        prefixed(match editor.edit(&mut request.object.clone()) {
+            Ok(()) => editor.warnings,
+            Err(error) => vec![format!("the pods will be refused: {error}")],
+        })
+    }
+
+    /// `None` if they cannot be read. The pod may well fit, so that does not stop its injection.
+    async fn limits_of(&self, namespace: &str) -> Option<NamespaceLimits> {
+        let result = namespace_limits::read(self.client.as_ref()?, namespace).await;
+        let log = |error: &BoxError| {
+            let error = ErrorChain(&**error).to_string();
+            warn!(namespace, error, "cannot fit the sidecar to the LimitRanges and ResourceQuotas");
+        };
+        result.inspect_err(log).ok()
+    }
+}
+
+/// kubectl does not say which webhook a warning is from.
+fn prefixed(warnings: Vec<String>) -> Vec<String> {
+    warnings.iter().map(|warning| format!("writegate: {warning}")).collect()
 }

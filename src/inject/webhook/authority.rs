@@ -29,7 +29,7 @@ use super::{
 use crate::support::{
     clock::Instant,
     telemetry::{ErrorChain, LogThrottle},
-    tls::{self, PemPair},
+    tls::{self, PemPair, Validity},
 };
 
 const RECONCILE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -119,7 +119,7 @@ impl Authority {
         let names: Vec<String> = webhooks.filter_map(server_name).collect();
         if self.rotation.should_issue(ca_cert, &names, now) {
             let name_refs: Vec<&str> = names.iter().map(String::as_str).collect();
-            self.served.set(&ca.pair.issue(&name_refs, ca.time_left)?)?;
+            self.served.set(&ca.pair.issue(&name_refs, Validity::FromNow(ca.time_left))?)?;
             self.rotation.on_served(ca_cert, names);
         }
         Ok(())
@@ -140,7 +140,7 @@ impl Authority {
         // Each CA gets a subject of its own: of several with one subject, some verifiers try only
         // the first.
         let subject = format!("writegate injector CA {:08x}", fastrand::u32(..));
-        let pair = PemPair::authority(&subject, self.lifetime, None)?;
+        let pair = PemPair::authority(&subject, Validity::FromNow(self.lifetime), None)?;
         stored.data = Some(secret::encode(&pair));
         let result = self.secrets.replace(&self.secret_name, &PostParams::default(), &stored).await;
         result.map_err(|error| self.secret_error(error))?;

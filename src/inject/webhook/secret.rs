@@ -78,6 +78,7 @@ mod tests {
     use k8s_openapi::api::core::v1::Secret;
 
     use super::*;
+    use crate::support::tls::Validity;
 
     /// A Secret exactly as writegate 0.1.0 wrote it, with `--ca-lifetime=10m`. Its key was made for
     /// this test, and its certificate has expired.
@@ -102,14 +103,15 @@ mod tests {
         let Decision::Use(ca) = decide(&stored(), LIFETIME, issued()) else { panic!("not used") };
         assert_eq!(ca.time_left, LIFETIME);
         assert_eq!(encode(&ca.pair), stored());
-        let leaf = ca.pair.issue(&["injector.writegate.svc"], ca.time_left).unwrap();
+        let leaf =
+            ca.pair.issue(&["injector.writegate.svc"], Validity::FromNow(ca.time_left)).unwrap();
         leaf.certified_key().unwrap();
     }
 
     #[test]
     fn an_empty_secret_gets_a_ca_that_is_then_used() {
         assert!(is_replaced(&Data::new(), issued()));
-        let pair = PemPair::authority("new", LIFETIME, None).unwrap();
+        let pair = PemPair::authority("new", Validity::FromNow(LIFETIME), None).unwrap();
         let decision = decide(&encode(&pair), LIFETIME, SystemTime::now());
         assert!(matches!(decision, Decision::Use(ca) if ca.pair == pair));
     }
@@ -132,7 +134,7 @@ mod tests {
 
     #[test]
     fn a_damaged_ca_is_replaced() {
-        let other = PemPair::authority("other", LIFETIME, None).unwrap();
+        let other = PemPair::authority("other", Validity::FromNow(LIFETIME), None).unwrap();
         for (key, value) in [
             (CERT_KEY, &stored()[CERT_KEY].0[..100]),
             (CERT_KEY, b"\xff"),
@@ -145,7 +147,7 @@ mod tests {
             data.remove(key);
             assert!(is_replaced(&data, issued()), "{key} is missing");
         }
-        let leaf = other.issue(&["not-a-ca"], LIFETIME).unwrap();
+        let leaf = other.issue(&["not-a-ca"], Validity::FromNow(LIFETIME)).unwrap();
         assert!(is_replaced(&encode(&leaf), SystemTime::now()));
     }
 

@@ -145,7 +145,7 @@ impl VirtualLease {
         }
         // A forwarded write must not overtake metadata that an earlier one left unsent.
         let must_vouch = election.is_failing() || self.own_writes.has_unsent_metadata();
-        if self.is_stored_on_disk && (must_vouch || self.is_overdue(call, election, now)) {
+        if self.may_vouch && (must_vouch || self.is_overdue(call, election, now)) {
             return Step::Answer(self.vouch(write, &proposal, election, now));
         }
         self.forward(call, write, proposal, election, now)
@@ -277,9 +277,7 @@ impl VirtualLease {
             Intent::Renewal if self.session.leader().is_none() => {
                 Step::Answer(Err(self.term_has_ended()))
             }
-            Intent::Renewal if self.has_term_to_store() || !self.is_stored_on_disk => {
-                Step::Wait(None)
-            }
+            Intent::Renewal if self.has_term_to_store() || !self.may_vouch => Step::Wait(None),
             Intent::Renewal | Intent::Release if now.instant < deadline => {
                 Step::Wait(Some(deadline))
             }
@@ -328,7 +326,7 @@ impl VirtualLease {
             {
                 Some(Ok(response))
             }
-            _ if proposal.intent == Intent::Renewal && self.is_stored_on_disk => None,
+            _ if proposal.intent == Intent::Renewal && self.may_vouch => None,
             (Reply::Failed, Some(response)) if !response.status.is_success() => Some(Ok(response)),
             _ => None,
         }

@@ -1,0 +1,92 @@
+# What the traffic of well-known programs does not show. The table in docs/controllers.md is
+# generated from this file, by: UPDATE_DOCS=1 cargo test --lib known_programs
+#
+#   images          How an image's repository ends. Any registry and any tag match.
+#   containers      Names that identify it whatever the image.
+#   role            controller, the default; or mesh or helper, which the label alone gives no sidecar.
+#   refuse          Why it must not be injected.
+#   actsOn          What it changes outside the cluster, where the gate does not reach.
+#   servesTraffic   Its leader serves requests too, so it must never be frozen.
+#   copiesCa        It gives its client's CA to others. The value is the setting that stops that.
+#   gainsNothing    Why the sidecar is of no use to it.
+#   run             It is run in this project's tests. All else was read from the program's source.
+
+- {name: kube-controller-manager, images: [kube-controller-manager], run: true}
+- {name: kube-scheduler, images: [kube-scheduler], run: true}
+- {name: Flux source-controller, images: [fluxcd/source-controller], servesTraffic: true}
+- {name: Argo Rollouts, images: [argoproj/argo-rollouts]}
+- {name: Envoy Gateway, images: [envoyproxy/gateway], servesTraffic: true}
+- {name: ingress-nginx, images: [ingress-nginx/controller], servesTraffic: true}
+- {name: istiod, images: [istio/pilot, istio-release/pilot], servesTraffic: true}
+- {name: Kyverno, images: [kyverno/kyverno], servesTraffic: true}
+- {name: KEDA, images: [kedacore/keda], servesTraffic: true}
+- {name: Crossplane, images: [crossplane/crossplane], servesTraffic: true}
+- {name: Kueue, images: [kueue/kueue], servesTraffic: true}
+- {name: snapshot-controller, images: [snapshot-controller]}
+
+- name: AWS cloud controller manager
+  images: [provider-aws/cloud-controller-manager]
+  actsOn: AWS
+- name: AWS Load Balancer Controller
+  images: [aws-load-balancer-controller]
+  actsOn: AWS
+  servesTraffic: true
+- name: cert-manager
+  images: [cert-manager-controller]
+  actsOn: ACME servers, DNS and Vault
+- name: Cilium operator
+  images: [cilium/operator, cilium/operator-aws, cilium/operator-azure, cilium/operator-alibabacloud]
+  actsOn: the cloud's IP addresses
+- name: Cluster API
+  images: [cluster-api-controller]
+  actsOn: other clusters
+  servesTraffic: true
+- name: CSI sidecars
+  images: [csi-provisioner, csi-attacher, csi-resizer, csi-snapshotter]
+  actsOn: storage
+- name: Karpenter
+  images: [karpenter/controller]
+  actsOn: the cloud's machines
+  copiesCa: settings.clusterCABundle
+- name: Strimzi
+  images: [strimzi/operator]
+  actsOn: Kafka
+
+- name: Argo CD
+  images: [argoproj/argocd]
+  gainsNothing: it has no leader election
+- name: ExternalDNS
+  images: [external-dns/external-dns]
+  gainsNothing: it has no leader election
+- name: External Secrets
+  images: [external-secrets/external-secrets]
+  actsOn: secret stores
+  gainsNothing: it has no leader election unless leaderElect is set
+- name: Gatekeeper
+  images: [openpolicyagent/gatekeeper]
+  gainsNothing: it has no leader election
+  servesTraffic: true
+- name: MetalLB controller
+  images: [metallb/controller]
+  gainsNothing: it has no leader election
+  servesTraffic: true
+- name: Prometheus Operator
+  images: [prometheus-operator/prometheus-operator]
+  gainsNothing: it has no leader election
+- name: Velero
+  images: [velero/velero]
+  gainsNothing: it has no leader election
+
+- name: kube-vip
+  images: [kube-vip, kube-vip-iptables]
+  refuse: a leader that is cut off must give up its IP address at once
+- name: Longhorn manager
+  images: [longhorn-manager]
+  refuse: every replica works on volumes, and its Leases guard only minor tasks
+
+- {name: Linkerd's proxy, role: mesh, containers: [linkerd-proxy], images: [linkerd/proxy]}
+- {name: Istio's proxy, role: mesh, containers: [istio-proxy], images: [proxyv2]}
+- {name: Kuma's proxy, role: mesh, containers: [kuma-sidecar], images: [kuma-dp]}
+- {name: Consul's proxy, role: mesh, containers: [consul-dataplane], images: [consul-dataplane]}
+- {name: kube-rbac-proxy, role: helper, images: [kube-rbac-proxy]}
+- {name: CSI helpers, role: helper, images: [livenessprobe, csi-node-driver-registrar]}

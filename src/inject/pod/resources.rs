@@ -1,0 +1,215 @@
+//! Fits the sidecar's requests and limits to the LimitRanges and ResourceQuotas of its namespace.
+
+use serde_json::Value;
+
+use super::{
+    annotations::{CPU_LIMIT, CPU_REQUEST, DOMAIN, MEMORY_LIMIT, MEMORY_REQUEST},
+    error::Error,
+    json::{list, name},
+    request::SidecarRequest,
+};
+use crate::k8s::quantity::Quantity;
+
+/// The objects that constrain a new pod's resources.
+#[derive(Debug, Default)]
+pub(crate) struct NamespaceLimits {
+    pub(crate) limit_ranges: Vec<Value>,
+    pub(crate) quotas: Vec<Value>,
+}
+
+struct Resource {
+    name: &'static str,
+    request_annotation: &'static str,
+    limit_annotation: &'static str,
+    /// The limit where one is demanded and none is configured.
+    usual_limit: Quantity,
+    /// With less, the sidecar could be too slow to renew, or be killed.
+    smallest_limit: Quantity,
+}
+
+const RESOURCES: [Resource; 2] = [
+    Resource {
+        name: "cpu",
+        request_annotation: CPU_REQUEST,
+        limit_annotation: CPU_LIMIT,
+        usual_limit: Quantity(200),
+        smallest_limit: Quantity(50),
+    },
+    Resource {
+        name: "memory",
+        request_annotation: MEMORY_REQUEST,
+        limit_annotation: MEMORY_LIMIT,
+        usual_limit: Quantity::mebibytes(256),
+        smallest_limit: Quantity::mebibytes(32),
+    },
+];
+
+/// What the namespace allows each sidecar of one pod, of each of [`RESOURCES`].
+pub(super) struct Allowance([Bounds; 2]);
+
+#[derive(Default)]
+struct Bounds {
+    min_request: Quantity,
+    /// With the object that sets it.
+    max_limit: Option<(Quantity, String)>,
+    /// The most that the limit may be, as a multiple of the request.
+    max_ratio: Option<Quantity>,
+    default_limit: Option<Quantity>,
+    needs_limit: bool,
+    needs_request: bool,
+}
+
+impl Allowance {
+    /// `spec` has no sidecars yet. `limits` is `None` if they are not known.
+    pub(super) fn new(spec: &Value, sidecars: usize, limits: Option<&NamespaceLimits>) -> Self {
+        Self(RESOURCES.each_ref().map(|resource| Bounds::new(resource, spec, sidecars, limits)))
+    }
+
+    /// Sets a sidecar's `resources` to what its annotations say, and fits the rest of them.
+    pub(super) fn apply(
+        &self,
+        resources: &mut Value,
+        request: &SidecarRequest,
+    ) -> Result<(), Error> {
+        for (resource, bounds) in RESOURCES.iter().zip(&self.0) {
+            let read = |key: &str| Quantity::from_json(&resources[key][resource.name]);
+            let configured = [read("requests"), read("limits")];
+            let fitted = bounds.fit(resource, configured, request)?;
+            for (index, key) in ["requests", "limits"].into_iter().enumerate() {
+                if let Some(amount) = fitted[index].filter(|_| fitted[index] != configured[index]) {
+                    let change = serde_json::json!({key: {resource.name: amount.to_string()}});
+                    json_patch::merge(resources, &change);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Bounds {
+    fn new(
+        resource: &Resource,
+        spec: &Value,
+        sidecars: usize,
+        limits: Option<&NamespaceLimits>,
+    ) -> Self {
+        let pod_limit = total_limit(spec, resource.name);
+        let Some(limits) = limits else {
+            // A pod that has a limit on every container may be meeting a quota.
+            return Self { needs_limit: pod_limit.is_some(), ..Self::default() };
+        };
+        // `None` if the pod does not fit even without sidecars. The apiserver then says why.
+        let share_of = |room: Quantity| {
+            let left = room.0.checked_sub(pod_limit?.0)?;
+            Some(Quantity(left / sidecars.max(1) as u64))
+        };
+
+        let mut bounds = Self::default();
+        for range in &limits.limit_ranges {
+            let source = format!("the LimitRange {:?}", name(&range["metadata"]));
+            for item in list(&range["spec"], "limits") {
+                let read = |key: &str| Quantity::from_json(&item[key][resource.name]);
+                if item["type"] == "Pod" {
+                    bounds.cap_limit(read("max").and_then(share_of), &source);
+                } else if item["type"] == "Container" {
+                    bounds.cap_limit(read("max"), &source);
+                    bounds.min_request = bounds.min_request.max(read("min").unwrap_or_default());
+                    let ratios = [bounds.max_ratio, read("maxLimitRequestRatio")];
+                    bounds.max_ratio = ratios.into_iter().flatten().min();
+                    bounds.default_limit = bounds.default_limit.or(read("default"));
+                }
+            }
+        }
+        for quota in &limits.quotas {
+            bounds.add_quota(quota, resource.name, pod_limit.is_some(), share_of);
+        }
+        bounds.needs_limit |= bounds.max_ratio.is_some() || bounds.default_limit.is_some();
+        bounds
+    }
+
+    fn add_quota(
+        &mut self,
+        quota: &Value,
+        resource: &str,
+        pod_has_limit: bool,
+        share_of: impl Fn(Quantity) -> Option<Quantity>,
+    ) {
+        let (spec, key) = (&quota["spec"], format!("limits.{resource}"));
+        let is_hard = |key: &str| !spec["hard"][key].is_null();
+        self.needs_request |= is_hard(resource) || is_hard(&format!("requests.{resource}"));
+        let Some(hard) = Quantity::from_json(&spec["hard"][&key]) else { return };
+        self.needs_limit |= pod_has_limit;
+        // A quota with scopes may not count this pod.
+        if list(spec, "scopes").is_empty() && spec["scopeSelector"].is_null() {
+            let used = Quantity::from_json(&quota["status"]["used"][&key]).unwrap_or_default();
+            let source = format!("the ResourceQuota {:?}", name(&quota["metadata"]));
+            self.cap_limit(share_of(Quantity(hard.0.saturating_sub(used.0))), &source);
+        }
+    }
+
+    fn cap_limit(&mut self, max: Option<Quantity>, source: &str) {
+        let Some(max) = max else { return };
+        self.needs_limit = true;
+        if self.max_limit.as_ref().is_none_or(|(lowest, _)| max < *lowest) {
+            self.max_limit = Some((max, source.to_owned()));
+        }
+    }
+
+    /// Returns the request and the limit. A value from an annotation is never changed.
+    fn fit(
+        &self,
+        resource: &Resource,
+        [configured_request, configured_limit]: [Option<Quantity>; 2],
+        sidecar: &SidecarRequest,
+    ) -> Result<[Option<Quantity>; 2], Error> {
+        let annotated_request = sidecar.resources.get(resource.request_annotation).copied();
+        let annotated_limit = sidecar.resources.get(resource.limit_annotation).copied();
+        let least = annotated_request.unwrap_or_default().max(self.min_request);
+
+        // Under a ratio, a large default limit would force a large request.
+        let default_limit = self.default_limit.filter(|_| self.max_ratio.is_none());
+        let demanded_limit =
+            self.needs_limit.then(|| default_limit.unwrap_or(resource.usual_limit));
+        let wanted_request = annotated_request.or(configured_request).unwrap_or_default();
+        let mut limit =
+            configured_limit.or(demanded_limit).map(|l| l.max(least).max(wanted_request));
+        if let Some((max, source)) = &self.max_limit {
+            let needed = annotated_limit.unwrap_or(resource.smallest_limit).max(least);
+            if *max < needed {
+                let problem = format!(
+                    "gets a sidecar that needs a {} limit of {needed}, but {source} leaves it \
+                     {max}; raise that, or change {DOMAIN}/{}",
+                    resource.name, resource.limit_annotation,
+                );
+                return Err(Error::Container { name: sidecar.container.clone(), problem });
+            }
+            limit = limit.map(|limit| limit.min(*max));
+        }
+        let limit = annotated_limit.or(limit);
+
+        let mut request = wanted_request.max(self.min_request);
+        if let (Some(limit), Some(ratio)) = (limit, self.max_ratio) {
+            request = request.max(Quantity(limit.0.saturating_mul(1000).div_ceil(ratio.0.max(1))));
+        }
+        let request = limit.map_or(request, |limit| request.min(limit));
+        let has_request = configured_request.is_some() || self.needs_request || request.0 > 0;
+        Ok([annotated_request.or(has_request.then_some(request)), limit])
+    }
+}
+
+/// The sum of the limits of the containers that run side by side, if every container has one.
+fn total_limit(spec: &Value, resource: &str) -> Option<Quantity> {
+    let limit =
+        |container: &Value| Quantity::from_json(&container["resources"]["limits"][resource]);
+    let mut total = 0u64;
+    for container in list(spec, "containers") {
+        total = total.saturating_add(limit(container)?.0);
+    }
+    for container in list(spec, "initContainers") {
+        let limit = limit(container)?;
+        if container["restartPolicy"] == "Always" {
+            total = total.saturating_add(limit.0);
+        }
+    }
+    Some(Quantity(total))
+}

@@ -1,0 +1,114 @@
+//! What a user should know about an injected pod, and could not learn from its sidecar's log.
+
+use serde_json::Value;
+
+use super::{
+    command_line,
+    credentials::runs,
+    json::{list, name, text},
+    known_programs::{self, KnownProgram},
+    names::{GENERATED_KUBECONFIG, KUBECONFIG_VARIABLE},
+    record::Record,
+    request::RECOVERY_OFF,
+};
+
+/// Flags that give the apiserver's address, and so override the sidecar's.
+const ADDRESS_FLAGS: [&str; 9] = [
+    "api-server",
+    "apiserver",
+    "apiserver-host",
+    "k8s-api-server",
+    "k8s-api-server-urls",
+    "kube-api-server",
+    "kube-master",
+    "master",
+    "master-url",
+];
+/// `--kubeconfig` is redirected. The others are for reviews, which standbys need too.
+const HARMLESS_FLAGS: [&str; 3] =
+    ["kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"];
+
+/// Empty for a pod that has no sidecar.
+pub(crate) fn warnings(pod: &Value) -> Vec<String> {
+    let Some(record) = Record::read(pod) else { return Vec::new() };
+    let find = |key, wanted: &str| list(&pod["spec"], key).iter().find(|item| name(item) == wanted);
+    let mut warnings = Vec::new();
+    for changes in &record.containers {
+        let container = find("containers", &changes.container);
+        let Some((container, sidecar)) = container.zip(find("initContainers", &changes.sidecar))
+        else {
+            continue;
+        };
+        let mut problems = ways_round_the_sidecar(container);
+        if let Some(program) = known_programs::find(container) {
+            problems.extend(known_problems(program, sidecar));
+        }
+        let describe = |problem| format!("the container {:?} {problem}", changes.container);
+        warnings.extend(problems.iter().map(describe));
+    }
+    warnings
+}
+
+fn ways_round_the_sidecar(container: &Value) -> Vec<String> {
+    let not_gated = |setting: String| {
+        format!(
+            "has {setting}, and requests that use it are not gated; if it is for the cluster of \
+             the Lease, name {GENERATED_KUBECONFIG} there, and the real file in KUBECONFIG"
+        )
+    };
+    let mut problems = Vec::new();
+    for (flag, value) in command_line::flags(container) {
+        if value == GENERATED_KUBECONFIG {
+            continue;
+        }
+        if ADDRESS_FLAGS.contains(&flag) {
+            problems.push(format!(
+                "has --{flag}, which goes round the sidecar; remove it, and give the address in a \
+                 kubeconfig or in KUBERNETES_SERVICE_HOST"
+            ));
+        } else if names_kubeconfig(flag) && !HARMLESS_FLAGS.contains(&flag) {
+            problems.push(not_gated(format!("--{flag}")));
+        } else if flag == "config" && runs(container, "kube-scheduler") {
+            problems.push(not_gated("--config, which may set clientConnection.kubeconfig".into()));
+        }
+    }
+    for variable in list(container, "env") {
+        let is_redirected = name(variable) == KUBECONFIG_VARIABLE
+            || text(variable, "value") == GENERATED_KUBECONFIG;
+        if names_kubeconfig(name(variable)) && !is_redirected {
+            problems.push(not_gated(format!("the variable {:?}", name(variable))));
+        }
+    }
+    problems
+}
+
+fn names_kubeconfig(setting: &str) -> bool {
+    setting.to_ascii_lowercase().replace(['-', '_'], "").contains("kubeconfig")
+}
+
+fn known_problems(program: &KnownProgram, sidecar: &Value) -> Vec<String> {
+    let name = &program.name;
+    let mut problems = Vec::new();
+    if let Some(reason) = &program.gains_nothing {
+        problems.push(format!("runs {name}, which gains nothing from the sidecar: {reason}"));
+    }
+    if let Some(target) = &program.acts_on {
+        let names_lease = ["lease", "controller-lease"]
+            .iter()
+            .any(|flag| command_line::flag(sidecar, flag).is_some());
+        let is_like_stock = !names_lease && command_line::words(sidecar).any(|w| w == RECOVERY_OFF);
+        let consequence = if is_like_stock {
+            "so recovery is off, and it exits in an outage as it does without the sidecar"
+        } else {
+            "and a leader that is cut off goes on doing so beside its successor"
+        };
+        problems.push(format!("runs {name}, which acts on {target}, {consequence}"));
+    }
+    if let Some(setting) = &program.copies_ca {
+        problems.push(format!(
+            "runs {name}, which gives its client's CA to new nodes; set {setting}, or they will \
+             trust the sidecar's CA too"
+        ));
+    }
+    problems
+}
