@@ -1,4 +1,5 @@
-//! The election for one Lease: a pure state [`machine`], and the [`driver`] that does its I/O.
+//! The election for one Lease is a pure state [`machine`], and the [`driver`] that does its I/O. The
+//! [`runner`] runs one driver for a named Lease, or in [`automatic`] mode one for each adopted Lease.
 
 pub(crate) mod automatic;
 pub(crate) mod driver;

@@ -1,6 +1,7 @@
 //! The long form of the side-by-side suite: every scenario at the default timings, as a table.
 //!
-//! `cargo bench --bench side_by_side [FILTER]`, as root. `docs/side-by-side.md` describes the suite.
+//! `cargo bench --bench side_by_side [FILTER]`, as root. FILTER is a part of a row's name, such as
+//! `automatic` or `dns_away`. `docs/side-by-side.md` describes the suite.
 
 #[path = "../../tests/side_by_side/suite/mod.rs"]
 mod suite;
@@ -11,7 +12,7 @@ use anyhow::{Result, ensure};
 use futures::{StreamExt, stream};
 use lab::netns;
 
-use self::suite::{Form, SCENARIOS, Scenario, outcome::Outcome};
+use self::suite::{Form, Mode, SCENARIOS, Scenario, outcome::Outcome};
 
 /// Scenarios mostly wait, so several can run without disturbing each other's times.
 const AT_ONCE: usize = 3;
@@ -21,14 +22,15 @@ async fn main() -> ExitCode {
     let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
     if netns::is_inside() {
         netns::bring_up_loopback();
-        println!("{}", Scenario::named(&filter).run(Form::Long).await.row(&filter));
+        let (_, scenario, mode) = all_rows().find(|(name, ..)| *name == filter).unwrap();
+        println!("{}", scenario.run(Form::Long, mode).await.row(&filter));
         return ExitCode::SUCCESS;
     }
 
-    let all_names = SCENARIOS.iter().map(|scenario| scenario.name);
-    let names: Vec<_> = all_names.clone().filter(|name| name.contains(&filter)).collect();
+    let all_names = || all_rows().map(|(name, ..)| name);
+    let names: Vec<_> = all_names().filter(|name| name.contains(&filter)).collect();
     if names.is_empty() {
-        eprintln!("no scenario matches {filter:?}; choose from {:?}", Vec::from_iter(all_names));
+        eprintln!("no scenario matches {filter:?}; choose from {:?}", Vec::from_iter(all_names()));
         return ExitCode::FAILURE;
     }
     suite::build_informer();
@@ -49,6 +51,14 @@ async fn main() -> ExitCode {
         }
     }
     exit_code
+}
+
+fn all_rows() -> impl Iterator<Item = (String, &'static Scenario, Mode)> {
+    SCENARIOS.iter().flat_map(|scenario| {
+        let row =
+            move |mode: Mode| (format!("{}::{}", mode.as_str(), scenario.name), scenario, mode);
+        [Mode::Named, Mode::Automatic].map(row)
+    })
 }
 
 /// Runs one scenario in a process and namespaces of its own, and returns its row.

@@ -2,7 +2,8 @@
 // nothing of writegate.
 //
 // For each ConfigMap labelled example.writegate.io/echo=true, it copies data.ping to data.pong and
-// signs data.by with its host name.
+// signs data.by with its host name. With --webhook-namespace it also writes a Secret before it
+// campaigns, and serves a webhook that writes on standbys too.
 package main
 
 import (
@@ -60,6 +61,7 @@ func run() error {
 	retry := flag.Duration("leader-elect-retry-period", 2*time.Second, "as in client-go")
 	only := flag.String("watch-namespace", "", "the namespace to work in, if not all")
 	resync := flag.Duration("resync", 0, "rewrite data.at this often")
+	webhookNamespace := flag.String("webhook-namespace", "", "serve a webhook, whose Service is in this namespace")
 	flag.Parse()
 	ctrl.SetLogger(zap.New())
 
@@ -71,6 +73,7 @@ func run() error {
 	if err != nil {
 		return err
 	}
+	ctx := ctrl.SetupSignalHandler()
 	selector := labels.SelectorFromSet(labels.Set{"example.writegate.io/echo": "true"})
 	var namespaces map[string]cache.Config
 	if *only != "" {
@@ -102,7 +105,21 @@ func run() error {
 	if err := ctrl.NewControllerManagedBy(manager).For(&corev1.ConfigMap{}).Complete(reconciler); err != nil {
 		return err
 	}
-	return manager.Start(ctrl.SetupSignalHandler())
+	if *webhookNamespace != "" {
+		// The manager's client reads from a cache, which has not started yet.
+		direct, err := client.New(config, client.Options{})
+		if err != nil {
+			return err
+		}
+		server, err := newWebhookServer(ctx, direct, *webhookNamespace, host)
+		if err != nil {
+			return err
+		}
+		if err := manager.Add(server); err != nil {
+			return err
+		}
+	}
+	return manager.Start(ctx)
 }
 
 func main() {

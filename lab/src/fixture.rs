@@ -108,9 +108,14 @@ impl<'a> Fixture<'a> {
 
     /// A sidecar with `--controller-lease` and no timing flag, so that it follows its controller's.
     pub async fn following_sidecar(&self, args: &[&str]) -> Replica {
+        self.automatic_sidecar(&[&["--controller-lease", &self.lease_name()], args].concat()).await
+    }
+
+    /// A sidecar with no flag but `args`, which is in automatic mode unless they name a Lease.
+    pub async fn automatic_sidecar(&self, args: &[&str]) -> Replica {
         let link = self.cluster.link();
         let mut command = self.cluster.sandbox.command(super::writegate());
-        command.args(["proxy", "--controller-lease", &self.lease_name()]).args(args);
+        command.arg("proxy").args(args);
         command.arg("--kubeconfig").arg(self.cluster.kubeconfig(&self.user, link.address()));
         Replica { sidecar: Sidecar::launch(&self.cluster.sandbox, command).await, link }
     }

@@ -7,6 +7,7 @@ mod cluster;
 pub mod comparison;
 pub mod controllers;
 mod dns;
+mod elector;
 mod fixture;
 pub mod http;
 mod kubelets;
@@ -24,6 +25,7 @@ pub use self::{
     balancer::{Balancer, Interruption},
     cluster::{AuditEvent, Cluster, ClusterOptions, ExtraApiserver, User},
     dns::Dns,
+    elector::{Attempt, Elector},
     fixture::{Fixture, Replica},
     kubelets::Kubelets,
     link::{Fault, Link},

@@ -80,3 +80,37 @@ fn local_ca(key: &KeyPair) -> Result<PemPair, tls::Error> {
     };
     PemPair::authority_with_key(key, "writegate local CA", Validity::Always, Some(loopback_only))
 }
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{BasicConstraints, CertificateParams, IsCa, date_time_ymd};
+
+    use super::*;
+
+    fn validity_in_years(secrets: &LocalSecrets) -> [i32; 2] {
+        let der = CertificateDer::from_pem_slice(secrets.ca_cert.as_bytes()).unwrap();
+        let validity = x509::parse(&der).unwrap().validity().clone();
+        [validity.not_before, validity.not_after].map(|time| time.to_datetime().year())
+    }
+
+    #[test]
+    fn no_wrong_clock_leaves_a_ca_that_is_not_valid() {
+        let mut secrets = LocalSecrets::generate().unwrap();
+        assert_eq!(validity_in_years(&secrets), [1970, 9999]);
+        let first = secrets.ca_cert.clone();
+        secrets.renew_ca_if_not_valid_now().unwrap();
+        assert_eq!(secrets.ca_cert, first);
+
+        let key = KeyPair::from_pem(&secrets.ca_key).unwrap();
+        for year in [1980, 2200] {
+            let mut misdated = CertificateParams::default();
+            misdated.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+            misdated.not_before = date_time_ymd(year, 1, 1);
+            misdated.not_after = date_time_ymd(year + 20, 1, 1);
+            secrets.ca_cert = misdated.self_signed(&key).unwrap().pem();
+            secrets.renew_ca_if_not_valid_now().unwrap();
+            assert_eq!(validity_in_years(&secrets), [1970, 9999]);
+            secrets.server_config("127.0.0.1:1".parse().unwrap()).unwrap();
+        }
+    }
+}

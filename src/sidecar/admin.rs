@@ -188,6 +188,7 @@ mod tests {
     use crate::{
         election::machine::{Recovery, Timings},
         gate::GateMove,
+        support::clock::Instant,
     };
 
     #[tokio::test]

@@ -29,6 +29,10 @@ fn only_of_kind<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
     found[0]
 }
 
+fn right_to_list_limits() -> Value {
+    json!({"apiGroups": [""], "resources": ["limitranges", "resourcequotas"], "verbs": ["list"]})
+}
+
 #[test]
 fn two_renders_are_identical_and_hold_no_key() {
     let objects = render("gate", &[MONITORING]);
@@ -40,7 +44,8 @@ fn two_renders_are_identical_and_hold_no_key() {
     assert_eq!(only_of_kind(&objects, "Deployment")["spec"]["replicas"], 2);
     assert_eq!(only_of_kind(&objects, "PodDisruptionBudget")["spec"]["maxUnavailable"], 1);
     for kind in ["Role", "ClusterRole"] {
-        for rule in only_of_kind(&objects, kind)["rules"].as_array().unwrap() {
+        let rules = only_of_kind(&objects, kind)["rules"].as_array().unwrap();
+        for rule in rules.iter().filter(|&rule| *rule != right_to_list_limits()) {
             assert_eq!(rule["resourceNames"], json!(["gate-writegate-injector"]));
         }
     }
@@ -62,9 +67,10 @@ fn a_wrong_value_is_named() {
 }
 
 #[test]
-fn with_cert_manager_the_injector_has_no_rights_and_the_names_line_up() {
+fn with_cert_manager_the_injector_may_write_nothing_and_the_names_line_up() {
     let objects = render("gate", &["injector.certManager=true"]);
-    assert!(!objects.iter().any(|object| object["kind"].as_str().unwrap().contains("Role")));
+    assert!(!objects.iter().any(|object| object["kind"] == "Role"));
+    assert_eq!(only_of_kind(&objects, "ClusterRole")["rules"], json!([right_to_list_limits()]));
     let configuration = only_of_kind(&objects, "MutatingWebhookConfiguration");
     let source = &configuration["metadata"]["annotations"]["cert-manager.io/inject-ca-from"];
     let is_source = |object: &&Value| {

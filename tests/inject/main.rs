@@ -3,6 +3,7 @@
 mod chart;
 mod cli;
 mod limits;
+mod namespaces;
 mod webhook;
 
 use std::process::{Command, Output};

@@ -9,36 +9,43 @@ use serde_json::{Value, json};
 use crate::{chart, cli, objects, succeeded};
 
 /// A Helm release of the chart that applies to one namespace. Its injectors run on loopback.
-struct Release {
-    cluster: &'static Cluster,
-    namespace: String,
+pub(crate) struct Release {
+    pub(crate) cluster: &'static Cluster,
+    pub(crate) namespace: String,
     secret: String,
     configuration: String,
     replicas: Vec<(Port, Process)>,
 }
 
 impl Release {
+    pub(crate) async fn install(replicas: usize, args: &[&str]) -> Self {
+        Self::install_with_values(replicas, args, &[]).await
+    }
+
     /// Registers each replica as a separate webhook, so that creating a pod fails unless the
-    /// apiserver trusts every replica.
-    async fn install(replicas: usize, args: &[&str]) -> Self {
+    /// apiserver trusts every replica. `values` apply only to the webhook configuration.
+    async fn install_with_values(replicas: usize, args: &[&str], values: &[&str]) -> Self {
         let cluster = Cluster::shared().await;
         let namespace = cluster.namespace().await;
         let name = format!("{namespace}-writegate-injector");
         let ports: Vec<_> = (0..replicas).map(|_| Port::reserve()).collect();
 
         let mut items = chart::render(&namespace, &[]);
-        for webhooks in items.iter_mut().filter_map(|object| object.get_mut("webhooks")) {
-            let to_replica = |port: &Port| {
-                let mut webhook = webhooks[0].clone();
-                webhook["name"] = format!("replica-{}.writegate.io", port.number()).into();
+        let configured = chart::render(&namespace, values);
+        let configured = configured.iter().find_map(|object| object["webhooks"].as_array());
+        let mut webhooks = Vec::new();
+        for port in &ports {
+            for mut webhook in configured.unwrap().clone() {
+                let name = webhook["name"].as_str().unwrap();
+                webhook["name"] = format!("replica-{}.{name}", port.number()).into();
                 webhook["clientConfig"] =
                     json!({"url": format!("https://{}/inject", port.address())});
                 webhook["namespaceSelector"] =
                     json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
-                webhook
-            };
-            *webhooks = ports.iter().map(to_replica).collect();
+                webhooks.push(webhook);
+            }
         }
+        *items.iter_mut().find_map(|object| object.get_mut("webhooks")).unwrap() = webhooks.into();
         items.retain(|object| object["kind"] != "ServiceAccount");
         let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
         let file = cluster.sandbox.write(lab::unique("chart"), list.to_string());
@@ -69,7 +76,7 @@ impl Release {
         release
     }
 
-    async fn create(&self, pod: &Value) -> Reply {
+    pub(crate) async fn create(&self, pod: &Value) -> Reply {
         let path = format!("/api/v1/namespaces/{}/pods?dryRun=All", self.namespace);
         self.cluster.api().post(&path, pod).await
     }
@@ -167,6 +174,40 @@ async fn a_labelled_pod_is_injected_or_refused_and_no_other_is_touched() {
     for pod in [labelled(json!(null)), labelled(json!("false")), mirror] {
         assert!(release.create(&pod).await.ok()["spec"]["initContainers"].is_null());
     }
+}
+
+#[tokio::test]
+async fn whoever_applies_a_workload_sees_its_pods_warnings_and_refusals() {
+    let release = Release::install(1, &[]).await;
+    let path = format!("/apis/apps/v1/namespaces/{}/deployments?dryRun=All", release.namespace);
+    for (image, expected) in [
+        ("velero/velero", Some("gains nothing")),
+        ("kube-vip", Some("the pods will be refused")),
+        ("operator", None),
+    ] {
+        let labels = json!({"writegate.io/inject": "true"});
+        let containers = json!([{"name": "app", "image": image}]);
+        let template = json!({"metadata": {"labels": labels}, "spec": {"containers": containers}});
+        let spec = json!({"selector": {"matchLabels": labels}, "template": template});
+        let deployment = json!({"metadata": {"name": "app"}, "spec": spec});
+        let reply = release.cluster.api().post(&path, &deployment).await;
+        assert!(reply.ok()["spec"]["template"]["spec"]["initContainers"].is_null());
+        let warning = reply.header("warning");
+        assert_eq!(warning.is_some(), expected.is_some(), "{image}: {warning:?}");
+        assert!(warning.unwrap_or_default().contains(expected.unwrap_or_default()), "{warning:?}");
+    }
+}
+
+#[tokio::test]
+async fn cert_manager_can_start_before_an_injector_that_waits_for_its_certificate() {
+    let release = Release::install_with_values(1, &[], &["injector.certManager=true"]).await;
+    let mut cert_manager = pod(json!({}));
+    cert_manager["spec"]["containers"][0]["image"] = "jetstack/cert-manager-controller:v1".into();
+    assert!(release.create(&cert_manager).await.ok()["spec"]["initContainers"].is_array());
+
+    release.replicas[0].1.kill();
+    assert!(release.create(&cert_manager).await.ok()["spec"]["initContainers"].is_null());
+    assert_eq!(release.create(&pod(json!({}))).await.status, 500);
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@
 mod clients;
 mod heartbeats;
 mod images;
+mod label_alone;
 mod node;
 mod operator;
 mod static_pod;

@@ -32,6 +32,8 @@ async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
     let stock = lease().await;
 
     helm(&node, "install", &[]).await;
+    // The first injected pod must write it anew, while a stock pod leads.
+    node.kubectl(&["delete", "secret", "operator-webhook"]).await;
     let leader = restart_rollout(&node).await;
     let injected = lease().await;
     assert_eq!(injected[0]["metadata"]["uid"], stock[0]["metadata"]["uid"]);
@@ -40,6 +42,7 @@ async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
     node.kubectl(&["exec", &leader, "-c=writegate", "--", "writegate-node-lifecycle", "--help"])
         .await;
 
+    a_standbys_webhook_writes(&node, &leader).await;
     outage(&node, &leader).await;
 
     let successor = restart_rollout(&node).await;
@@ -72,6 +75,27 @@ async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
             && holder.starts_with(pods[0]["metadata"]["name"].as_str().unwrap())
     })
     .await;
+}
+
+async fn a_standbys_webhook_writes(node: &Node, leader: &str) {
+    let pods = pods(node).await;
+    let mut names = pods.iter().map(|pod| pod["metadata"]["name"].as_str().unwrap());
+    let standby = names.find(|&name| name != leader).unwrap();
+    node.kubectl(&["label", "pod", standby, "serves=webhook"]).await;
+    let secret = node.get(&["secret", "operator-webhook"]).await;
+    let ca_bundle = secret["data"]["tls.crt"].as_str().unwrap();
+    node.apply(&include_str!("fixtures/operator-webhook.yaml").replace("CA_BUNDLE", ca_bundle))
+        .await;
+
+    let record = until_some("a review is recorded", async || {
+        let name = lab::unique("object");
+        let metadata = json!({"name": name, "labels": {"example.writegate.io/review": "true"}});
+        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
+        let file = node.machine.sandbox.write(&name, object.to_string());
+        node.machine.try_run("kubectl", &["create", "-f", file.to_str().unwrap()]).await.ok()?;
+        node.try_get(&["configmap", &format!("reviewed-{name}")]).await
+    });
+    assert_eq!(record.await["data"]["by"], standby);
 }
 
 async fn outage(node: &Node, leader: &str) {

@@ -1,12 +1,16 @@
-//! Three sidecars whose clients write without pause and ignore leadership, under random faults.
-//! Two have `--lease` and one `--controller-lease`; two hold writes and one rejects them.
+//! Three sidecars whose clients write without pause, under random faults. Two hold writes and one
+//! rejects them.
 
 use std::time::Duration;
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use lab::{Cluster, ClusterOptions, Fault, Fixture, Replica, http::Api, until, until_some};
+use lab::{
+    Attempt, Cluster, ClusterOptions, Elector, Fault, Fixture, Replica, http::Api, until,
+    until_some,
+};
 use serde_json::{Value, json};
 use tokio::{
+    sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -20,11 +24,21 @@ const HTTP2_WRITERS: usize = 3;
 /// flight when a link fails.
 const WRITE_INTERVAL: Duration = Duration::from_millis(300);
 const MAX_UNANSWERED: usize = 4;
+/// The controllers declare the lease duration of [`TIMINGS`].
+const DECLARED: Duration = Duration::from_secs(3);
 const TIMINGS: [&str; 3] = [
     "--leader-elect-lease-duration=3s",
     "--leader-elect-renew-deadline=1500ms",
     "--leader-elect-retry-period=300ms",
 ];
+
+#[derive(Clone, Copy)]
+enum Mode {
+    /// Two sidecars have `--lease` and one `--controller-lease`. Their clients ignore leadership.
+    Named,
+    /// The clients write for as long as their elector has not been refused.
+    Automatic,
+}
 
 #[derive(Clone, Copy, Debug)]
 enum Disruption {
@@ -43,10 +57,19 @@ enum Disruption {
     RestartEtcd,
 }
 
-/// Runs each disruption once. `FAULT_TAKEOVERS=200` goes on until there have been that many
-/// takeovers, and `FAULT_SEED` repeats an order of disruptions.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_write_commits_after_a_successor_took_the_lease() {
+    run(Mode::Named).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn no_write_commits_in_automatic_mode_after_a_successor_took_the_lease() {
+    run(Mode::Automatic).await;
+}
+
+/// Runs each disruption once. `FAULT_TAKEOVERS=200` goes on until there have been that many
+/// takeovers, and `FAULT_SEED` repeats an order of disruptions.
+async fn run(mode: Mode) {
     let wanted = env_number("FAULT_TAKEOVERS").unwrap_or(1);
     let seed = env_number("FAULT_SEED").unwrap_or_else(|| fastrand::u64(..));
     println!("FAULT_SEED={seed}");
@@ -60,22 +83,31 @@ async fn no_write_commits_after_a_successor_took_the_lease() {
     let mut writers = JoinSet::new();
     for name in IDENTITIES {
         fixture.create(&fixture.api, name).await.ok();
+        let (may_write_sender, may_write) = watch::channel(matches!(mode, Mode::Named));
         let identity = format!("--identity={name}");
         let pause = format!("--pause-writes={}", name != "a");
-        let replica = if name == "c" {
-            let sidecar = fixture.following_sidecar(&[&pause]).await;
-            writers.spawn(elect(sidecar.api(), fixture.lease_path(), name));
-            sidecar
-        } else {
-            fixture
-                .replica(&[&TIMINGS[..], &[&pause, &identity, "--on-loss=standby"]].concat())
-                .await
+        let replica = match mode {
+            Mode::Named if name == "c" => {
+                let sidecar = fixture.following_sidecar(&[&pause]).await;
+                writers.spawn(elect(sidecar.api(), fixture.lease_path(), name));
+                sidecar
+            }
+            Mode::Named => {
+                let args = [&TIMINGS[..], &[&pause, &identity, "--on-loss=standby"]].concat();
+                fixture.replica(&args).await
+            }
+            Mode::Automatic => {
+                let sidecar = fixture.automatic_sidecar(&[&pause]).await;
+                let elector = Elector::new(sidecar.api(), fixture.lease_path(), name, DECLARED);
+                writers.spawn(believe_until_refused(elector, may_write_sender));
+                sidecar
+            }
         };
         let api = replica.api();
         let path = format!("{}/{name}", fixture.config_maps());
-        writers.spawn(write(api.http1(), path.clone()));
+        writers.spawn(write(api.http1(), path.clone(), may_write.clone()));
         for _ in 0..HTTP2_WRITERS {
-            writers.spawn(write(api.clone(), path.clone()));
+            writers.spawn(write(api.clone(), path.clone(), may_write.clone()));
         }
         replicas.push(replica);
     }
@@ -222,8 +254,8 @@ async fn try_get(fixture: &Fixture<'_>, path: &str) -> Option<Value> {
     if reply.status == 200 { Some(reply.json()) } else { None }
 }
 
-/// A controller that ignores every refusal. It declares the lease duration of [`TIMINGS`]. Now and
-/// then it releases the Lease, or falls silent, and comes back under the same identity.
+/// A controller that ignores every refusal. Now and then it releases the Lease, or falls silent, and
+/// comes back under the same identity.
 async fn elect(api: Api, path: String, identity: &str) {
     loop {
         let (holder, pause) = match fastrand::u8(..40) {
@@ -231,16 +263,30 @@ async fn elect(api: Api, path: String, identity: &str) {
             1 => (identity, Duration::from_secs(4)),
             _ => (identity, WRITE_INTERVAL),
         };
-        let _ = api.try_write_lease(&path, holder, 3).await;
+        let _ = api.try_write_lease(&path, holder, DECLARED.as_secs() as u32).await;
         sleep(pause).await;
     }
 }
 
+/// A controller that has no renew deadline of its own, so that only the gate can stop its writes.
+async fn believe_until_refused(mut elector: Elector, believes: watch::Sender<bool>) {
+    loop {
+        match timeout(DECLARED, elector.attempt()).await {
+            Ok(Attempt::Leads) => _ = believes.send_replace(true),
+            Ok(Attempt::Refused) => _ = believes.send_replace(false),
+            Ok(Attempt::Failed) | Err(_) => {}
+        }
+        sleep(WRITE_INTERVAL).await;
+    }
+}
+
 /// Each write changes the object, so each one that commits gets a revision of its own.
-async fn write(api: Api, path: String) {
+async fn write(api: Api, path: String, may_write: watch::Receiver<bool>) {
     let attempt = || async {
         let change = json!({"data": {"nonce": fastrand::u64(..).to_string()}});
-        if !api.try_call("PATCH", &path, &change).await.is_ok_and(|reply| reply.status == 200) {
+        let is_allowed = *may_write.borrow();
+        let send = api.try_call("PATCH", &path, &change);
+        if !is_allowed || !send.await.is_ok_and(|reply| reply.status == 200) {
             sleep(Duration::from_millis(50)).await;
         }
     };

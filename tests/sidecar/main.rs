@@ -1,6 +1,7 @@
 //! `writegate proxy` against a real control plane.
 
 mod allow;
+mod automatic;
 mod backends;
 mod controller_lease;
 mod credentials;

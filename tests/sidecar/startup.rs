@@ -68,7 +68,9 @@ async fn a_bad_flag_is_named_with_its_remedy_before_any_port_is_bound() {
         assert!(log.contains(flag) && log.contains(remedy), "{args}: {log}");
     }
     for (args, expected) in [
-        ("--kubeconfig good", "exactly one"),
+        ("--kubeconfig good --on-loss standby", "--on-loss only goes with --lease"),
+        ("--kubeconfig good --lease a/b --ignore-lease a/c", "--ignore-lease does nothing"),
+        ("--kubeconfig good --lease a/b --standby-writes allow", "would let every replica write"),
         ("--kubeconfig good --lease b", "NAMESPACE/NAME"),
         ("--kubeconfig good --lease a/B", "not a Lease's name"),
         (

@@ -11,8 +11,8 @@ groups:
         annotations:
           summary: No replica may write for the Lease {{ $labels.name }}.
           description: >-
-            Every gate for this Lease in {{ $labels.namespace }} is closed. `writegate status` in
-            a sidecar says why. Check that the annotation names the Lease that the controller uses.
+            No sidecar in {{ $labels.namespace }} holds this Lease. `writegate status` in
+            a sidecar says why. If an annotation names the Lease, check that the controller uses it.
       - alert: WritegateLongRecovery
         expr: max by (namespace, pod, name) (writegate_state{state="recovering"}) == 1
         for: 2m
@@ -29,7 +29,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.pod }} keeps writing without the Lease {{ $labels.name }}."
+          summary: "{{ $labels.pod }} keeps writing while its gate is closed."
           description: >-
             The sidecar's log in {{ $labels.namespace }}/{{ $labels.pod }} names the requests. If a
             standby needs them, let them pass with --allow.

@@ -16,7 +16,7 @@ use super::{
 const DEFAULT_PROXY_PORT: u16 = 16443;
 /// The sidecar may not bind a privileged port, and its admin port is the one after the proxy's.
 const VALID_PROXY_PORTS: RangeInclusive<u16> = 1024..=u16::MAX - 1;
-/// How many pairs of ports a controller on the host's network can get. All of them lie below the NodePort range.
+/// How many pairs of ports there are for the host's network. All lie below the NodePort range.
 const HOST_PORT_PAIRS: u32 = 2000;
 
 #[derive(Clone, Copy, Debug)]

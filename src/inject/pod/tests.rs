@@ -1,5 +1,6 @@
 //! The rules of injection, each shown on a small pod.
 
+mod label_alone;
 mod properties;
 
 use serde_json::{Value, json};
@@ -120,7 +121,6 @@ fn a_bad_annotation_is_named() {
     }
     assert_refused(&annotated(json!({"writegate.io/args": ["--audit"]})), "writegate.io/args");
     assert_refused(&annotated(json!({"writegate.io/controller-lease": 8})), "quoted string");
-    assert_refused(&annotated(json!({"writegate.io/controller-lease": null})), "names no Lease");
 }
 
 #[test]

@@ -35,7 +35,23 @@ pub(crate) enum Form {
     Long,
 }
 
-/// Defines [`SCENARIOS`], and a test for each.
+/// How the sidecar learns of the controller's Lease.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mode {
+    Named,
+    Automatic,
+}
+
+impl Mode {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Named => "named",
+            Self::Automatic => "automatic",
+        }
+    }
+}
+
+/// Defines [`SCENARIOS`], and a test for each in each mode.
 macro_rules! scenarios {
     ($($module:ident::$name:ident, $timings:ident;)*) => {
         pub(crate) const SCENARIOS: &[Scenario] = &[$(Scenario {
@@ -44,13 +60,21 @@ macro_rules! scenarios {
             script: |trial| Box::pin($module::$name(trial)),
         }),*];
 
-        $(
+        mod named {$(
             #[tokio::test]
             #[ignore = "needs root, nftables and Go"]
             async fn $name() {
-                check(stringify!($name)).await;
+                super::check(stringify!($name), super::Mode::Named).await;
             }
-        )*
+        )*}
+
+        mod automatic {$(
+            #[tokio::test]
+            #[ignore = "needs root, nftables and Go"]
+            async fn $name() {
+                super::check(stringify!($name), super::Mode::Automatic).await;
+            }
+        )*}
     };
 }
 
@@ -80,25 +104,20 @@ scenarios! {
 }
 
 impl Scenario {
-    pub(crate) fn named(name: &str) -> &'static Self {
-        SCENARIOS.iter().find(|scenario| scenario.name == name).expect("no such scenario")
-    }
-
     /// Runs the scenario on a cluster of its own. The process must be in the lab's namespaces.
-    pub(crate) async fn run(&self, form: Form) -> Outcome {
+    pub(crate) async fn run(&self, form: Form, mode: Mode) -> Outcome {
         let timings = match form {
             Form::Short => self.short_timings,
             Form::Long => Timings::DEFAULT,
         };
         let cluster = Cluster::start().await;
-        let trial = Trial::new(&cluster, form, timings).await;
+        let trial = Trial::new(&cluster, form, mode, timings).await;
         tokio::select! {
             never = trial.restart_whatever_exits() => match never {},
             () = (self.script)(&trial) => {}
         }
-        trial.save_logs(
-            &Path::new(env!("CARGO_TARGET_TMPDIR")).join("side_by_side").join(self.name),
-        );
+        let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("side_by_side");
+        trial.save_logs(&logs.join(mode.as_str()).join(self.name));
         trial.outcome().await
     }
 }
@@ -110,14 +129,15 @@ pub(crate) fn build_informer() -> &'static PathBuf {
 }
 
 #[allow(dead_code, reason = "the benchmark has no tests")]
-async fn check(name: &str) {
+async fn check(name: &str, mode: Mode) {
     if !lab::netns::is_inside() {
         build_informer();
     }
-    if !lab::netns::in_namespace(&format!("suite::{name}")) {
+    if !lab::netns::in_namespace(&format!("suite::{}::{name}", mode.as_str())) {
         return;
     }
-    let outcome = Scenario::named(name).run(Form::Short).await;
+    let scenario = SCENARIOS.iter().find(|scenario| scenario.name == name).unwrap();
+    let outcome = scenario.run(Form::Short, mode).await;
     println!("{}\n{}", Outcome::HEADER, outcome.row(name));
     let shortfalls = outcome.shortfalls();
     assert!(shortfalls.is_empty(), "{name}: {}", shortfalls.join("; "));

@@ -12,7 +12,7 @@ use lab::{
     http::Api,
 };
 
-use super::{client_log, outcome::Figures, trial::Timings};
+use super::{Mode, client_log, outcome::Figures, trial::Timings};
 
 /// How long a controller may take to reconcile, from when the waiting begins.
 const RECONCILE_LIMIT: Duration = Duration::from_secs(75);
@@ -27,7 +27,8 @@ pub(super) struct Side<'a> {
     /// ReplicaSets on one side and ReplicationControllers on the other. The same code reconciles
     /// both, and neither side can do the other's work.
     work: Work,
-    has_sidecar: bool,
+    /// `None` for stock.
+    mode: Option<Mode>,
     controller: OnceCell<Process>,
     sidecar: OnceCell<Sidecar>,
 }
@@ -37,8 +38,8 @@ impl<'a> Side<'a> {
         Self::new(cluster, Work::ReplicationController).await
     }
 
-    pub(super) async fn with_sidecar(cluster: &'a Cluster) -> Self {
-        Self { has_sidecar: true, ..Self::new(cluster, Work::ReplicaSet).await }
+    pub(super) async fn with_sidecar(cluster: &'a Cluster, mode: Mode) -> Self {
+        Self { mode: Some(mode), ..Self::new(cluster, Work::ReplicaSet).await }
     }
 
     async fn new(cluster: &'a Cluster, work: Work) -> Self {
@@ -52,7 +53,7 @@ impl<'a> Side<'a> {
             balancer,
             measured: RefCell::default(),
             work,
-            has_sidecar: false,
+            mode: None,
             controller: OnceCell::new(),
             sidecar: OnceCell::new(),
         }
@@ -65,12 +66,12 @@ impl<'a> Side<'a> {
         let by_name = format!("https://kubernetes:{}", self.balancer.address().port());
         kubeconfig["clusters"][0]["cluster"]["server"] = by_name.into();
         let kubeconfig = cluster.sandbox.write(lab::unique("kubeconfig"), kubeconfig.to_string());
-        if !self.has_sidecar {
-            return kubeconfig;
-        }
+        let Some(mode) = self.mode else { return kubeconfig };
         let mut command = cluster.sandbox.command(lab::writegate());
-        command.args(["proxy", "--controller-lease", &self.fixture.lease_name()]);
-        command.arg("--kubeconfig").arg(kubeconfig).args(timings.flags());
+        command.args(["proxy", "--kubeconfig"]).arg(kubeconfig);
+        if mode == Mode::Named {
+            command.args(["--controller-lease", &self.fixture.lease_name()]).args(timings.flags());
+        }
         let sidecar = Sidecar::launch(&cluster.sandbox, command).await;
         self.sidecar.get_or_init(|| sidecar).kubeconfig()
     }
@@ -166,7 +167,7 @@ impl<'a> Side<'a> {
 
     /// Copies this side's logs into the folder `to`.
     pub(super) fn save_logs(&self, to: &Path) {
-        let name = if self.has_sidecar { "controller-with-sidecar.log" } else { "stock.log" };
+        let name = if self.mode.is_some() { "controller-with-sidecar.log" } else { "stock.log" };
         if let Some(controller) = self.controller.get() {
             std::fs::write(to.join(name), controller.log()).unwrap();
         }

@@ -11,7 +11,7 @@ use std::{
 use lab::{Cluster, Dns, until};
 use tokio::time::sleep;
 
-use super::{Form, outcome::Outcome, side::Side};
+use super::{Form, Mode, outcome::Outcome, side::Side};
 
 pub(super) const NODE_LIFECYCLE: &str = "--controllers=node-lifecycle-controller";
 
@@ -65,14 +65,19 @@ pub(super) struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    pub(super) async fn new(cluster: &'a Cluster, form: Form, timings: Timings) -> Self {
+    pub(super) async fn new(
+        cluster: &'a Cluster,
+        form: Form,
+        mode: Mode,
+        timings: Timings,
+    ) -> Self {
         Self {
             cluster,
             form,
             timings,
             dns: Dns::start(&cluster.sandbox),
             stock: Side::stock(cluster).await,
-            sidecar: Side::with_sidecar(cluster).await,
+            sidecar: Side::with_sidecar(cluster, mode).await,
             unmet: RefCell::default(),
             notes: RefCell::default(),
         }

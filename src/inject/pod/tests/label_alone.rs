@@ -1,0 +1,120 @@
+//! Pods that have the label and name no Lease.
+
+use serde_json::{Value, json};
+
+use super::{
+    super::{json::list, uninject, warnings},
+    assert_refused, flag, injected, pod, sidecar, variable,
+};
+
+fn labelled(spec: Value) -> Value {
+    pod(json!({"metadata": {"annotations": null}, "spec": spec}))
+}
+
+fn running(image: &str) -> Value {
+    labelled(json!({"containers": [{"name": "app", "image": image}]}))
+}
+
+#[track_caller]
+fn assert_warns(pod: &Value, text: &str) {
+    let warnings = warnings(&injected(pod));
+    assert!(warnings.iter().any(|warning| warning.contains(text)), "{text:?} in {warnings:?}");
+}
+
+#[test]
+fn each_possible_controller_gets_a_sidecar_in_automatic_mode() {
+    let original = labelled(json!({"containers": [
+        {"name": "linkerd-proxy"},
+        {"name": "first"},
+        {"name": "auth", "image": "quay.io/brancz/kube-rbac-proxy:v1"},
+        {"name": "second"},
+    ]}));
+    let pod = injected(&original);
+    let ports = list(&pod["spec"], "containers").iter();
+    let ports: Vec<_> = ports.map(|it| variable(it, "KUBERNETES_SERVICE_PORT")).collect();
+    assert_eq!(ports, [None, Some("16443"), None, Some("16445")]);
+    for sidecar in list(&pod["spec"], "initContainers") {
+        assert_eq!(flag(sidecar, "controller-lease").or(flag(sidecar, "lease")), None);
+        assert!(sidecar["startupProbe"]["exec"].is_object());
+        assert!(sidecar["livenessProbe"]["exec"].is_object());
+    }
+    assert_eq!(warnings(&pod), Vec::<String>::new());
+    assert_eq!(uninject(&pod).unwrap(), original);
+}
+
+#[test]
+fn a_named_lease_is_not_for_a_meshs_proxy() {
+    let containers = json!([{"name": "istio-proxy"}, {"name": "app"}]);
+    let pod = injected(&pod(json!({"spec": {"containers": containers}})));
+    assert_eq!(pod["spec"]["containers"][0], containers[0]);
+    assert!(flag(sidecar(&pod), "controller-lease").is_some());
+}
+
+#[test]
+fn a_setting_that_goes_round_the_sidecar_is_named() {
+    for (command, setting) in [
+        (json!(["app", "--target-kubeconfig=/a"]), "--target-kubeconfig"),
+        (json!(["app", "--master", "https://a"]), "--master"),
+        (json!(["kube-scheduler", "--config=/a"]), "--config"),
+    ] {
+        assert_warns(
+            &labelled(json!({"containers": [{"name": "app", "command": command}]})),
+            setting,
+        );
+    }
+    let env = json!([{"name": "SHOOT_KUBECONFIG", "value": "/a"}]);
+    assert_warns(
+        &labelled(json!({"containers": [{"name": "app", "env": env}]})),
+        "SHOOT_KUBECONFIG",
+    );
+}
+
+#[test]
+fn a_pod_that_could_not_run_is_refused() {
+    assert_refused(&labelled(json!({"os": {"name": "windows"}})), "Windows");
+    assert_refused(&labelled(json!({"nodeSelector": {"kubernetes.io/os": "windows"}})), "Windows");
+    let mut static_pod = labelled(json!({"hostNetwork": true}));
+    static_pod["kind"] = "Pod".into();
+    assert_refused(&static_pod, "--kubeconfig");
+    static_pod["spec"]["serviceAccountName"] = "default".into();
+    injected(&static_pod);
+}
+
+#[test]
+fn the_sidecar_has_a_seccomp_profile_only_if_its_pod_may_have_one() {
+    let profile =
+        |spec| sidecar(&injected(&labelled(spec)))["securityContext"]["seccompProfile"].clone();
+    assert_eq!(profile(json!({})), Value::Null);
+    let default = json!({"type": "RuntimeDefault"});
+    assert_eq!(profile(json!({"securityContext": {"seccompProfile": default}})), default);
+}
+
+#[test]
+fn a_well_known_program_gets_its_safe_settings_and_a_warning() {
+    let karpenter = running("public.ecr.aws/karpenter/controller:1");
+    let injected_karpenter = injected(&karpenter);
+    let its_sidecar = sidecar(&injected_karpenter);
+    assert_eq!(flag(its_sidecar, "feature-gates"), Some("LeaderElectionRecovery=false"));
+    assert!(flag(its_sidecar, "extra-ca-file").is_some());
+    assert_warns(&karpenter, "recovery is off");
+    assert_warns(&karpenter, "settings.clusterCABundle");
+
+    let mut accepted = karpenter;
+    accepted["metadata"]["annotations"] =
+        json!({"writegate.io/args": "--leader-elect-recovery-deadline=1m"});
+    assert_eq!(flag(sidecar(&injected(&accepted)), "feature-gates"), None);
+    assert_warns(&accepted, "beside its successor");
+
+    assert_warns(&running("velero/velero:1"), "gains nothing");
+    assert_refused(&running("ghcr.io/kube-vip/kube-vip:1"), "IP address");
+}
+
+#[test]
+fn a_wrong_quantity_is_named() {
+    for (key, value) in [("writegate.io/cpu-limit", "much"), ("writegate.io/memory-request", "-1")]
+    {
+        let mut pod = labelled(json!({}));
+        pod["metadata"]["annotations"] = json!({key: value});
+        assert_refused(&pod, key);
+    }
+}
