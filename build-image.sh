@@ -32,7 +32,7 @@ while (($#)); do
 done
 
 [[ $tag =~ ^[a-z0-9][a-z0-9._:/-]*:[A-Za-z0-9_][A-Za-z0-9._-]*$ ]] ||
-  die "--tag must be like registry.example.com/writegate:0.1.0"
+  die "--tag must be like registry.example.com/writegate:0.2.0"
 case $(uname -sm) in
   "Linux x86_64") architecture=amd64 ;;
   "Linux aarch64") architecture=arm64 ;;

@@ -2,7 +2,7 @@
 image:
   # Required: where you pushed the image, such as registry.example.com/writegate.
   repository: ""
-  # The chart's appVersion if empty. It may end in a digest: 0.1.0@sha256:...
+  # The chart's appVersion if empty. It may end in a digest: 0.2.0@sha256:...
   tag: ""
   pullPolicy: IfNotPresent
 

@@ -77,7 +77,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: writegate
-          image: registry.example.com/writegate:0.1.0
+          image: registry.example.com/writegate:0.2.0
           restartPolicy: Always
           args:
             - proxy

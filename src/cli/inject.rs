@@ -41,7 +41,7 @@ pub(super) enum Command {
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Sidecar")]
 pub(super) struct SidecarOptions {
-    /// The sidecar's image, such as registry.example.com/writegate:0.1.0
+    /// The sidecar's image, such as registry.example.com/writegate:0.2.0
     #[arg(long, env = "WRITEGATE_IMAGE", value_parser = parse_image)]
     image: String,
 
@@ -70,7 +70,7 @@ impl SidecarOptions {
 
 fn parse_image(image: &str) -> Result<String, &'static str> {
     if image.is_empty() || image.contains(char::is_whitespace) {
-        return Err("write an image such as registry.example.com/writegate:0.1.0");
+        return Err("write an image such as registry.example.com/writegate:0.2.0");
     }
     Ok(image.to_owned())
 }

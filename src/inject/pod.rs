@@ -73,7 +73,12 @@ pub(crate) fn inject_within(
     let may_add_token = stage == Stage::Manifest || added_token_before;
 
     let check_args = settings.check_proxy_args;
-    let requests = request::sidecar_requests(&pod, earlier.as_ref(), may_add_token, check_args)?;
+    let is_static = stage == Stage::Manifest && platform::looks_static(&pod);
+    let gets_token = may_add_token && !is_static;
+    let requests = match request::sidecar_requests(&pod, earlier.as_ref(), gets_token, check_args) {
+        Err(Error::NoController) if is_static => return Err(Error::StaticPod),
+        requests => requests?,
+    };
     let ports = ports::assign(&pod, &requests)?;
     let allowance = Allowance::new(&pod["spec"], requests.len(), limits);
 
@@ -86,11 +91,11 @@ pub(crate) fn inject_within(
             && let Some(existing) = sidecar::find_equivalent(&original["spec"], &sidecar)
         {
             // Keep the defaults, image mirrors and credentials that others have applied to it.
-            sidecar = existing.clone();
+            sidecar = existing;
         }
         allowance.apply(&mut sidecar["resources"], request)?;
         let (redirected, changes) = controller.redirect(&sidecar_name, ports.proxy);
-        if changes.added_token() && stage == Stage::Manifest && platform::looks_static(&pod) {
+        if changes.added_token() && is_static {
             return Err(Error::StaticPod);
         }
 

@@ -25,6 +25,10 @@ const SUFFIXES: [(&str, f64); 15] = [
 pub(crate) struct Quantity(pub(crate) u64);
 
 impl Quantity {
+    pub(crate) const fn millicores(count: u64) -> Self {
+        Self(count)
+    }
+
     pub(crate) const fn mebibytes(count: u64) -> Self {
         Self((count << 20) * 1000)
     }

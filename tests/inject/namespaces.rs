@@ -80,3 +80,12 @@ async fn under_a_quota_the_sidecar_gets_limits_or_the_pod_is_refused_with_the_re
         assert!(refusal.contains(word), "{refusal}");
     }
 }
+
+#[tokio::test]
+async fn the_sidecar_shares_the_resources_of_the_pod_as_a_whole() {
+    let release = Release::install(1, &[]).await;
+    let resources = json!({"requests": {"cpu": "100m"}});
+    let mut pod = pod_with(&resources, json!({}));
+    pod["spec"]["resources"] = resources;
+    assert_eq!(sidecar_resources(&release, &pod).await["requests"], json!({"memory": "16Mi"}));
+}

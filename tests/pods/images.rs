@@ -6,7 +6,7 @@ use lab::{Sandbox, binaries};
 use serde_json::json;
 
 pub(crate) const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
-pub(crate) const WRITEGATE: &str = "localhost/writegate:0.1.0";
+pub(crate) const WRITEGATE: &str = "localhost/writegate:0.2.0";
 
 /// The product's image, from the product's command. `IMAGE_PROFILE=release` tests what is shipped.
 pub(crate) fn writegate(sandbox: &Sandbox) -> PathBuf {

@@ -115,6 +115,53 @@ async fn after_a_loss_writes_are_refused_for_a_lease_duration_from_the_first_ref
 }
 
 #[tokio::test]
+async fn a_process_that_was_stopped_past_its_lease_cannot_write_when_it_wakes() {
+    let fixture = Fixture::shared().await;
+    let sidecar = fixture.automatic_sidecar(&[]).await;
+    let mut stopped = elector(&fixture, &sidecar, fixture.name);
+    stopped.acquire().await;
+    Elector::new(fixture.api.clone(), fixture.lease_path(), "rival", 100 * DECLARED)
+        .acquire()
+        .await;
+    sleep(DECLARED).await;
+
+    let api = sidecar.api();
+    let (write, renewal) = tokio::join!(fixture.create(&api, "late"), stopped.attempt());
+    assert!(write.is_rejection(), "{write:?}");
+    assert_eq!(renewal, Attempt::Refused);
+    fixture.cannot_write(&sidecar).await;
+}
+
+/// The gate resets the connections for writes when it closes, and then rejects node status for a while.
+#[tokio::test]
+async fn neither_a_win_nor_the_release_of_one_of_several_leases_closes_the_gate() {
+    for flag in ["--standby-writes=allow", "--standby-writes=reject"] {
+        let fixture = Fixture::shared().await;
+        let sidecar = fixture.automatic_sidecar(&[flag]).await;
+        let api = sidecar.api();
+        let _first = Campaign::win(&fixture, &sidecar, "first").await;
+        let write_without_pause = async {
+            loop {
+                fixture.create(&api, &lab::unique("cm")).await.ok();
+            }
+        };
+        let win_and_release = async {
+            for lease in ["a", "b", "c"] {
+                let mut elector = elector(&fixture, &sidecar, lease);
+                elector.acquire().await;
+                elector.release().await;
+            }
+        };
+        tokio::select! {
+            () = write_without_pause => {}
+            () = win_and_release => {}
+        }
+        let verdict = api.patch("/api/v1/nodes/absent/status", &json!({})).await;
+        assert_eq!(verdict.status, 404, "{flag}: {verdict:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_heartbeat_is_never_adopted() {
     let fixture = Fixture::shared().await;
     let sidecar = fixture.automatic_sidecar(&[]).await;
@@ -238,13 +285,13 @@ async fn a_restarted_sidecar_starts_closed_and_resumes_each_term() {
 }
 
 #[tokio::test]
-async fn a_sidecar_that_released_at_its_shutdown_restarts_closed() {
+async fn a_sidecar_that_is_terminated_before_its_controller_keeps_the_lease_and_restarts_closed() {
     let fixture = Fixture::shared().await;
     let sidecar = fixture.automatic_sidecar(&[]).await;
     elector(&fixture, &sidecar, fixture.name).acquire().await;
     sidecar.process.terminate();
     sidecar.process.exited().await;
-    assert_eq!(fixture.holder().await, "");
+    assert_eq!(fixture.holder().await, "controller");
 
     give_to_rival(&fixture, fixture.name).await;
     sidecar.process.restart();

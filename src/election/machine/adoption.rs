@@ -12,6 +12,9 @@ use crate::{
     support::clock::Instant,
 };
 
+/// An elector that was stopped is overdue when it runs again, and calls its Lease within this time.
+const OVERDUE_RENEWAL_WAIT: Duration = Duration::from_secs(1);
+
 /// Whether a process that holds no Lease may write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub(crate) enum StandbyWrites {
@@ -58,19 +61,21 @@ struct Refusals {
     duration: Duration,
     /// The first refusal of a call on the Lease.
     told_at: Option<Instant>,
-    /// The first request of any kind. If no call on the Lease follows within `duration`, then the
+    /// The first request of any kind. If no call on the Lease follows within `call_wait`, then the
     /// process is running and its elector is not.
     seen_running_at: Option<Instant>,
+    call_wait: Duration,
 }
 
 impl Adoption {
-    /// The gate is closed until the first event.
+    /// Reports nothing until the first event. A Lease that has just been won must not close the gate
+    /// meanwhile, and the gate starts closed for one that was restored.
     pub(super) fn new(standby_writes: StandbyWrites) -> Self {
         Self {
             standby_writes,
             phase: Phase::Holding,
             requirement: Some(GateMove::Close(State::Recovering)),
-            is_requirement_reported: false,
+            is_requirement_reported: true,
             has_other_leases: false,
             last_request_at: Instant::ZERO,
         }
@@ -152,8 +157,10 @@ impl Adoption {
         if self.requirement == Some(GateMove::Drain) {
             return None;
         }
-        let learnt_at = refusals.told_at.or(refusals.seen_running_at);
-        let gave_up_at = learnt_at.map(|at| at + refusals.duration);
+        let gave_up_at = match refusals.told_at {
+            Some(at) => Some(at + refusals.duration),
+            None => refusals.seen_running_at.map(|at| at + refusals.call_wait),
+        };
         [gave_up_at, exited_at].into_iter().flatten().min()
     }
 
@@ -171,25 +178,29 @@ impl Adoption {
             Some(EndReason::Released) => true,
             // It has stopped its elector without a release, or a new process has replaced it.
             Some(EndReason::ControllerSilent) => is_running && !belief.is_on_our_word,
-            Some(EndReason::Taken) => {
+            Some(EndReason::Taken | EndReason::Recreated) => {
                 self.has_other_leases && was_confirmed && !belief.is_on_our_word
             }
             _ => false,
         };
+        let gate_stays_open = self.standby_writes == StandbyWrites::Allow || self.has_other_leases;
+        if is_like_stock && gate_stays_open {
+            return Phase::Over;
+        }
         let mut refusals = Refusals {
             term_ended_at: now,
             duration: belief.lease_duration,
             told_at: None,
             seen_running_at: None,
+            call_wait: belief.lease_duration,
         };
-        match (is_like_stock, self.standby_writes) {
-            (true, StandbyWrites::Allow) => return Phase::Over,
+        if is_like_stock {
             // The gate is about to close, so the writes in flight get their time to finish first.
-            (true, StandbyWrites::Reject) => {
-                refusals.duration = Duration::ZERO;
-                refusals.told_at = Some(now);
-            }
-            (false, _) => {}
+            refusals.duration = Duration::ZERO;
+            refusals.told_at = Some(now);
+        } else if reason == Some(EndReason::ControllerSilent) && !belief.is_on_our_word {
+            // The process is either stopped, or idle after a lock that it has left to expire.
+            refusals.call_wait = OVERDUE_RENEWAL_WAIT;
         }
         Phase::Refusing(refusals)
     }

@@ -17,11 +17,12 @@ pub(super) fn flag<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
     flag_values(container, name).last().map(|found| found.value)
 }
 
-/// Each flag that seems to have a value, by its name without the dashes.
+/// Each flag that seems to have a value, also in a shell script, by its name without the dashes.
 pub(super) fn flags(container: &Value) -> BTreeMap<&str, &str> {
-    let following = words(container).skip(1).chain([""]);
+    let all_words = || words(container).flat_map(str::split_whitespace);
+    let following = all_words().skip(1).chain([""]);
     let mut flags = BTreeMap::new();
-    for (word, next) in words(container).zip(following).filter(|(word, _)| word.starts_with('-')) {
+    for (word, next) in all_words().zip(following).filter(|(word, _)| word.starts_with('-')) {
         let (flag, value) = word.split_once('=').unwrap_or((word, next));
         let is_name = flag.bytes().all(|byte| byte.is_ascii_graphic());
         if is_name && !value.is_empty() && !value.starts_with('-') {

@@ -58,8 +58,8 @@ impl<'a> Credentials<'a> {
     }
 }
 
-/// Whether the container may reach a cluster at all. One that cannot is no controller.
-pub(super) fn has_any(spec: &Value, container: &Value, may_add_token: bool) -> bool {
+/// A container that cannot is no controller.
+pub(super) fn can_reach_a_cluster(spec: &Value, container: &Value, may_add_token: bool) -> bool {
     let mut mounts = list(container, "volumeMounts").iter();
     (may_add_token && spec["automountServiceAccountToken"] != false)
         || mounts.any(|mount| service_account::contains(mount_path(mount)))

@@ -36,10 +36,12 @@ pub(super) fn assign(pod: &Value, requests: &[SidecarRequest]) -> Result<Vec<Por
 
     // Ports that an annotation names are taken first, so that no automatic choice can take them.
     let mut annotated = Vec::new();
+    let mut used_keys = HashSet::new();
     for request in requests {
         annotated.push(match &request.port {
-            Some(port) => Some(allocator.take_annotated(port)?),
-            None => None,
+            // A pod-wide annotation names the first sidecar's port, and the others get later ones.
+            Some(port) if used_keys.insert(&port.key) => Some(allocator.take_annotated(port)?),
+            _ => None,
         });
     }
     let mut assigned = Vec::new();
@@ -69,10 +71,10 @@ impl Allocator {
     }
 
     fn take_first_free(&mut self, spec: &Value, request: &SidecarRequest) -> Result<Ports, Error> {
-        let first = if self.host_network {
-            first_host_port(&host_port_key(spec, request))
-        } else {
-            DEFAULT_PROXY_PORT
+        let first = match &request.port {
+            Some(port) => port.value,
+            None if self.host_network => first_host_port(&host_port_key(spec, request)),
+            None => DEFAULT_PROXY_PORT,
         };
         for proxy in (first..u16::MAX).step_by(2) {
             if let Some(ports) = self.take(proxy) {
@@ -120,13 +122,17 @@ fn apiserver_ports(container: &Value) -> impl Iterator<Item = u16> {
     variables.filter_map(|variable| text(variable, "value").parse().ok())
 }
 
-/// What tells one controller from another: its Lease's name, or else its container and image.
+/// What tells one controller from another: its Lease's name, or else the names of its service account,
+/// container and image. The image's registry is left out, since a webhook may change it.
 fn host_port_key(spec: &Value, request: &SidecarRequest) -> String {
     if let Some(lease) = &request.lease {
         return lease.reference.clone();
     }
     let container = list(spec, "containers").iter().find(|found| name(found) == request.container);
-    format!("{} {}", request.container, container.map_or("", known_programs::repository))
+    let repository = container.map_or("", known_programs::repository);
+    let image = repository.rsplit('/').next().unwrap_or_default();
+    let account = spec["serviceAccountName"].as_str().unwrap_or("default");
+    format!("{account} {} {image}", request.container)
 }
 
 /// Hashes `key` to a port. Different controllers on one node need different ports, and

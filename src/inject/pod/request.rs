@@ -112,7 +112,7 @@ pub(super) fn sidecar_requests(
         by_container.entry(chosen.find_container(&chosen.value, &containers)?).or_default();
     } else if !by_container.values().any(names_lease) {
         for container in possible_controllers(pod) {
-            if credentials::has_any(&pod["spec"], container, may_add_token) {
+            if credentials::can_reach_a_cluster(&pod["spec"], container, may_add_token) {
                 by_container.entry(name(container)).or_default();
             }
         }

@@ -1,6 +1,6 @@
 //! Fits the sidecar's requests and limits to the LimitRanges and ResourceQuotas of its namespace.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     annotations::{CPU_LIMIT, CPU_REQUEST, DOMAIN, MEMORY_LIMIT, MEMORY_REQUEST},
@@ -25,6 +25,8 @@ struct Resource {
     usual_limit: Quantity,
     /// With less, the sidecar could be too slow to renew, or be killed.
     smallest_limit: Quantity,
+    /// A millicore or a byte. A computed amount is a multiple of it.
+    step: Quantity,
 }
 
 const RESOURCES: [Resource; 2] = [
@@ -32,8 +34,9 @@ const RESOURCES: [Resource; 2] = [
         name: "cpu",
         request_annotation: CPU_REQUEST,
         limit_annotation: CPU_LIMIT,
-        usual_limit: Quantity(200),
-        smallest_limit: Quantity(50),
+        usual_limit: Quantity::millicores(200),
+        smallest_limit: Quantity::millicores(50),
+        step: Quantity::millicores(1),
     },
     Resource {
         name: "memory",
@@ -41,6 +44,7 @@ const RESOURCES: [Resource; 2] = [
         limit_annotation: MEMORY_LIMIT,
         usual_limit: Quantity::mebibytes(256),
         smallest_limit: Quantity::mebibytes(32),
+        step: Quantity(1000),
     },
 ];
 
@@ -57,6 +61,8 @@ struct Bounds {
     default_limit: Option<Quantity>,
     needs_limit: bool,
     needs_request: bool,
+    /// The pod has an amount for all of its containers, which their requests may already add up to.
+    is_shared_by_pod: bool,
 }
 
 impl Allowance {
@@ -73,11 +79,14 @@ impl Allowance {
     ) -> Result<(), Error> {
         for (resource, bounds) in RESOURCES.iter().zip(&self.0) {
             let read = |key: &str| Quantity::from_json(&resources[key][resource.name]);
-            let configured = [read("requests"), read("limits")];
+            let mut configured = [read("requests"), read("limits")];
+            if bounds.is_shared_by_pod && configured[0].take().is_some() {
+                json_patch::merge(resources, &json!({"requests": {resource.name: null}}));
+            }
             let fitted = bounds.fit(resource, configured, request)?;
             for (index, key) in ["requests", "limits"].into_iter().enumerate() {
                 if let Some(amount) = fitted[index].filter(|_| fitted[index] != configured[index]) {
-                    let change = serde_json::json!({key: {resource.name: amount.to_string()}});
+                    let change = json!({key: {resource.name: amount.to_string()}});
                     json_patch::merge(resources, &change);
                 }
             }
@@ -94,17 +103,25 @@ impl Bounds {
         limits: Option<&NamespaceLimits>,
     ) -> Self {
         let pod_limit = total_limit(spec, resource.name);
+        let is_set_for_pod = |key: &str| !spec["resources"][key][resource.name].is_null();
+        let is_shared_by_pod = is_set_for_pod("requests") || is_set_for_pod("limits");
+        let mut bounds = Self { is_shared_by_pod, ..Self::default() };
         let Some(limits) = limits else {
-            // A pod that has a limit on every container may be meeting a quota.
-            return Self { needs_limit: pod_limit.is_some(), ..Self::default() };
+            // A pod that has a limit on every container may be meeting a quota, or a maximum.
+            let containers = list(spec, "containers").iter();
+            let largest = containers.filter_map(|it| limit_of(it, resource.name)).max();
+            bounds.needs_limit = pod_limit.is_some() && !is_shared_by_pod;
+            bounds.default_limit =
+                largest.map(|limit| limit.clamp(resource.smallest_limit, resource.usual_limit));
+            return bounds;
         };
         // `None` if the pod does not fit even without sidecars. The apiserver then says why.
         let share_of = |room: Quantity| {
             let left = room.0.checked_sub(pod_limit?.0)?;
-            Some(Quantity(left / sidecars.max(1) as u64))
+            let share = left / sidecars.max(1) as u64;
+            Some(Quantity(share - share % resource.step.0))
         };
 
-        let mut bounds = Self::default();
         for range in &limits.limit_ranges {
             let source = format!("the LimitRange {:?}", name(&range["metadata"]));
             for item in list(&range["spec"], "limits") {
@@ -174,7 +191,9 @@ impl Bounds {
         let mut limit =
             configured_limit.or(demanded_limit).map(|l| l.max(least).max(wanted_request));
         if let Some((max, source)) = &self.max_limit {
-            let needed = annotated_limit.unwrap_or(resource.smallest_limit).max(least);
+            let smallest = configured_limit
+                .map_or(resource.smallest_limit, |limit| limit.min(resource.smallest_limit));
+            let needed = annotated_limit.unwrap_or(smallest).max(least);
             if *max < needed {
                 let problem = format!(
                     "gets a sidecar that needs a {} limit of {needed}, but {source} leaves it \
@@ -189,7 +208,9 @@ impl Bounds {
 
         let mut request = wanted_request.max(self.min_request);
         if let (Some(limit), Some(ratio)) = (limit, self.max_ratio) {
-            request = request.max(Quantity(limit.0.saturating_mul(1000).div_ceil(ratio.0.max(1))));
+            let thousandths = limit.0.saturating_mul(1000).div_ceil(ratio.0.max(1));
+            let steps = thousandths.div_ceil(resource.step.0);
+            request = request.max(Quantity(steps.saturating_mul(resource.step.0)));
         }
         let request = limit.map_or(request, |limit| request.min(limit));
         let has_request = configured_request.is_some() || self.needs_request || request.0 > 0;
@@ -197,10 +218,13 @@ impl Bounds {
     }
 }
 
+fn limit_of(container: &Value, resource: &str) -> Option<Quantity> {
+    Quantity::from_json(&container["resources"]["limits"][resource])
+}
+
 /// The sum of the limits of the containers that run side by side, if every container has one.
 fn total_limit(spec: &Value, resource: &str) -> Option<Quantity> {
-    let limit =
-        |container: &Value| Quantity::from_json(&container["resources"]["limits"][resource]);
+    let limit = |container| limit_of(container, resource);
     let mut total = 0u64;
     for container in list(spec, "containers") {
         total = total.saturating_add(limit(container)?.0);

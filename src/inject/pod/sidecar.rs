@@ -71,19 +71,27 @@ pub(super) fn container(
 }
 
 /// Finds a sidecar in `pod_spec` that does the same as `wanted`: it has the same name and
-/// arguments, at least the same variables and mounts, and probes that work in this pod.
-pub(super) fn find_equivalent<'a>(pod_spec: &'a Value, wanted: &Value) -> Option<&'a Value> {
-    list(pod_spec, "initContainers").iter().find(|existing| {
+/// arguments, and at least the same variables and mounts. Returns it with probes that suit the pod.
+pub(super) fn find_equivalent(pod_spec: &Value, wanted: &Value) -> Option<Value> {
+    let is_equivalent = |existing: &&Value| {
         let is_equal = |key| existing[key] == wanted[key];
-        // A sidecar from an earlier release serves its admin port on IPv4 alone, and is kept.
+        // The admin address is not compared, since a sidecar of version 0.1.0 has another.
         let has =
             |key, item| list(existing, key).contains(item) || json::name(item) == ADMIN_VARIABLE;
         let has_all = |key| list(wanted, key).iter().all(|item| has(key, item));
-        let has_same_probe = existing["livenessProbe"]["exec"] == wanted["livenessProbe"]["exec"];
         ["name", "args", "restartPolicy"].into_iter().all(is_equal)
             && ["env", "envFrom", "volumeMounts"].into_iter().all(has_all)
-            && has_same_probe
-    })
+    };
+    let mut existing = list(pod_spec, "initContainers").iter().find(is_equivalent)?.clone();
+    // A mesh's proxy may have joined the pod since. The image of version 0.1.0 has no probe command.
+    let is_command = |sidecar: &Value, probe: &str| sidecar[probe]["exec"].is_object();
+    if is_command(&existing, "startupProbe")
+        && is_command(wanted, "livenessProbe")
+        && !is_command(&existing, "livenessProbe")
+    {
+        existing["livenessProbe"] = wanted["livenessProbe"].clone();
+    }
+    Some(existing)
 }
 
 fn args(

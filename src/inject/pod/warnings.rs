@@ -13,13 +13,15 @@ use super::{
 };
 
 /// Flags that give the apiserver's address, and so override the sidecar's.
-const ADDRESS_FLAGS: [&str; 9] = [
+const ADDRESS_FLAGS: [&str; 11] = [
     "api-server",
     "apiserver",
     "apiserver-host",
+    "apiserver-url",
     "k8s-api-server",
     "k8s-api-server-urls",
     "kube-api-server",
+    "kube-apiserver",
     "kube-master",
     "master",
     "master-url",
@@ -96,8 +98,9 @@ fn known_problems(program: &KnownProgram, sidecar: &Value) -> Vec<String> {
         let names_lease = ["lease", "controller-lease"]
             .iter()
             .any(|flag| command_line::flag(sidecar, flag).is_some());
-        let is_like_stock = !names_lease && command_line::words(sidecar).any(|w| w == RECOVERY_OFF);
-        let consequence = if is_like_stock {
+        let recovery_is_off =
+            !names_lease && command_line::words(sidecar).any(|w| w == RECOVERY_OFF);
+        let consequence = if recovery_is_off {
             "so recovery is off, and it exits in an outage as it does without the sidecar"
         } else {
             "and a leader that is cut off goes on doing so beside its successor"

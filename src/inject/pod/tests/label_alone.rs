@@ -55,6 +55,7 @@ fn a_setting_that_goes_round_the_sidecar_is_named() {
     for (command, setting) in [
         (json!(["app", "--target-kubeconfig=/a"]), "--target-kubeconfig"),
         (json!(["app", "--master", "https://a"]), "--master"),
+        (json!(["sh", "-c", "exec app --master=https://a"]), "--master"),
         (json!(["kube-scheduler", "--config=/a"]), "--config"),
     ] {
         assert_warns(
@@ -117,4 +118,38 @@ fn a_wrong_quantity_is_named() {
         pod["metadata"]["annotations"] = json!({key: value});
         assert_refused(&pod, key);
     }
+}
+
+#[test]
+fn a_pod_wide_port_is_where_the_sidecars_ports_begin() {
+    let mut pod = labelled(json!({"containers": [{"name": "a"}, {"name": "b"}]}));
+    pod["metadata"]["annotations"] = json!({"writegate.io/port": "17000"});
+    assert_eq!(flag(sidecar(&injected(&pod)), "listen"), Some("127.0.0.1:17002"));
+}
+
+#[test]
+fn a_helper_in_a_static_pod_gets_no_sidecar() {
+    let mut pod = super::with_container(json!({"args": ["--kubeconfig=/etc/k8s/conf"]}));
+    pod["kind"] = "Pod".into();
+    pod["metadata"]["annotations"] = json!({});
+    pod["spec"]["hostNetwork"] = true.into();
+    pod["spec"]["containers"].as_array_mut().unwrap().push(json!({"name": "log-shipper"}));
+    assert_eq!(list(&injected(&pod)["spec"], "initContainers").len(), 1);
+}
+
+#[test]
+fn a_mesh_that_joins_later_changes_only_the_liveness_probe() {
+    let mut pod = injected(&labelled(json!({})));
+    pod["spec"]["initContainers"][0]["image"] = "mirror.example.com/wg:1".into();
+    pod["spec"]["containers"].as_array_mut().unwrap().push(json!({"name": "istio-proxy"}));
+    let pod = super::inject(&pod, &super::settings(), super::Stage::Admission).unwrap();
+    assert_eq!(sidecar(&pod)["image"], "mirror.example.com/wg:1");
+    assert!(sidecar(&pod)["livenessProbe"]["exec"].is_object());
+}
+
+#[test]
+fn with_the_namespace_unknown_the_sidecars_limits_are_no_larger_than_the_controllers() {
+    let resources = json!({"limits": {"cpu": "100m", "memory": "1Gi"}});
+    let pod = injected(&labelled(json!({"containers": [{"name": "a", "resources": resources}]})));
+    assert_eq!(sidecar(&pod)["resources"]["limits"], json!({"cpu": "100m", "memory": "256Mi"}));
 }
