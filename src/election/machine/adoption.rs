@@ -109,6 +109,13 @@ impl Adoption {
         }
     }
 
+    /// A call on the Lease has arrived, so the process's elector is running.
+    pub(super) fn handle_call(&mut self) {
+        if let Phase::Refusing(refusals) = &mut self.phase {
+            refusals.call_wait = refusals.duration;
+        }
+    }
+
     /// A call on the Lease has got an answer from which the process cannot conclude that it leads.
     pub(super) fn handle_refused_call(&mut self, now: Instant) {
         if let Phase::Refusing(refusals) = &mut self.phase {

@@ -192,6 +192,9 @@ impl Elector {
 
     /// `write` is `None` for a read.
     pub(crate) fn handle_call(&mut self, now: Instant, id: CallId, write: Option<Write>) {
+        if let Some(adoption) = &mut self.adoption {
+            adoption.handle_call();
+        }
         if let Some(lease) = self.virtual_lease_mut() {
             lease.handle_call(now, id, write);
         }

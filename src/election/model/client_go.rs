@@ -59,7 +59,8 @@ impl ClientGo {
         if !self.may_write {
             return Some(Request::Read);
         }
-        let wall = (now - Instant::ZERO).as_micros() as WallMicros;
+        // A time of zero would mean that the field is not set.
+        let wall = (now - Instant::ZERO).as_micros().max(1) as WallMicros;
         let mut record = self.observed.clone().unwrap_or_default();
         record.document = Default::default();
         record.renewed = wall;

@@ -23,6 +23,8 @@ pub(super) struct Controller {
     timings: Timings,
     /// Part of its identity.
     number: u32,
+    /// How many of its processes have sent a release.
+    releases: u64,
     awaited: Option<Awaited>,
     /// While it leads, when the first attempt since its last success began.
     trying_since: Option<Instant>,
@@ -49,6 +51,7 @@ impl Controller {
             leads_after_changes: None,
             timings,
             number: 0,
+            releases: 0,
             awaited: None,
             trying_since: None,
         }
@@ -56,7 +59,7 @@ impl Controller {
 
     pub(super) fn restart(&mut self, now: Instant, new_identity: bool) {
         let number = if new_identity { self.number + 1 } else { self.number };
-        *self = Self { number, next_attempt: now, ..Self::new(self.timings) };
+        *self = Self { number, releases: self.releases, next_attempt: now, ..Self::new(self.timings) };
     }
 
     /// Gives up on any earlier call, and returns the first call of a new attempt.
@@ -66,18 +69,19 @@ impl Controller {
         }
         self.next_attempt = now + self.timings.retry_period();
         if self.leads_after_changes.is_none() {
-            let id = read_id(now);
+            let id = self.read_id(now);
             self.awaited = Some(Awaited::Read(id));
             return (id, None);
         }
         self.trying_since.get_or_insert(now);
-        let id = write_id(read_id(now));
+        let id = write_id(self.read_id(now));
         self.awaited = Some(Awaited::Write(id));
         (id, Some(self.write(self.identity(), now)))
     }
 
     /// Returns the release that the old process sends before it exits.
     pub(super) fn release_and_restart(&mut self, now: Instant) -> (CallId, Write) {
+        self.releases += 1;
         self.restart(now, false);
         (UNAWAITED, self.write(String::new(), now))
     }
@@ -128,6 +132,12 @@ impl Controller {
         ClientGo::new(self.identity(), self.timings).starting_at(self.next_attempt)
     }
 
+    /// Unlike a counter of calls, the time does not make two equal states differ by their histories.
+    /// With `releases`, a process never gets the answer to a claim from before a release.
+    fn read_id(&self, now: Instant) -> CallId {
+        CallId(2 * ((now - Instant::ZERO).as_nanos() as u64 + self.releases))
+    }
+
     fn identity(&self) -> String {
         format!("controller-{}", self.number)
     }
@@ -147,11 +157,6 @@ impl Awaited {
         let (Self::Read(id) | Self::Write(id)) = self;
         id
     }
-}
-
-/// Unlike a counter, the time does not make two equal states differ by their histories.
-fn read_id(now: Instant) -> CallId {
-    CallId(2 * (now - Instant::ZERO).as_nanos() as u64)
 }
 
 /// Differs from every read's, so that the late answer to a read is not taken for a write's.

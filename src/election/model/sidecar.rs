@@ -163,6 +163,10 @@ impl Sidecar {
 
     /// Lets the controller make its next attempt, if that is due.
     pub(super) fn step_controller(&mut self, now: Instant, is_running: bool) {
+        // An adoption can end only between two calls, so the answers that are due go first.
+        if is_running && self.is_automatic() {
+            self.carry_out_outputs(now);
+        }
         if self.next_controller_attempt(is_running).is_none_or(|at| now < at) {
             return;
         }
