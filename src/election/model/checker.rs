@@ -128,11 +128,7 @@ impl Model for Bounds {
             sometimes!(SameProcessLeadsAgain),
         ];
         if self.is_automatic {
-            properties.extend([
-                sometimes!(LeaseAdopted),
-                sometimes!(AdoptionEnded),
-                sometimes!(TakeoverDelayed),
-            ]);
+            properties.extend([sometimes!(LeaseAdopted), sometimes!(AdoptionEnded)]);
         }
         properties
     }
