@@ -331,6 +331,8 @@ impl Cluster {
 fn apiserver_command(sandbox: &Sandbox, port: &Port, etcd: SocketAddr) -> Command {
     let mut command = sandbox.command(binaries::find("kube-apiserver"));
     command
+        // Collecting garbage less often saves a quarter of the processor time that a start takes.
+        .env("GOGC", "400")
         .arg(format!("--etcd-servers=http://{etcd}"))
         .arg(format!("--secure-port={}", port.number()))
         .args(["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"])

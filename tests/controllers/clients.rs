@@ -157,6 +157,13 @@ fn java(name: &str) -> Vec<String> {
 fn rust(library: &str) -> Vec<String> {
     let target = source("target/electors");
     let mut cargo = Command::new("cargo");
+    // Build scripts depend on these, so the values of this package would make Cargo build again.
+    for (name, _) in std::env::vars_os() {
+        let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_"];
+        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
     cargo.args(["build", "--locked", "--target-dir"]).arg(&target);
     run(cargo.current_dir(source("tests/programs/rust"))).unwrap();
     vec![text(target.join("debug/elect")), library.to_owned()]

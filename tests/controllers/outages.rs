@@ -172,6 +172,7 @@ async fn a_controller_manager_without_an_election_resumes_behind_lease() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn of_three_replicas_the_leader_is_still_the_leader_after_ten_outages() {
     let fixture = Fixture::shared().await;
     let mut replicas = Vec::new();

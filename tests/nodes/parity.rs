@@ -16,6 +16,7 @@ use crate::{
 };
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "slow, and runs none of our code"]
 async fn the_stock_controller_passes_the_scenarios() {
     let simulation = Simulation::start().await;
     let proxy = FaultProxy::to(&simulation.cluster).await;

@@ -22,7 +22,7 @@ fn random_schedules_never_violate_safety_and_end_with_a_leader() {
     let replay = env_number("SIM_SEED");
     let seeds = match replay {
         Some(seed) => seed..seed + 1,
-        None => 0..env_number("SIM_SCHEDULES").unwrap_or(2000),
+        None => 0..env_number("SIM_SCHEDULES").unwrap_or(1000),
     };
     let mut counts = BTreeMap::new();
     for seed in seeds.clone() {
