@@ -65,7 +65,10 @@ async fn a_standby_sees_the_lease_held_and_cannot_claim_or_release_it() {
     .await;
 
     for _connected_and_cut_off in 0..2 {
-        for identity in ["controller", "rival", ""] {
+        // An elector that shares the holder's identity must not conclude from a read that it leads.
+        assert_eq!(renew(&fixture, &api, "rival").await.status, 409);
+        assert_eq!(api.get(&path).await.ok()["spec"]["holderIdentity"], "writegate");
+        for identity in ["controller", ""] {
             assert_eq!(renew(&fixture, &api, identity).await.status, 409);
         }
         assert_eq!(api.delete(&path).await.status, 409);
