@@ -8,6 +8,10 @@
 //! time passes, the gate closes but the term goes on in *recovery*, until a renewal reopens the
 //! gate or the term ends.
 //!
+//! In *automatic mode*, the default, no Lease is named. The sidecar *adopts* each Lease that it sees
+//! the controller win, and from then on answers the calls on it. While no Lease is adopted the gate
+//! is open, unless standbys are forbidden to write.
+//!
 //! To read the source, start at `sidecar`. A write passes `proxy::write`, `proxy::admission`,
 //! `gate` and `upstream`. A term ends in `election::machine::lease_election`, by `lose` or `resign`.
 

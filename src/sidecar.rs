@@ -15,8 +15,9 @@ pub(crate) use self::leader_status::{LeaderStatus, LeaseStatus};
 use crate::{
     BoxError,
     election::{
+        elections::Leases,
         machine::TermEnded,
-        runner::{self, LeaseChoice, Leases, Runner},
+        runner::{self, LeaseChoice, Runner},
     },
     gate::Gate,
     proxy::{

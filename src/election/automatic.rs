@@ -194,13 +194,17 @@ impl Automatic {
     fn add(&self, lease: LeaseName, origin: Origin) -> Driver {
         let (shared_gate, context) = (self.shared_gate.clone(), self.context.clone());
         let (driver, handle) = Driver::for_adopted(lease.clone(), origin, shared_gate, context);
-        self.handle.adopted.send_modify(|adopted| _ = adopted.insert(lease, handle));
+        self.handle.adopted.send_modify(|adopted| {
+            adopted.insert(lease, handle);
+        });
         driver
     }
 
     fn remove(&self, lease: &LeaseName) {
         info!(%lease, "the adoption is over; calls on the Lease pass through again");
-        self.handle.adopted.send_modify(|adopted| _ = adopted.remove(lease));
+        self.handle.adopted.send_modify(|adopted| {
+            adopted.remove(lease);
+        });
         // Leases of one name in two namespaces share their counters.
         if !self.handle.adopted.borrow().keys().any(|other| other.name == lease.name) {
             self.context.counters.remove(lease);

@@ -84,14 +84,14 @@ impl LeaseHandle {
         self.report.borrow().clone()
     }
 
-    /// Those of the present term.
+    /// The timings of the present term, or outside a term the configured ones.
     pub(crate) fn timings(&self) -> Timings {
         *self.timings.borrow()
     }
 
     /// Whether the election has stopped making attempts, which no outage can cause.
     pub(crate) fn is_election_stuck(&self) -> bool {
-        self.report.borrow().attempt_at.elapsed() > self.timings().stalled_after()
+        self.report.borrow().attempt_at.elapsed() > self.timings().stuck_after()
     }
 
     /// A Lease whose gate a test moves by itself.
@@ -286,7 +286,8 @@ impl Driver {
             self.elector.handle_read_health(self.context.upstream.read_health.unconfirmed_since());
             if let Some(shared_gate) = &self.shared_gate {
                 let last_request_at = self.traffic.borrow().last_request_at;
-                self.elector.handle_process(last_request_at, shared_gate.has_several_leases());
+                self.elector
+                    .handle_controller_activity(last_request_at, shared_gate.has_several_leases());
             }
             if let Some(stop) = self.carry_out_outputs() {
                 return stop;

@@ -1,5 +1,8 @@
 //! Every decision of the election, with no I/O: each method takes the time as an argument.
 //!
+//! "We" is the sidecar. A *call* comes from the controller, and a *request* goes to the apiserver.
+//! In comments, "an elector" is the controller's election library.
+//!
 //! - [`lease_election`] is client-go's protocol on the real Lease, with recovery added.
 //! - [`virtual_lease`] answers a controller's own Lease calls. [`proposal`] says what a write means,
 //!   [`controller_session`] whether the controller leads, and [`lease_view`] what it is shown.

@@ -12,7 +12,8 @@ pub(crate) enum State {
     /// No term is in progress.
     #[default]
     Standby,
-    /// The only state in which the gate is open.
+    /// The only state in which the gate is open. In automatic mode it also applies while no Lease is
+    /// adopted, if standbys may write.
     Leading,
     /// The term goes on, but the Lease was not renewed in time.
     Recovering,
@@ -44,7 +45,8 @@ pub(crate) enum Admission {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct GateStatus {
     pub(crate) state: State,
-    /// Counts the terms of this process, and so identifies the present or last one.
+    /// Counts the terms of this process, and so identifies the present or last one. A write is
+    /// admitted only under the number with which it arrived.
     pub(crate) term_number: u64,
     /// No byte of a write may be sent from this time on.
     pub(crate) deadline: Instant,

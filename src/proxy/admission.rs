@@ -14,8 +14,8 @@ use super::{
     repeats::RejectedWrites,
 };
 use crate::{
-    election::runner::{Elections, Leases},
-    gate::{Admission, GateStatus, OpenPeriod, WritePermit},
+    election::elections::{Elections, Leases},
+    gate::{Admission, Gate, GateStatus, OpenPeriod, WritePermit},
     k8s::{request::RequestInfo, status::Failure},
     support::telemetry::LogThrottle,
     upstream::{MAX_BODY, Payload, SocketPolicy, Upstream},
@@ -52,7 +52,7 @@ pub(crate) struct WriteGate {
 
 /// One write at the gate, from its arrival until it is answered.
 pub(super) struct PendingWrite<'a> {
-    gate: &'a WriteGate,
+    write_gate: &'a WriteGate,
     /// The number of the term in which it arrived.
     arrival_term_number: u64,
     is_node_status: bool,
@@ -72,6 +72,10 @@ enum Refusal {
 }
 
 impl WriteGate {
+    pub(super) fn gate(&self) -> &Gate {
+        &self.elections.gate
+    }
+
     pub(crate) fn new(
         elections: Elections,
         policy: WritePolicy,
@@ -95,7 +99,7 @@ impl WriteGate {
     }
 
     pub(super) fn passes_writes(&self) -> bool {
-        self.policy.audit || self.elections.gate.status().is_open()
+        self.policy.audit || self.gate().status().is_open()
     }
 
     /// The policy for the sockets that carry the writes of `period`.
@@ -104,9 +108,9 @@ impl WriteGate {
     }
 
     pub(super) fn arrive(&self, info: &RequestInfo<'_>) -> PendingWrite<'_> {
-        let arrival_term_number = self.elections.gate.status().term_number;
+        let arrival_term_number = self.gate().status().term_number;
         PendingWrite {
-            gate: self,
+            write_gate: self,
             arrival_term_number,
             is_node_status: info.is_node_status(),
             held: None,
@@ -118,7 +122,7 @@ impl WriteGate {
     /// report again.
     fn is_node_status_settling(&self) -> bool {
         let settle_time = self.policy.node_status_settle;
-        let recovered_at = self.elections.gate.status().recovered_at;
+        let recovered_at = self.gate().status().recovered_at;
         let just_recovered = recovered_at.is_some_and(|at| at.elapsed() < settle_time);
         just_recovered || self.upstream.read_health.was_suspect_within(settle_time)
     }
@@ -143,20 +147,21 @@ impl PendingWrite<'_> {
             let may_reopen =
                 matches!(&refusal, Refusal::GateClosed(status) if is_recovering(status));
             if may_reopen && self.hold(request).await? {
-                self.gate.elections.gate.wait_for(|status| !is_recovering(status)).await;
+                self.write_gate.gate().wait_for(|status| !is_recovering(status)).await;
                 continue;
             }
             if may_reopen && self.may_be_delayed() {
-                let reopening = self.gate.elections.gate.wait_for(|status| !is_recovering(status));
+                let reopening = self.write_gate.gate().wait_for(|status| !is_recovering(status));
                 if tokio::time::timeout(REOPENING_WAIT, reopening).await.is_ok() {
                     continue;
                 }
             }
             let failure = self.rejection(request, &refusal);
-            // With `--lease`, the program does not know whether it leads, and so writes as a standby.
             let is_outside_term = matches!(refusal, Refusal::GateClosed(_)) && !may_reopen;
-            if is_outside_term && !self.gate.elections.are_the_controllers_own() {
-                let is_repeat = self.gate.rejected_writes.is_repeat(request).await;
+            // With `--lease` a standby writes too, and some clients retry a 503 until a failover lets
+            // the write in. So a repeated write gets 423, which clients do not retry.
+            if is_outside_term && !self.write_gate.elections.controller_runs_election() {
+                let is_repeat = self.write_gate.rejected_writes.is_repeat(request).await;
                 return Err(if is_repeat { failure.stop_retries() } else { failure });
             }
             body::discard(request.body_mut()).await;
@@ -175,7 +180,7 @@ impl PendingWrite<'_> {
         if self.held.is_some() {
             return Ok(true);
         }
-        if !self.gate.policy.pause || !self.may_be_delayed() {
+        if !self.write_gate.policy.pause || !self.may_be_delayed() {
             return Ok(false);
         }
         let head = head_size(request);
@@ -185,7 +190,7 @@ impl PendingWrite<'_> {
             None => MAX_BODY,
         };
         let reserved = cost(largest_body);
-        let Ok(mut memory) = self.gate.held_bytes.try_acquire_many(reserved as u32) else {
+        let Ok(mut memory) = self.write_gate.held_bytes.try_acquire_many(reserved as u32) else {
             return Ok(false);
         };
         let body = body::buffer(request.body_mut(), MAX_BODY).await?;
@@ -193,7 +198,7 @@ impl PendingWrite<'_> {
         let unused = memory.split(reserved.saturating_sub(cost(body.len())));
         drop(unused);
         self.held =
-            Some(Held { _memory: memory, _gauge: GaugeGuard::new(&self.gate.metrics.held) });
+            Some(Held { _memory: memory, _gauge: GaugeGuard::new(&self.write_gate.metrics.held) });
         Ok(true)
     }
 
@@ -203,13 +208,9 @@ impl PendingWrite<'_> {
     }
 
     fn try_admit(&self) -> Result<WritePermit, Refusal> {
-        let permit = self
-            .gate
-            .elections
-            .gate
-            .admit(self.arrival_term_number)
-            .map_err(Refusal::GateClosed)?;
-        if self.is_node_status && self.gate.is_node_status_settling() {
+        let permit =
+            self.write_gate.gate().admit(self.arrival_term_number).map_err(Refusal::GateClosed)?;
+        if self.is_node_status && self.write_gate.is_node_status_settling() {
             return Err(Refusal::NodeStatusSettling);
         }
         Ok(permit)
@@ -217,7 +218,7 @@ impl PendingWrite<'_> {
 
     /// Counts and logs a rejection, and builds its `Status`.
     fn rejection(&self, request: &Request<Payload>, refusal: &Refusal) -> Failure {
-        let elections = &self.gate.elections;
+        let elections = &self.write_gate.elections;
         let (state, why) = match refusal {
             Refusal::GateClosed(status) if status.is_open() => {
                 (status.state, "the write arrived in an earlier term")
@@ -229,8 +230,8 @@ impl PendingWrite<'_> {
             ),
         };
         let method = request.method();
-        self.gate.metrics.count_rejection(method);
-        if let Some(count) = self.gate.rejection_log.count_if_due() {
+        self.write_gate.metrics.count_rejection(method);
+        if let Some(count) = self.write_gate.rejection_log.count_if_due() {
             warn!(count, %state, %method, path = request.uri().path(), "rejecting writes: {why}");
         }
         let Some(lease) = elections.decisive_lease() else {

@@ -117,7 +117,7 @@ impl LocalLeases {
         let _create_slot =
             is_create.then(|| client.proxy.open_request(Class::Write)).transpose()?;
         let _call_slot = if is_create { None } else { Some(self.open_call(is_authorized)?) };
-        let write = read_write(request).await?;
+        let write = decode_write(request).await?;
         if let Some(Write { change, .. }) = &write {
             if is_create {
                 lease.name = change.created_name().unwrap_or_default().to_owned();
@@ -168,7 +168,7 @@ impl LocalLeases {
 }
 
 /// `None` for a read.
-pub(super) async fn read_write(request: &mut Request<Payload>) -> Result<Option<Write>, Failure> {
+pub(super) async fn decode_write(request: &mut Request<Payload>) -> Result<Option<Write>, Failure> {
     if [Method::GET, Method::HEAD].contains(request.method()) {
         return Ok(None);
     }

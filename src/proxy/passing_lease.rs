@@ -19,8 +19,8 @@ use super::{
 use crate::{
     election::{
         automatic::AutomaticHandle,
+        elections::Elections,
         machine::{LeaseRecord, Reply, StandbyWrites, WinningWrite},
-        runner::Elections,
     },
     gate::State,
     k8s::{
@@ -135,7 +135,7 @@ async fn read_call(
         return Ok(None);
     }
     body::buffer(request.body_mut(), MAX_LEASE).await?;
-    let Ok(write) = local_lease::read_write(request).await else { return Ok(None) };
+    let Ok(write) = local_lease::decode_write(request).await else { return Ok(None) };
     let mut name = target.name;
     if let Some(Write { change, .. }) = &write {
         if local_lease::is_dry_run(request, change) != Ok(false) {

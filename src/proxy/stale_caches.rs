@@ -5,7 +5,7 @@ use std::{convert::Infallible, sync::Mutex};
 
 use tokio_util::sync::CancellationToken;
 
-use crate::{election::runner::Elections, support::sync::lock};
+use crate::{election::elections::Elections, support::sync::lock};
 
 #[derive(Default)]
 pub(super) struct StaleCaches(Mutex<Validity>);
@@ -39,7 +39,7 @@ impl StaleCaches {
             let validity = std::mem::take(&mut *lock(&self.0));
             validity.restored.cancel();
             // A controller that runs its own election will exit, and would list again for nothing.
-            if elections.are_the_controllers_own() {
+            if elections.controller_runs_election() {
                 tokio::time::sleep(elections.timings().deposed_controller_exit()).await;
             }
             validity.expired.cancel();

@@ -16,7 +16,7 @@ use crate::{
     support::{server, sync::lock},
 };
 
-/// The apiserver's is some 400 bytes.
+/// The apiserver's answer to `/version` is about 400 bytes.
 const MAX_VERSION: usize = 16 << 10;
 
 #[derive(Default)]

@@ -14,7 +14,7 @@ use crate::{
     election::{
         automatic::MAX_ADOPTED,
         driver::LeaseHandle,
-        runner::{Elections, Leases},
+        elections::{Elections, Leases},
     },
     gate::{GateStatus, State},
     k8s::request,
@@ -206,7 +206,7 @@ mod tests {
 
         control.apply(GateMove::OpenUntil(Instant::now() + renew));
         assert_eq!(get("/livez").await, StatusCode::OK);
-        tokio::time::sleep(timings.stalled_after() + retry).await;
+        tokio::time::sleep(timings.stuck_after() + retry).await;
         assert_eq!(get("/livez").await, StatusCode::SERVICE_UNAVAILABLE);
         assert_eq!(get("/leader").await, StatusCode::SERVICE_UNAVAILABLE);
     }

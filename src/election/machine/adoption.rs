@@ -24,11 +24,11 @@ pub(crate) enum StandbyWrites {
 
 /// What is known of the process when its term ends.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Belief {
+pub(super) struct ControllerKnowledge {
     /// The `leaseDurationSeconds` that it declared. No elector keeps trying for longer.
     pub(super) lease_duration: Duration,
     /// The last answer that told it that it leads was ours, and not the apiserver's.
-    pub(super) is_on_our_word: bool,
+    pub(super) was_vouched_for: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -49,21 +49,23 @@ enum Phase {
     /// Lasts until the term ends.
     Holding,
     /// Lasts until the process has had time to learn of the end, has exited, or leads again.
-    Refusing(Refusals),
+    Blocking(WriteBlock),
     Over,
 }
 
 /// The time after a term in which the process may not write. It cannot count from the end of the
 /// term, because the process may have been stopped then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Refusals {
+struct WriteBlock {
     term_ended_at: Instant,
+    /// How long writes stay blocked after `told_at`.
     duration: Duration,
     /// The first refusal of a call on the Lease.
     told_at: Option<Instant>,
     /// The first request of any kind. If no call on the Lease follows within `call_wait`, then the
     /// process is running and its elector is not.
     seen_running_at: Option<Instant>,
+    /// How long they stay blocked after `seen_running_at`, if no call on the Lease has been refused.
     call_wait: Duration,
 }
 
@@ -99,35 +101,39 @@ impl Adoption {
         Some(self.requirement)
     }
 
-    pub(super) fn handle_process(&mut self, last_request_at: Instant, has_other_leases: bool) {
+    pub(super) fn handle_controller_activity(
+        &mut self,
+        last_request_at: Instant,
+        has_other_leases: bool,
+    ) {
         self.last_request_at = last_request_at;
         self.has_other_leases = has_other_leases;
-        if let Phase::Refusing(refusals) = &mut self.phase
-            && refusals.term_ended_at < last_request_at
+        if let Phase::Blocking(block) = &mut self.phase
+            && block.term_ended_at < last_request_at
         {
-            refusals.seen_running_at.get_or_insert(last_request_at);
+            block.seen_running_at.get_or_insert(last_request_at);
         }
     }
 
     /// A call on the Lease has arrived, so the process's elector is running.
     pub(super) fn handle_call(&mut self) {
-        if let Phase::Refusing(refusals) = &mut self.phase {
-            refusals.call_wait = refusals.duration;
+        if let Phase::Blocking(block) = &mut self.phase {
+            block.call_wait = block.duration;
         }
     }
 
     /// A call on the Lease has got an answer from which the process cannot conclude that it leads.
     pub(super) fn handle_refused_call(&mut self, now: Instant) {
-        if let Phase::Refusing(refusals) = &mut self.phase {
-            refusals.told_at.get_or_insert(now);
+        if let Phase::Blocking(block) = &mut self.phase {
+            block.told_at.get_or_insert(now);
         }
     }
 
     /// If the sidecar did not run for `duration`, the process and its clock may not have either.
     pub(super) fn handle_stall(&mut self, duration: Duration) {
-        if let Phase::Refusing(refusals) = &mut self.phase {
-            refusals.told_at = refusals.told_at.map(|at| at + duration);
-            refusals.seen_running_at = refusals.seen_running_at.map(|at| at + duration);
+        if let Phase::Blocking(block) = &mut self.phase {
+            block.told_at = block.told_at.map(|at| at + duration);
+            block.seen_running_at = block.seen_running_at.map(|at| at + duration);
         }
     }
 
@@ -136,13 +142,13 @@ impl Adoption {
         &mut self,
         event: Event,
         reason: Option<EndReason>,
-        belief: Belief,
+        knowledge: ControllerKnowledge,
         now: Instant,
     ) {
         match event {
             Event::Acquired { .. } => self.phase = Phase::Holding,
             Event::Resigned | Event::Lost if self.is_holding() => {
-                self.phase = self.phase_after_term(reason, belief, now);
+                self.phase = self.phase_after_term(reason, knowledge, now);
             }
             _ => {}
         }
@@ -150,23 +156,28 @@ impl Adoption {
     }
 
     /// For a term that ended without an event, because it was from before a restart of the sidecar.
-    pub(super) fn handle_stored_term_ended(&mut self, belief: Belief, now: Instant) {
+    pub(super) fn handle_stored_term_ended(
+        &mut self,
+        knowledge: ControllerKnowledge,
+        now: Instant,
+    ) {
         if self.is_holding() {
-            self.phase = self.phase_after_term(None, belief, now);
+            self.phase = self.phase_after_term(None, knowledge, now);
             self.require(Some(GateMove::Close(State::Ended)));
         }
     }
 
-    /// When the refusals end. `exited_at` is when we know, or will know, that the process has exited.
+    /// When the block on writes ends. `exited_at` is when we know, or will know, that the process has
+    /// exited.
     pub(super) fn ends_at(&self, exited_at: Option<Instant>) -> Option<Instant> {
-        let Phase::Refusing(refusals) = self.phase else { return None };
+        let Phase::Blocking(block) = self.phase else { return None };
         // The writes of the term are still draining.
         if self.requirement == Some(GateMove::Drain) {
             return None;
         }
-        let gave_up_at = match refusals.told_at {
-            Some(at) => Some(at + refusals.duration),
-            None => refusals.seen_running_at.map(|at| at + refusals.call_wait),
+        let gave_up_at = match block.told_at {
+            Some(at) => Some(at + block.duration),
+            None => block.seen_running_at.map(|at| at + block.call_wait),
         };
         [gave_up_at, exited_at].into_iter().flatten().min()
     }
@@ -178,38 +189,44 @@ impl Adoption {
         }
     }
 
-    fn phase_after_term(&self, reason: Option<EndReason>, belief: Belief, now: Instant) -> Phase {
+    fn phase_after_term(
+        &self,
+        reason: Option<EndReason>,
+        knowledge: ControllerKnowledge,
+        now: Instant,
+    ) -> Phase {
         let was_confirmed = matches!(self.requirement, Some(GateMove::OpenUntil(_)));
-        let is_running = now - self.last_request_at < belief.lease_duration / 2;
-        let is_like_stock = match reason {
+        let is_running = now - self.last_request_at < knowledge.lease_duration / 2;
+        // In these cases the process knows as much about its term as it would without a sidecar.
+        let needs_no_write_block = match reason {
             Some(EndReason::Released) => true,
             // It has stopped its elector without a release, or a new process has replaced it.
-            Some(EndReason::ControllerSilent) => is_running && !belief.is_on_our_word,
+            Some(EndReason::ControllerSilent) => is_running && !knowledge.was_vouched_for,
             Some(EndReason::Taken | EndReason::Recreated) => {
-                self.has_other_leases && was_confirmed && !belief.is_on_our_word
+                self.has_other_leases && was_confirmed && !knowledge.was_vouched_for
             }
             _ => false,
         };
         let gate_stays_open = self.standby_writes == StandbyWrites::Allow || self.has_other_leases;
-        if is_like_stock && gate_stays_open {
+        if needs_no_write_block && gate_stays_open {
             return Phase::Over;
         }
-        let mut refusals = Refusals {
+        let mut block = WriteBlock {
             term_ended_at: now,
-            duration: belief.lease_duration,
+            duration: knowledge.lease_duration,
             told_at: None,
             seen_running_at: None,
-            call_wait: belief.lease_duration,
+            call_wait: knowledge.lease_duration,
         };
-        if is_like_stock {
+        if needs_no_write_block {
             // The gate is about to close, so the writes in flight get their time to finish first.
-            refusals.duration = Duration::ZERO;
-            refusals.told_at = Some(now);
-        } else if reason == Some(EndReason::ControllerSilent) && !belief.is_on_our_word {
+            block.duration = Duration::ZERO;
+            block.told_at = Some(now);
+        } else if reason == Some(EndReason::ControllerSilent) && !knowledge.was_vouched_for {
             // The process is either stopped, or idle after a lock that it has left to expire.
-            refusals.call_wait = OVERDUE_RENEWAL_WAIT;
+            block.call_wait = OVERDUE_RENEWAL_WAIT;
         }
-        Phase::Refusing(refusals)
+        Phase::Blocking(block)
     }
 
     fn require(&mut self, requirement: Option<GateMove>) {

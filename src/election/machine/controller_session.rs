@@ -1,4 +1,4 @@
-//! Ties a controller's own election to ours, for `--controller-lease`: whether the controller leads,
+//! Ties a controller's own election to ours: whether the controller leads,
 //! whether it is still running, and which identities may not lead again yet.
 //!
 //! Call [`ControllerSession::sync`] after any change to the [`Election`].
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     event::EndReason,
     lease_election::{Election, State},
-    record::{Revision, Term},
+    record::{Term, WriteFingerprint},
 };
 use crate::support::clock::Instant;
 
@@ -42,7 +42,7 @@ pub(crate) struct StoredTerm {
     pub(crate) recovering_since: Option<Duration>,
     /// If the controller gave the term up, our last write to the Lease.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) left_as: Option<Revision>,
+    pub(crate) left_as: Option<WriteFingerprint>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -168,11 +168,13 @@ impl ControllerSession {
         if is_leader(self) {
             self.resume(election, now);
         }
+        // Check again: resuming deposes the controller if its recovery deadline has passed.
         if is_leader(self) {
             return Role::Leader;
         }
         self.last_claimant = Some(identity.to_owned());
-        // A process that has missed nobody else's term has no reason to exit.
+        // The controller gave up its last term, and nobody has led since. Its caches have missed no
+        // rival's writes, so it may campaign again at once.
         if self.gave_up_last_term
             && self.last_holder() == Some(identity)
             && election.is_as_last_written()
@@ -326,7 +328,8 @@ impl ControllerSession {
         }
         election.campaign(None);
         let Some(term) = election.term().cloned() else {
-            // Our last write may now be this claim, and not the end of the last identity's term.
+            // This claim may have become our last write, which then no longer shows that nobody has
+            // led since the previous identity gave up.
             if self.last_holder() != Some(&heartbeat.identity) {
                 self.gave_up_last_term = false;
             }
@@ -349,11 +352,11 @@ impl ControllerSession {
 
     fn give_up(&mut self, reason: EndReason, election: &mut Election, now: Instant) {
         self.gave_up_last_term = self.leader().is_some();
-        // A Lease that still shows the term from before the restart is as the earlier process left it.
+        // If the Lease still shows the term from before the restart, its record is our last write.
         if self.is_restarted()
             && let Some(record) = election.record()
         {
-            election.restore_last_written(record.revision());
+            election.restore_last_written(record.fingerprint());
         }
         election.resign(reason, now);
         self.depose();

@@ -29,12 +29,12 @@ use crate::{
 pub(crate) enum Candidate {
     /// `--lease`: the sidecar campaigns whenever the application is healthy.
     Sidecar { identity: String, exit_on_loss: bool },
-    /// `--controller-lease`: the sidecar campaigns when the controller does.
+    /// `--controller-lease` and automatic mode: the sidecar campaigns when the controller does.
     Controller(Box<VirtualLease>),
 }
 
-/// What the driver must do. Outputs come in this order. So the gate is open, and the driver has
-/// tried to save the term, before a controller learns that it has won.
+/// What the driver must do. `Event`, `Require` and `Store` come before `Answer`. So the gate is open,
+/// and the driver has tried to save the term, before a controller learns that it has won.
 #[derive(Debug)]
 pub(crate) enum Output {
     /// Move the gate by [`gate_move`](super::gate_move).
@@ -129,7 +129,7 @@ impl Elector {
         &self.election
     }
 
-    /// Ours, or with `--controller-lease` the one under which the controller last led.
+    /// With `--lease`, the sidecar's. Otherwise the one under which the controller last led.
     pub(crate) fn identity(&self) -> Option<&str> {
         match &self.candidate {
             Candidate::Sidecar { identity, .. } => Some(identity),
@@ -137,7 +137,7 @@ impl Elector {
         }
     }
 
-    /// Those of the present term.
+    /// The timings of the present term, or outside a term the configured ones.
     pub(crate) fn timings(&self) -> Timings {
         self.election.timings()
     }
@@ -202,7 +202,8 @@ impl Elector {
 
     /// Whether the term in the last [`Output::Store`] is on disk.
     pub(crate) fn handle_stored(&mut self, is_on_disk: bool) {
-        // Such a controller must give up by its own renew deadline, as it would without a sidecar.
+        // With recovery off, the controller of an adopted Lease must give up by its own renew
+        // deadline, as it would without a sidecar.
         let never_vouches = self.is_adopted() && self.timings().recovery() == Recovery::Off;
         if let Some(lease) = self.virtual_lease_mut() {
             lease.allow_vouching(is_on_disk && !never_vouches);
@@ -231,9 +232,13 @@ impl Elector {
 
     /// In automatic mode: when the controller last sent any request, and whether it has adopted
     /// Leases besides this one.
-    pub(crate) fn handle_process(&mut self, last_request_at: Instant, has_other_leases: bool) {
+    pub(crate) fn handle_controller_activity(
+        &mut self,
+        last_request_at: Instant,
+        has_other_leases: bool,
+    ) {
         if let Some(adoption) = &mut self.adoption {
-            adoption.handle_process(last_request_at, has_other_leases);
+            adoption.handle_controller_activity(last_request_at, has_other_leases);
         }
     }
 
@@ -308,7 +313,8 @@ impl Elector {
         if let Some(requirement) = self.adoption.as_mut().and_then(Adoption::poll_requirement) {
             return Some(Output::Require(requirement));
         }
-        // The process goes on writing after such an adoption, so there is nothing to wait for.
+        // Once the adoption is over, this Lease no longer closes the gate. Writes keep flowing, so
+        // do not wait for them to drain.
         let is_adoption_over = self.adoption.as_ref().is_some_and(Adoption::is_over);
         let writes = if is_adoption_over { WritesStatus::Finished } else { writes };
         let drain_is_over = |deadline| writes != WritesStatus::InFlight || deadline <= now.instant;
@@ -395,7 +401,7 @@ impl Elector {
         let Candidate::Controller(lease) = &mut self.candidate else { return None };
         if let Some(adoption) = &mut self.adoption {
             if lease.session().leader().is_none() {
-                adoption.handle_stored_term_ended(lease.belief(), now);
+                adoption.handle_stored_term_ended(lease.knowledge(), now);
             }
             adoption.tick(lease.session().exited_at(), now);
             if let Some(requirement) = adoption.poll_requirement() {
@@ -421,7 +427,7 @@ impl Elector {
         if let (Some(adoption), Candidate::Controller(lease)) =
             (&mut self.adoption, &self.candidate)
         {
-            adoption.handle_event(event, reason, lease.belief(), now);
+            adoption.handle_event(event, reason, lease.knowledge(), now);
         }
     }
 

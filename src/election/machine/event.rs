@@ -30,8 +30,9 @@ pub(crate) enum Event {
     Exiting,
 }
 
-/// How each event moves the gate. Apart from this the gate only ever closes: at its deadline, and
-/// when the election stops running.
+/// How each event moves the gate of its own Lease. Otherwise that gate only closes: at its deadline,
+/// and when the election stops running. In automatic mode, writes meet the gate that `JointGate`
+/// computes from the moves of all adopted Leases.
 pub(crate) fn gate_move(event: Event) -> GateMove {
     match event {
         Event::Acquired { until } | Event::Renewed { until, .. } => GateMove::OpenUntil(until),

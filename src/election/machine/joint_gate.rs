@@ -32,10 +32,13 @@ impl JointGate {
     ) -> Vec<GateMove> {
         let mut moves = Vec::new();
         match requirement {
-            Some(requirement) => _ = self.requirements.insert(lease.clone(), requirement),
+            Some(requirement) => {
+                self.requirements.insert(lease.clone(), requirement);
+            }
             None => {
                 let was_open = matches!(self.position(now), GateMove::OpenUntil(_));
-                // Writes that wait for the gate were decided on while the process held this Lease.
+                // End the gate's term, so that held writes are rejected: the process decided on them
+                // while it held this Lease.
                 if self.requirements.remove(lease).is_some() && !was_open {
                     moves.push(GateMove::Close(State::Ended));
                 }

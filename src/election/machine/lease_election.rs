@@ -20,7 +20,8 @@ use super::{
     event::{EndReason, Event},
     observed_lease::ObservedLease,
     record::{
-        Acquisition, LeaseRecord, MICROS_PER_SECOND, Reply, Request, Revision, Term, WallMicros,
+        Acquisition, LeaseRecord, MICROS_PER_SECOND, Reply, Request, Term, WallMicros,
+        WriteFingerprint,
     },
     timings::{Recovery, Timings},
 };
@@ -83,7 +84,7 @@ enum Purpose {
 pub(crate) struct Election {
     /// The timings of the present term, or outside a term the configured ones.
     timings: Timings,
-    /// What a standby waits for always goes by these.
+    /// The timings from the flags. A standby always uses these to decide when it may claim.
     configured_timings: Timings,
     state: State,
     /// The identity to campaign under, if any.
@@ -99,7 +100,7 @@ pub(crate) struct Election {
     /// was restored.
     earliest_renewal: WallMicros,
     /// Our last acknowledged claim, renewal or release.
-    last_written: Option<Revision>,
+    last_written: Option<WriteFingerprint>,
     /// The `acquireTime` of our last term.
     last_acquire_time: WallMicros,
     /// The Lease as it was before somebody deleted it in our term.
@@ -220,7 +221,8 @@ impl Election {
         let Release::Draining(term) = release else { return };
         if self.only_forwards && *reason != EndReason::Released {
             *release = Release::Done;
-            return self.events.push_back(Event::DrainEnded { is_release_delayed: false });
+            self.events.push_back(Event::DrainEnded { is_release_delayed: false });
+            return;
         }
         let until = match writes {
             WritesStatus::Finished => now,
@@ -411,7 +413,7 @@ impl Election {
     fn handle_written(&mut self, record: LeaseRecord, sent: Instant, now: Instant) {
         let term = record.term();
         self.earliest_renewal = record.renewed;
-        self.last_written = Some(record.revision());
+        self.last_written = Some(record.fingerprint());
         self.deleted_document = Arc::default();
         self.observe(Some(record), now);
         self.last_write_conflicted = false;
@@ -454,12 +456,14 @@ impl Election {
     /// A read has succeeded. That never opens the gate: only a write proves that we hold the Lease.
     fn handle_read(&mut self, record: Option<LeaseRecord>, now: Instant) {
         if record.is_none() && matches!(self.state, State::Leading { .. }) {
-            return self.prepare_to_recreate(now);
+            self.prepare_to_recreate(now);
+            return;
         }
         let is_restored = record.as_ref().is_some_and(|record| self.shows_restore(record));
         self.observe(record, now);
         if is_restored {
-            return self.lose(EndReason::EtcdRestored, now);
+            self.lose(EndReason::EtcdRestored, now);
+            return;
         }
         let term = match &self.state {
             State::Leading { term, .. }

@@ -59,7 +59,8 @@ impl ObservedLease {
         now < self.grace_until
     }
 
-    /// Takes a long time since the last answer for an outage.
+    /// Records an answer. If the Lease is unchanged and the previous answer is old, assumes that there
+    /// was an outage in between.
     pub(super) fn update(&mut self, record: Option<LeaseRecord>, now: Instant, timings: &Timings) {
         let is_unchanged = is_same_renewal(self.record.as_ref(), record.as_ref());
         if is_unchanged && !self.is_recent(now, timings) {
@@ -105,8 +106,8 @@ impl ObservedLease {
         self.seen_at = now;
     }
 
-    /// For an outage that may have hit the holder too. Each one is charged a retry period of grace,
-    /// or a standby whose own network keeps failing would never take over from a dead holder.
+    /// Call this after an outage that may have hit the holder too. Each call uses up one retry period
+    /// of the grace, or a standby whose network keeps failing would never replace a dead holder.
     pub(super) fn give_holder_remaining_grace(&mut self, now: Instant, timings: &Timings) {
         self.grace_until = now + timings.holder_grace().saturating_sub(self.grace_used);
         self.use_grace(timings.retry_period(), timings);
@@ -151,7 +152,7 @@ impl ObservedLease {
 /// Ignores the `resourceVersion`, because an edit to a label does not show that the holder is alive.
 fn is_same_renewal(old: Option<&LeaseRecord>, new: Option<&LeaseRecord>) -> bool {
     match (old, new) {
-        (Some(old), Some(new)) => old.revision() == new.revision(),
+        (Some(old), Some(new)) => old.fingerprint() == new.fingerprint(),
         (None, None) => true,
         _ => false,
     }

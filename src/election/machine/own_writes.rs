@@ -27,7 +27,7 @@ struct UnsentMetadata {
 }
 
 impl OwnWrites {
-    pub(super) fn follow(&mut self, write: &Write) {
+    pub(super) fn use_as_template(&mut self, write: &Write) {
         self.uses_patch = write.change.method() == Method::PATCH;
         self.last = Some(write.clone());
     }

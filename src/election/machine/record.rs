@@ -36,7 +36,7 @@ pub(crate) struct Term {
 /// Identifies one claim, renewal or release. A rival's term would change it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Revision {
+pub(crate) struct WriteFingerprint {
     uid: String,
     acquisition: Acquisition,
     renewed: WallMicros,
@@ -95,8 +95,8 @@ impl LeaseRecord {
         })
     }
 
-    pub(super) fn revision(&self) -> Revision {
-        Revision {
+    pub(super) fn fingerprint(&self) -> WriteFingerprint {
+        WriteFingerprint {
             uid: self.uid.clone(),
             acquisition: self.acquisition.clone(),
             renewed: self.renewed,

@@ -145,8 +145,9 @@ impl Timings {
         self.attempt_timeout().min(5 * SECOND)
     }
 
-    /// How long a release waits after a write whose outcome is unknown. If the Lease expired
-    /// instead, such a write would have only the gap after the renew deadline in which to commit.
+    /// How long a release waits after a write whose outcome is unknown: the gap between the renew
+    /// deadline and the lease duration, and at most 5 s. Letting the Lease expire would also give that
+    /// write only the gap in which to commit.
     pub(crate) fn release_delay(&self) -> Duration {
         (self.lease_duration - self.renew_deadline).min(5 * SECOND)
     }
@@ -184,7 +185,7 @@ impl Timings {
     }
 
     /// An election that has begun no attempt for this long is stuck.
-    pub(crate) fn stalled_after(&self) -> Duration {
+    pub(crate) fn stuck_after(&self) -> Duration {
         self.lease_duration + self.attempt_timeout() + self.retry_period
     }
 

@@ -1,7 +1,8 @@
 //! Automatic mode: a Lease whose calls go to the apiserver as they are.
 //!
-//! We only look at the answers, for two things: a write which shows that the process holds an
-//! election, and an outage, after which the holder gets its grace before the process may take over.
+//! We read the answers for two things. One is a write which shows that the controller has won an
+//! election. The other is an outage, after which the controller may not take the Lease until the
+//! holder has had time to renew.
 
 use serde_json::{Value, json};
 
@@ -20,7 +21,7 @@ use crate::{
 const WORKLOAD_KINDS: [&str; 7] =
     ["Pod", "ReplicaSet", "Deployment", "StatefulSet", "DaemonSet", "Job", "CronJob"];
 
-/// A write of the process's own, after which it holds an election.
+/// A write of the controller's that claimed or renewed the Lease of an election.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct WinningWrite {
     pub(crate) write: Write,

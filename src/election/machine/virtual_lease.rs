@@ -1,4 +1,4 @@
-//! Answers the calls of a controller behind `--controller-lease` on its Lease, one at a time.
+//! Answers a controller's calls on its named or adopted Lease, one at a time.
 //!
 //! While the apiserver answers, each call becomes a request of the [`Election`], and the controller
 //! gets the apiserver's response. When it does not, we *vouch* for the leader: we tell it that its
@@ -13,7 +13,7 @@ use std::{collections::VecDeque, time::Duration};
 use serde_json::Value;
 
 use super::{
-    adoption::Belief,
+    adoption::ControllerKnowledge,
     controller_session::{ControllerSession, StoredTerm},
     lease_election::Election,
     lease_view::LeaseView,
@@ -156,10 +156,10 @@ impl VirtualLease {
         &mut self.session
     }
 
-    pub(super) fn belief(&self) -> Belief {
+    pub(super) fn knowledge(&self) -> ControllerKnowledge {
         let seconds = self.session.last_term().map_or(0, |stored| stored.declared_seconds);
         let lease_duration = Duration::from_secs(seconds).max(self.session.last_declared());
-        Belief { lease_duration, is_on_our_word: self.has_vouched }
+        ControllerKnowledge { lease_duration, was_vouched_for: self.has_vouched }
     }
 
     pub(super) fn has_calls(&self) -> bool {

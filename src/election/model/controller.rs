@@ -59,7 +59,8 @@ impl Controller {
 
     pub(super) fn restart(&mut self, now: Instant, new_identity: bool) {
         let number = if new_identity { self.number + 1 } else { self.number };
-        *self = Self { number, releases: self.releases, next_attempt: now, ..Self::new(self.timings) };
+        *self =
+            Self { number, releases: self.releases, next_attempt: now, ..Self::new(self.timings) };
     }
 
     /// Gives up on any earlier call, and returns the first call of a new attempt.

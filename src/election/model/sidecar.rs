@@ -36,7 +36,7 @@ pub(super) struct Sidecar {
     /// Some process of this sidecar has had proof that the stored term is over.
     stored_term_is_over: bool,
     /// The last time that any process of this sidecar opened its gate.
-    last_opening: Option<Opening>,
+    last_opening: Option<OpeningRecord>,
 }
 
 /// What is lost in a restart.
@@ -53,7 +53,7 @@ struct Process {
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
-struct Opening {
+struct OpeningRecord {
     term: Term,
     uid: usize,
     true_term: u32,
@@ -176,7 +176,7 @@ impl Sidecar {
         }
         let (id, write) = self.controller.as_mut().unwrap().begin_attempt(now);
         if is_running {
-            self.process.elector.handle_process(now, false);
+            self.process.elector.handle_controller_activity(now, false);
             self.process.elector.handle_hang_up(None);
             self.call(now, id, write);
         }
@@ -220,7 +220,7 @@ impl Sidecar {
         self.findings.push(Finding::LeaseAdopted);
         let controller = self.controller.as_mut().unwrap();
         controller.begin_to_lead(holder_changes_of(&won.record), now);
-        self.last_opening = Some(Opening::new(&won.record, self.timings.renew_deadline()));
+        self.last_opening = Some(OpeningRecord::new(&won.record, self.timings.renew_deadline()));
         self.process = Process::start(self.timings, true, None, now);
         self.process.elector = adopted_elector(self.timings, None, Some(won), now);
     }
@@ -409,7 +409,7 @@ impl Sidecar {
             let record = self.process.elector.election().record().unwrap().clone();
             self.inspect_opening(event, &record);
         } else if gate.state == State::Recovering
-            && let Some(Opening { true_term, .. }) = self.last_opening
+            && let Some(OpeningRecord { true_term, .. }) = self.last_opening
         {
             self.process
                 .held_write
@@ -419,7 +419,7 @@ impl Sidecar {
 
     /// The gate is open because the apiserver has stored `record`.
     fn inspect_opening(&mut self, event: Event, record: &LeaseRecord) {
-        let opening = Opening::new(record, self.process.elector.timings().renew_deadline());
+        let opening = OpeningRecord::new(record, self.process.elector.timings().renew_deadline());
         if let Some(last) = &self.last_opening {
             let is_recreated = matches!(event, Event::Renewed { .. }) && last.uid != opening.uid;
             if is_recreated {
@@ -464,7 +464,7 @@ impl Sidecar {
     }
 }
 
-impl Opening {
+impl OpeningRecord {
     fn new(record: &LeaseRecord, renew_deadline: Duration) -> Self {
         Self {
             term: record.term(),

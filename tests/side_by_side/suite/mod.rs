@@ -3,9 +3,9 @@
 
 mod client_log;
 pub(crate) mod outcome;
+mod run;
 mod scenarios;
 mod side;
-mod trial;
 
 use std::{
     path::{Path, PathBuf},
@@ -17,15 +17,15 @@ use lab::{Cluster, controllers::go_build};
 
 use self::{
     outcome::Outcome,
+    run::{ScenarioRun, Timings},
     scenarios::{apiservers, elections, networks, outages, random, streams},
-    trial::{Timings, Trial},
 };
 
 pub(crate) struct Scenario {
     pub(crate) name: &'static str,
     /// The timings of the short form. The long form always has the defaults.
     short_timings: Timings,
-    script: for<'a> fn(&'a Trial<'a>) -> LocalBoxFuture<'a, ()>,
+    script: for<'a> fn(&'a ScenarioRun<'a>) -> LocalBoxFuture<'a, ()>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,7 +57,7 @@ macro_rules! scenarios {
         pub(crate) const SCENARIOS: &[Scenario] = &[$(Scenario {
             name: stringify!($name),
             short_timings: Timings::$timings,
-            script: |trial| Box::pin($module::$name(trial)),
+            script: |run| Box::pin($module::$name(run)),
         }),*];
 
         mod named {$(
@@ -111,14 +111,14 @@ impl Scenario {
             Form::Long => Timings::DEFAULT,
         };
         let cluster = Cluster::start().await;
-        let trial = Trial::new(&cluster, form, mode, timings).await;
+        let run = ScenarioRun::new(&cluster, form, mode, timings).await;
         tokio::select! {
-            never = trial.restart_whatever_exits() => match never {},
-            () = (self.script)(&trial) => {}
+            never = run.restart_whatever_exits() => match never {},
+            () = (self.script)(&run) => {}
         }
         let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("side_by_side");
-        trial.save_logs(&logs.join(mode.as_str()).join(self.name));
-        trial.outcome().await
+        run.save_logs(&logs.join(mode.as_str()).join(self.name));
+        run.outcome().await
     }
 }
 

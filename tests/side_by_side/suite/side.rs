@@ -1,4 +1,4 @@
-//! One of a trial's two controllers, with its own Lease, work and path to the apiservers.
+//! One of a run's two controllers, with its own Lease, work and path to the apiservers.
 
 use std::{
     cell::{OnceCell, RefCell},
@@ -12,7 +12,7 @@ use lab::{
     http::Api,
 };
 
-use super::{Mode, client_log, outcome::Figures, trial::Timings};
+use super::{Mode, client_log, outcome::Figures, run::Timings};
 
 /// How long a controller may take to reconcile, from when the waiting begins.
 const RECONCILE_LIMIT: Duration = Duration::from_secs(75);

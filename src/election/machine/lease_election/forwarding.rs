@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use super::{Attempt, Election, Event, Purpose, Release, State};
 use crate::{
-    election::machine::record::{LeaseRecord, MICROS_PER_SECOND, Request, Revision, WallMicros},
+    election::machine::record::{
+        LeaseRecord, MICROS_PER_SECOND, Request, WallMicros, WriteFingerprint,
+    },
     support::clock::Instant,
 };
 
@@ -41,18 +43,18 @@ impl Election {
     }
 
     /// Our last claim, renewal or release that the apiserver acknowledged.
-    pub(crate) fn last_written(&self) -> Option<&Revision> {
+    pub(crate) fn last_written(&self) -> Option<&WriteFingerprint> {
         self.last_written.as_ref()
     }
 
     /// Takes over [`Self::last_written`] from the sidecar's previous process.
-    pub(crate) fn restore_last_written(&mut self, revision: Revision) {
-        self.last_written.get_or_insert(revision);
+    pub(crate) fn restore_last_written(&mut self, fingerprint: WriteFingerprint) {
+        self.last_written.get_or_insert(fingerprint);
     }
 
     /// Whether the Lease, as last seen, shows that nobody has led since we did.
     pub(crate) fn is_as_last_written(&self) -> bool {
-        self.record().is_some_and(|record| Some(record.revision()) == self.last_written)
+        self.record().is_some_and(|record| Some(record.fingerprint()) == self.last_written)
     }
 
     /// Sets the timings for the coming term from the controller's lease duration, or with `None`
@@ -81,6 +83,7 @@ impl Election {
     pub(crate) fn forget_claim_unless_unique(&mut self) {
         const MICROS_PER_MILLISECOND: WallMicros = 1000;
         if let State::Standby { claim } = &mut self.state {
+            // A time in whole milliseconds is from a coarse clock, so a rival may have the same one.
             claim.take_if(|claim| claim.acquired % MICROS_PER_MILLISECOND == 0);
         }
     }
@@ -92,7 +95,7 @@ impl Election {
         let until = sent + renew_deadline;
         self.next_renewal = sent + renew_deadline / 3;
         self.earliest_renewal = record.renewed;
-        self.last_written = Some(record.revision());
+        self.last_written = Some(record.fingerprint());
         self.last_acquire_time = record.acquisition.acquired;
         self.enter(State::Leading { term: record.term(), until }, Event::Acquired { until });
         self.observe(Some(record), now);
@@ -163,7 +166,7 @@ impl Election {
 
     pub(super) fn handle_edited(&mut self, record: LeaseRecord, now: Instant) {
         if self.is_as_last_written() {
-            self.last_written = Some(record.revision());
+            self.last_written = Some(record.fingerprint());
         }
         self.last_write_conflicted = false;
         self.handle_read(Some(record), now);

@@ -1,4 +1,4 @@
-//! The way of a controller's write to its Lease: it is judged, forwarded or refused, and answered.
+//! Handles a controller's write to its Lease: checks it, forwards or refuses it, and answers it.
 
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ impl VirtualLease {
         now: Instant,
     ) {
         let WinningWrite { write, record, sent } = won;
-        self.own_writes.follow(&write);
+        self.own_writes.use_as_template(&write);
         self.view.note_shown(&record.document);
         self.session.begin_claim(heartbeat(&record, now), election);
         self.warning = short_duration_warning(record.duration, election);
@@ -117,7 +117,8 @@ impl VirtualLease {
         Ok(proposal)
     }
 
-    /// A claim that sets no duration has none, or has the one that a release left in the Lease.
+    /// The lease duration that the controller means. If the write has none, or is a claim that keeps
+    /// the 1 s which a release left, this is that of its last term, or else the configured one.
     fn declared_duration(&self, proposal: &Proposal, election: &Election) -> Duration {
         let duration = proposal.record.duration;
         let is_from_release = proposal.intent == Intent::Claim
@@ -172,8 +173,8 @@ impl VirtualLease {
         Step::Wait(Some(deadline))
     }
 
-    /// Holds a claim for a Lease that is about to become free, so that the controller does not lose
-    /// a retry period to our later count.
+    /// Holds a claim until the Lease is free, if that is soon. Our count to its expiry may end after
+    /// the controller's, and a refusal would cost the controller a retry period.
     fn await_expiry(&mut self, call: &Call, election: &mut Election, now: Now) -> Step {
         let deadline = self.deadline(call, election);
         if now.instant < deadline {
@@ -305,7 +306,7 @@ impl VirtualLease {
             }
             (Reply::Found(_), Some(response)) => {
                 if let (true, Some(write)) = (names_controller, &call.write) {
-                    self.own_writes.follow(write);
+                    self.own_writes.use_as_template(write);
                     self.has_vouched = false;
                 }
                 Some(self.show(election, now).map(|body| LeaseResponse { body, ..response }))
@@ -342,7 +343,7 @@ impl VirtualLease {
     ) -> LeaseAnswer {
         let current = self.show(election, now)?;
         self.has_vouched = true;
-        self.own_writes.follow(write);
+        self.own_writes.use_as_template(write);
         if !lease::has_same_metadata(&current, renewal.wanted()) && !election.only_forwards() {
             self.own_writes.send_metadata_later(&current, renewal.wanted());
         }

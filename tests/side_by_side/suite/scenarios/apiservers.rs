@@ -21,33 +21,33 @@ use tokio_util::sync::CancellationToken;
 
 use crate::suite::{
     Form,
+    run::{NODE_LIFECYCLE, ScenarioRun},
     side::Side,
-    trial::{NODE_LIFECYCLE, Trial},
 };
 
 /// The apiserver in use loses etcd. It still answers pings, and its watches stay open and silent.
-pub(crate) async fn backend_loses_etcd(trial: &Trial<'_>) {
-    let grace_period = match trial.form {
+pub(crate) async fn backend_loses_etcd(run: &ScenarioRun<'_>) {
+    let grace_period = match run.form {
         // Long enough to end after the gate has reopened, as the default of 50 s does.
         Form::Short => Duration::from_secs(35),
         Form::Long => Duration::from_secs(50),
     };
-    let sick = trial.cluster.add_apiserver(&[]).await;
-    trial.route_to(sick.address());
-    let _kubelets = Kubelets::start(&trial.cluster.api(), 3).await;
+    let sick = run.cluster.add_apiserver(&[]).await;
+    run.route_to(sick.address());
+    let _kubelets = Kubelets::start(&run.cluster.api(), 3).await;
     let grace_flag = format!("--node-monitor-grace-period={grace_period:?}");
-    trial.start_and_warm_up(&[NODE_LIFECYCLE, &grace_flag]).await;
+    run.start_and_warm_up(&[NODE_LIFECYCLE, &grace_flag]).await;
 
     sick.etcd_link.partition();
     // Two of the node lifecycle controller's passes after the grace period.
     let observation = sleep(grace_period + Duration::from_secs(11));
-    tokio::join!(trial.time_reconcile(), fail_over(trial, trial.cluster.address()), observation);
-    trial.require_only_stock_restarted();
+    tokio::join!(run.time_reconcile(), fail_over(run, run.cluster.address()), observation);
+    run.require_only_stock_restarted();
 }
 
 /// The apiserver in use ends its watches, and answers every request with 503 at once.
-pub(crate) async fn backend_answers_503(trial: &Trial<'_>) {
-    let cluster = trial.cluster;
+pub(crate) async fn backend_answers_503(run: &ScenarioRun<'_>) {
+    let cluster = run.cluster;
     let certificate = cluster.ca.issue("apiserver", None, &["kubernetes"]);
     let broken = CancellationToken::new();
     let relay = {
@@ -56,20 +56,20 @@ pub(crate) async fn backend_answers_503(trial: &Trial<'_>) {
         move |request| relay_until_broken(request, apiserver.clone(), broken.clone())
     };
     let sick = Mock::serve(Some((&certificate, "h2")), relay).await;
-    trial.route_to(sick.address);
-    trial.start_and_warm_up(&[]).await;
+    run.route_to(sick.address);
+    run.start_and_warm_up(&[]).await;
 
     broken.cancel();
-    tokio::join!(trial.time_reconcile(), fail_over(trial, cluster.address()));
-    trial.require_only_stock_restarted();
+    tokio::join!(run.time_reconcile(), fail_over(run, cluster.address()));
+    run.require_only_stock_restarted();
 }
 
 /// The balancer's health check notices the fault: after 12 s at the default timings, but always
 /// before the stock controller has restarted, which would otherwise stay on the sick backend.
-async fn fail_over(trial: &Trial<'_>, healthy: SocketAddr) {
-    let detection_time = trial.timings.renew_deadline + trial.timings.retry_period;
-    let _ = timeout(detection_time, trial.stock_has_exited()).await;
-    trial.route_to(healthy);
+async fn fail_over(run: &ScenarioRun<'_>, healthy: SocketAddr) {
+    let detection_time = run.timings.renew_deadline + run.timings.retry_period;
+    let _ = timeout(detection_time, run.stock_has_exited()).await;
+    run.route_to(healthy);
 }
 
 async fn relay_until_broken(
@@ -94,41 +94,40 @@ async fn relay_until_broken(
 }
 
 /// The apiserver asks one request in fifty to move to a new connection.
-pub(crate) async fn goaway_chance(trial: &Trial<'_>) {
-    let apiserver = trial.cluster.add_apiserver(&["--goaway-chance=0.02"]).await;
-    trial.route_to(apiserver.address());
-    trial.start_and_warm_up(&[]).await;
-    let before = trial.stock.balancer.connections();
-    trial.on_both_sides(time_many_writes).await;
-    assert!(trial.stock.balancer.connections() > before, "the apiserver sent no GOAWAY");
+pub(crate) async fn goaway_chance(run: &ScenarioRun<'_>) {
+    let apiserver = run.cluster.add_apiserver(&["--goaway-chance=0.02"]).await;
+    run.route_to(apiserver.address());
+    run.start_and_warm_up(&[]).await;
+    let before = run.stock.balancer.connections();
+    run.on_both_sides(time_many_writes).await;
+    assert!(run.stock.balancer.connections() > before, "the apiserver sent no GOAWAY");
 }
 
 /// Another client in the pod has a bad token, and the apiserver closes a connection with each 401.
 /// The controller writes with a service account's token of its own, as under kubeadm.
-pub(crate) async fn another_callers_401s(trial: &Trial<'_>) {
-    trial.start_and_warm_up(&["--use-service-account-credentials"]).await;
-    trial
-        .on_both_sides(async |side| {
-            let stranger = side.client().with_token(Some("expired"));
-            let config_map = json!({"metadata": {"name": "unauthorized"}});
-            let path = side.fixture.config_maps();
-            let mut refusals = 0;
-            let keep_failing = async {
-                loop {
-                    let reply = stranger.try_call("POST", &path, &config_map).await;
-                    if reply.is_ok_and(|reply| reply.status == 401) {
-                        refusals += 1;
-                    }
-                    sleep(Duration::from_millis(50)).await;
+pub(crate) async fn another_callers_401s(run: &ScenarioRun<'_>) {
+    run.start_and_warm_up(&["--use-service-account-credentials"]).await;
+    run.on_both_sides(async |side| {
+        let stranger = side.client().with_token(Some("expired"));
+        let config_map = json!({"metadata": {"name": "unauthorized"}});
+        let path = side.fixture.config_maps();
+        let mut refusals = 0;
+        let keep_failing = async {
+            loop {
+                let reply = stranger.try_call("POST", &path, &config_map).await;
+                if reply.is_ok_and(|reply| reply.status == 401) {
+                    refusals += 1;
                 }
-            };
-            tokio::select! {
-                () = time_many_writes(side) => {}
-                () = keep_failing => {}
+                sleep(Duration::from_millis(50)).await;
             }
-            assert!(refusals > 0, "the bad token drew no 401");
-        })
-        .await;
+        };
+        tokio::select! {
+            () = time_many_writes(side) => {}
+            () = keep_failing => {}
+        }
+        assert!(refusals > 0, "the bad token drew no 401");
+    })
+    .await;
 }
 
 /// Gives `side` enough work, in bursts, for its writes to overlap.
@@ -141,28 +140,28 @@ async fn time_many_writes(side: &Side<'_>) {
 
 /// A connection may carry fewer streams than the controller has watches. After each reset they all
 /// start again at once, a round trip before the new connection has told its limit.
-pub(crate) async fn low_stream_limit(trial: &Trial<'_>) {
-    let apiserver = trial.cluster.add_apiserver(&["--http2-max-streams-per-connection=2"]).await;
-    trial.route_to(apiserver.address());
-    trial.sides().iter().for_each(|side| side.balancer.set_round_trip(Duration::from_millis(50)));
+pub(crate) async fn low_stream_limit(run: &ScenarioRun<'_>) {
+    let apiserver = run.cluster.add_apiserver(&["--http2-max-streams-per-connection=2"]).await;
+    run.route_to(apiserver.address());
+    run.sides().iter().for_each(|side| side.balancer.set_round_trip(Duration::from_millis(50)));
     // These controllers bring the number of watches to nine.
     let more_watches = "--controllers=statefulset-controller,job-controller";
-    trial.start_and_warm_up(&[NODE_LIFECYCLE, more_watches]).await;
-    assert!(trial.stock.balancer.connections() > 2, "stock needed no further connections");
+    run.start_and_warm_up(&[NODE_LIFECYCLE, more_watches]).await;
+    assert!(run.stock.balancer.connections() > 2, "stock needed no further connections");
     for _ in 0..3 {
         // Let the last write be answered: one that a reset cuts off fails on either side, by chance.
         sleep(Duration::from_secs(1)).await;
-        trial.sides().iter().for_each(|side| side.balancer.reset_connections());
+        run.sides().iter().for_each(|side| side.balancer.reset_connections());
         sleep(Duration::from_secs(3)).await;
-        trial.time_reconcile().await;
+        run.time_reconcile().await;
     }
 
     // A hung watch shows above only if it is the one for the work, so also check a whole crowd,
     // as a large controller opens at its start. This client is not Go's, so it has no stock side.
-    trial.sidecar.balancer.set_round_trip(Duration::ZERO);
-    let client = trial.sidecar.client();
-    let path = format!("{}?watch=true", trial.sidecar.fixture.config_maps());
+    run.sidecar.balancer.set_round_trip(Duration::ZERO);
+    let client = run.sidecar.client();
+    let path = format!("{}?watch=true", run.sidecar.fixture.config_maps());
     let crowd = join_all((0..60).map(|_| client.stream(&path)));
     let all_began = timeout(Duration::from_secs(30), crowd).await.is_ok();
-    trial.require(all_began, "watches hang");
+    run.require(all_began, "watches hang");
 }

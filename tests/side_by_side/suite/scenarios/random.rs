@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use crate::suite::{
     Form,
-    trial::{NODE_LIFECYCLE, Trial},
+    run::{NODE_LIFECYCLE, ScenarioRun},
 };
 
 const SEED_VARIABLE: &str = "SIDE_BY_SIDE_SEED";
@@ -41,38 +41,38 @@ const FAULTS: [Fault; 9] = [
 
 /// Each round holds two or three faults at once, heals them, and times a reconcile. A round lasts
 /// either well under the renew deadline or well over it, so that chance does not decide a restart.
-pub(crate) async fn random_faults(trial: &Trial<'_>) {
-    let seed = match (std::env::var(SEED_VARIABLE), trial.form) {
+pub(crate) async fn random_faults(run: &ScenarioRun<'_>) {
+    let seed = match (std::env::var(SEED_VARIABLE), run.form) {
         (Ok(seed), _) => seed.parse().unwrap_or_else(|_| panic!("{SEED_VARIABLE} is no number")),
         (Err(_), Form::Short) => SHORT_FORM_SEED,
         (Err(_), Form::Long) => fastrand::u64(..1_000_000),
     };
     eprintln!("{SEED_VARIABLE}={seed}");
-    trial.note(format!("{SEED_VARIABLE}={seed}"));
+    run.note(format!("{SEED_VARIABLE}={seed}"));
     let mut random = fastrand::Rng::with_seed(seed);
 
-    let backend = trial.cluster.add_apiserver(&[]).await;
-    trial.route_to(backend.address());
-    let _kubelets = Kubelets::start(&trial.cluster.api(), 3).await;
-    trial.start_and_warm_up(&[NODE_LIFECYCLE]).await;
-    let brief = trial.timings.renew_deadline / 5;
-    let long = trial.timings.long_outage();
+    let backend = run.cluster.add_apiserver(&[]).await;
+    run.route_to(backend.address());
+    let _kubelets = Kubelets::start(&run.cluster.api(), 3).await;
+    run.start_and_warm_up(&[NODE_LIFECYCLE]).await;
+    let brief = run.timings.renew_deadline / 5;
+    let long = run.timings.long_outage();
     for length in [brief, long, brief, long] {
         let count = random.usize(2..=3);
         let faults = random.choose_multiple(FAULTS, count);
         eprintln!("{faults:?} for {length:?}");
-        faults.iter().for_each(|fault| fault.begin(trial, &backend));
+        faults.iter().for_each(|fault| fault.begin(run, &backend));
         sleep(length).await;
-        heal(trial, &backend);
-        trial.time_reconcile().await;
+        heal(run, &backend);
+        run.time_reconcile().await;
         // Let each side renew, so that two short faults do not add up to a long one.
-        sleep(2 * trial.timings.retry_period).await;
+        sleep(2 * run.timings.retry_period).await;
     }
 }
 
 impl Fault {
-    fn begin(self, trial: &Trial<'_>, backend: &ExtraApiserver) {
-        let sides = trial.sides().into_iter();
+    fn begin(self, run: &ScenarioRun<'_>, backend: &ExtraApiserver) {
+        let sides = run.sides().into_iter();
         match self {
             Self::Partition => sides.for_each(|side| side.packets.partition()),
             Self::RefusedConnections => sides.for_each(|side| side.refuse()),
@@ -81,22 +81,22 @@ impl Fault {
             Self::SlowLink => {
                 sides.for_each(|side| side.balancer.set_round_trip(Duration::from_millis(300)));
             }
-            Self::SlowDns => trial.dns.delay_answers(Duration::from_secs(1)),
-            Self::DnsAway => trial.dns.stop_answering(),
-            Self::FrozenEtcd => trial.cluster.etcd.freeze(),
+            Self::SlowDns => run.dns.delay_answers(Duration::from_secs(1)),
+            Self::DnsAway => run.dns.stop_answering(),
+            Self::FrozenEtcd => run.cluster.etcd.freeze(),
             Self::BackendLosesEtcd => {
                 backend.etcd_link.partition();
-                trial.route_to(trial.cluster.address());
+                run.route_to(run.cluster.address());
             }
         }
     }
 }
 
-fn heal(trial: &Trial<'_>, backend: &ExtraApiserver) {
-    trial.cluster.etcd.thaw();
+fn heal(run: &ScenarioRun<'_>, backend: &ExtraApiserver) {
+    run.cluster.etcd.thaw();
     backend.etcd_link.heal();
-    trial.route_to(backend.address());
-    trial.dns.heal();
-    trial.sides().iter().for_each(|side| side.balancer.set_round_trip(Duration::ZERO));
-    trial.clear_packet_filters();
+    run.route_to(backend.address());
+    run.dns.heal();
+    run.sides().iter().for_each(|side| side.balancer.set_round_trip(Duration::ZERO));
+    run.clear_packet_filters();
 }

@@ -18,11 +18,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::suite::{build_informer, side::Side, trial::Trial};
+use crate::suite::{build_informer, run::ScenarioRun, side::Side};
 
 /// The controllers start 200 ms away from the apiserver, and must list 30 MB of pods.
-pub(crate) async fn large_list(trial: &Trial<'_>) {
-    let fixture = &trial.stock.fixture;
+pub(crate) async fn large_list(run: &ScenarioRun<'_>) {
+    let fixture = &run.stock.fixture;
     let pods = format!("/api/v1/namespaces/{}/pods", fixture.namespace);
     for _ in 0..150 {
         let metadata =
@@ -31,8 +31,8 @@ pub(crate) async fn large_list(trial: &Trial<'_>) {
         let created = fixture.api.post(&pods, &json!({"metadata": metadata, "spec": spec})).await;
         assert_eq!(created.status, 201);
     }
-    trial.sides().iter().for_each(|side| side.balancer.set_round_trip(Duration::from_millis(200)));
-    trial.time_start(&[]).await;
+    run.sides().iter().for_each(|side| side.balancer.set_round_trip(Duration::from_millis(200)));
+    run.time_start(&[]).await;
 }
 
 /// Text that compression cannot shrink by much.
@@ -43,35 +43,34 @@ fn random_text(length: usize) -> String {
 }
 
 /// Port-forward tunnels stay idle while packets are lost. A broken tunnel counts as a failed write.
-pub(crate) async fn idle_tunnels(trial: &Trial<'_>) {
+pub(crate) async fn idle_tunnels(run: &ScenarioRun<'_>) {
     const TUNNELS: usize = 20;
     const LOSS_PERCENT: u8 = 3;
     const IDLE_TIME: Duration = Duration::from_secs(20);
 
-    let certificate = trial.cluster.ca.issue("kubelet", None, &["127.0.0.1"]);
+    let certificate = run.cluster.ca.issue("kubelet", None, &["127.0.0.1"]);
     let kubelet = Mock::serve(Some((&certificate, "http/1.1")), echoing_kubelet).await;
-    let port_forward = create_pod_on(&trial.stock.fixture, &kubelet).await + "/portforward";
-    trial.start_and_warm_up(&[]).await;
-    trial
-        .on_both_sides(async |side| {
-            let mut tunnels = Vec::new();
-            for _ in 0..TUNNELS {
-                let response = side.client().upgrade("POST", &port_forward, "SPDY/3.1").await;
-                let mut tunnel = TokioIo::new(hyper::upgrade::on(response).await.unwrap());
-                assert!(echoes(&mut tunnel).await, "a new tunnel does not work");
-                tunnels.push(tunnel);
-            }
-            side.packets.lose(LOSS_PERCENT);
-            sleep(IDLE_TIME).await;
-            side.packets.clear();
-            let echoed = join_all(tunnels.iter_mut().map(echoes)).await;
-            let broken = echoed.iter().filter(|echoed| !**echoed).count();
-            side.measured.borrow_mut().failed_writes += broken;
-        })
-        .await;
-    let dropped: u64 = trial.sides().iter().map(|side| side.packets.dropped_packets()).sum();
-    trial.note(format!("{dropped} packets lost"));
-    trial.time_reconcile().await;
+    let port_forward = create_pod_on(&run.stock.fixture, &kubelet).await + "/portforward";
+    run.start_and_warm_up(&[]).await;
+    run.on_both_sides(async |side| {
+        let mut tunnels = Vec::new();
+        for _ in 0..TUNNELS {
+            let response = side.client().upgrade("POST", &port_forward, "SPDY/3.1").await;
+            let mut tunnel = TokioIo::new(hyper::upgrade::on(response).await.unwrap());
+            assert!(echoes(&mut tunnel).await, "a new tunnel does not work");
+            tunnels.push(tunnel);
+        }
+        side.packets.lose(LOSS_PERCENT);
+        sleep(IDLE_TIME).await;
+        side.packets.clear();
+        let echoed = join_all(tunnels.iter_mut().map(echoes)).await;
+        let broken = echoed.iter().filter(|echoed| !**echoed).count();
+        side.measured.borrow_mut().failed_writes += broken;
+    })
+    .await;
+    let dropped: u64 = run.sides().iter().map(|side| side.packets.dropped_packets()).sum();
+    run.note(format!("{dropped} packets lost"));
+    run.time_reconcile().await;
 }
 
 async fn echoes(tunnel: &mut TokioIo<Upgraded>) -> bool {
@@ -111,26 +110,24 @@ async fn create_pod_on(fixture: &Fixture<'_>, kubelet: &Mock) -> String {
 
 /// The connection closes in the middle of a protobuf event. client-go 0.32 and older list again
 /// after half an event, even without a sidecar, so the sidecar must pass on only whole ones.
-pub(crate) async fn watch_cut_in_mid_event(trial: &Trial<'_>) {
-    trial
-        .on_both_sides(async |side| interrupt_a_watch(trial, side, Interruption::Close).await)
-        .await;
-    trial.require(trial.sidecar.measured.borrow().relists == 0, "passed on half an event");
+pub(crate) async fn watch_cut_in_mid_event(run: &ScenarioRun<'_>) {
+    run.on_both_sides(async |side| interrupt_a_watch(run, side, Interruption::Close).await).await;
+    run.require(run.sidecar.measured.borrow().relists == 0, "passed on half an event");
 }
 
 /// The connection stalls in the middle of a protobuf event. Stock waits; a sidecar that gives the
 /// connection up must not cause a relist by that.
-pub(crate) async fn watch_stalls_in_mid_event(trial: &Trial<'_>) {
+pub(crate) async fn watch_stalls_in_mid_event(run: &ScenarioRun<'_>) {
     let stall = Interruption::Stall(Duration::from_secs(15));
-    trial.on_both_sides(async |side| interrupt_a_watch(trial, side, stall).await).await;
+    run.on_both_sides(async |side| interrupt_a_watch(run, side, stall).await).await;
 }
 
 /// Runs the client-go 0.32 informer in place of the controller, and times its next event.
-async fn interrupt_a_watch(trial: &Trial<'_>, side: &Side<'_>, interruption: Interruption) {
+async fn interrupt_a_watch(run: &ScenarioRun<'_>, side: &Side<'_>, interruption: Interruption) {
     let fixture = &side.fixture;
-    let mut command = trial.cluster.sandbox.command(build_informer());
-    command.arg(side.start_sidecar(trial.timings).await).arg(&fixture.namespace);
-    let informer = trial.cluster.sandbox.spawn("informer", command);
+    let mut command = run.cluster.sandbox.command(build_informer());
+    command.arg(side.start_sidecar(run.timings).await).arg(&fixture.namespace);
+    let informer = run.cluster.sandbox.spawn("informer", command);
     let times_printed = |text: &str| informer.log().lines().filter(|line| *line == text).count();
     informer.logged("listed").await;
     fixture.create(&fixture.api, "small").await.ok();

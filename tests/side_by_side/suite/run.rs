@@ -53,7 +53,7 @@ impl Timings {
     }
 }
 
-pub(super) struct Trial<'a> {
+pub(super) struct ScenarioRun<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) form: Form,
     pub(super) timings: Timings,
@@ -64,7 +64,7 @@ pub(super) struct Trial<'a> {
     notes: RefCell<Vec<String>>,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> ScenarioRun<'a> {
     pub(super) async fn new(
         cluster: &'a Cluster,
         form: Form,

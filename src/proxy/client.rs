@@ -1,0 +1,194 @@
+//! Authenticates the requests on one client's connection, and routes each of them.
+
+use std::sync::{Arc, atomic::AtomicBool};
+
+use http::{Method, Request, Response, header::AUTHORIZATION, request::Parts};
+use hyper::body::Incoming;
+use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Exchange, Proxy, WriteGate,
+    body::{Body, RequestGuards},
+    local_lease::Routing,
+    lock_config_map,
+    presence::OpenConnection,
+    relay,
+    stale_caches::Validity,
+    version,
+};
+use crate::{
+    election::elections::Leases,
+    k8s::{
+        request::{self, Class, RequestInfo},
+        status::Failure,
+    },
+    support::{clock::Instant, server::ClientCertificate},
+    upstream::{AuthenticateAs, Payload},
+};
+
+/// One connection from a client.
+pub(super) struct Client {
+    pub(super) proxy: Arc<Proxy>,
+    connection: Arc<OpenConnection>,
+    /// It has shown credentials that allow calls on all local Leases.
+    pub(super) may_call_leases: AtomicBool,
+    /// Whether its client certificate, if it has one, is the sidecar's own.
+    has_sidecar_certificate: OnceCell<bool>,
+    /// Whether etcd has been restored since the client connected.
+    caches: Validity,
+}
+
+impl Client {
+    pub(super) fn new(proxy: Arc<Proxy>) -> Self {
+        Self {
+            connection: proxy.presence.connect(),
+            may_call_leases: AtomicBool::new(false),
+            has_sidecar_certificate: OnceCell::new(),
+            caches: proxy.stale_caches.validity(),
+            proxy,
+        }
+    }
+
+    pub(super) async fn handle(
+        &self,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, Failure> {
+        let proxy = &*self.proxy;
+        let (head, body) = request.into_parts();
+        let uri = head.uri.clone();
+        let path = request::decode_path(&uri);
+        let info = RequestInfo::new(&head, &path);
+        let authenticate_as = self.authenticate_as(&head).await?;
+        proxy.observer.saw_request(&head, &info);
+        let automatic = proxy.elections().and_then(|all| Some((all, all.automatic()?)));
+        if let Some((elections, _)) = automatic {
+            elections.traffic.send_if_modified(|traffic| {
+                traffic.last_request_at = Instant::now();
+                // Stores the time without waking the drivers.
+                false
+            });
+        }
+
+        let mut request = Request::from_parts(head, Payload::Streaming(body));
+        let mut is_part_of_election = false;
+        if let Some(leases) = &proxy.local_leases
+            && let Some(target) = info.lease()
+        {
+            // Boxed, so that the futures of all other requests stay small.
+            match Box::pin(leases.answer(self, authenticate_as, target, &mut request)).await? {
+                Routing::Answered(response) => return Ok(response.map(Body::Local)),
+                Routing::DryRun => is_part_of_election = true,
+                Routing::NotOurs => {}
+            }
+        }
+
+        proxy.metrics.count(info.class);
+        let guards = RequestGuards::new(proxy.open_request(info.class)?, self.connection.clone());
+        if let (Class::Write, Some(elections), Some(leases)) =
+            (info.class, proxy.elections(), &proxy.local_leases)
+            && info.target.is_some_and(|target| leases.has_any_in(target.namespace))
+        {
+            let is_local = |lease: &_| leases.contains(lease);
+            if Box::pin(lock_config_map::is_written_by(&mut request, &info, is_local)).await? {
+                is_part_of_election = true;
+                elections.traffic.send_modify(|traffic| traffic.locks_config_map = true);
+            }
+        }
+        relay::strip_hop_headers(request.headers_mut(), info.upgrade);
+        // A CONNECT is never forwarded. While writes pass it gets 400, and otherwise it goes on to
+        // get the same 503 as any other write.
+        if request.method() == Method::CONNECT
+            && proxy.write_gate.as_ref().is_none_or(WriteGate::passes_writes)
+        {
+            return Err(Failure::bad_request("this is an apiserver's address, not an HTTP proxy"));
+        }
+        let callers_token = match authenticate_as {
+            AuthenticateAs::Sidecar => None,
+            _ => request.headers().get(AUTHORIZATION).cloned(),
+        };
+        let exchange = Exchange {
+            request,
+            authenticate_as,
+            upgrade: info.upgrade,
+            is_list: info.is_list(&uri),
+            needs_etcd: info.needs_etcd(&uri),
+            is_part_of_election,
+            guards,
+        };
+        if exchange.is_list {
+            self.caches.wait_if_about_to_expire().await;
+        }
+        let response = match (automatic, info.lease()) {
+            _ if info.class == Class::Watch => self.watch(exchange, &info).await?,
+            (Some((elections, automatic)), Some(target)) => {
+                Box::pin(self.pass_lease_call(elections, automatic, exchange, &info, target))
+                    .await?
+            }
+            (Some((elections, _)), None) if version::is_asked_for(&exchange) && !info.upgrade => {
+                Box::pin(proxy.version(&elections.gate, exchange)).await?
+            }
+            _ => proxy.forward(exchange, &info).await?,
+        };
+        if let Some(token) = callers_token {
+            proxy.refused_tokens.note_answer(token, response.status());
+        }
+        Ok(response)
+    }
+
+    async fn watch(
+        &self,
+        mut exchange: Exchange,
+        info: &RequestInfo<'_>,
+    ) -> Result<Response<Body>, Failure> {
+        if let (Some(elections), Some(namespace)) = (self.proxy.elections(), info.lease_namespace())
+        {
+            let may_include_ours = match &elections.leases {
+                Leases::Named(lease) => ["", &lease.name.namespace].contains(&namespace),
+                // The watch may begin before its Lease is adopted.
+                Leases::Automatic(_) => true,
+            };
+            if may_include_ours && !elections.traffic.borrow().watches_lease {
+                elections.traffic.send_modify(|traffic| traffic.watches_lease = true);
+            }
+        }
+        let watch = self.connection.begin_watch();
+        exchange.guards.watch = Some(watch.clone());
+        let answer = self.proxy.watch(exchange, self.cache_expiry_for_new_watch()).await;
+        if !answer.as_ref().is_ok_and(|response| response.status().as_u16() < 300) {
+            watch.note_end();
+        }
+        answer
+    }
+
+    /// A client is told once to list again, and its later watches last until the next restore.
+    fn cache_expiry_for_new_watch(&self) -> CancellationToken {
+        if self.caches.expired.is_cancelled() {
+            return self.proxy.stale_caches.validity().expired;
+        }
+        self.caches.expired.clone()
+    }
+
+    /// A request goes out with the sidecar's credentials if it has the local token, or if its
+    /// client presented the sidecar's own certificate and so has those credentials already.
+    async fn authenticate_as(&self, head: &Parts) -> Result<AuthenticateAs, Failure> {
+        match (head.headers.get(AUTHORIZATION), head.extensions.get()) {
+            (Some(token), _) if self.proxy.is_local_token(token) => Ok(AuthenticateAs::Sidecar),
+            (Some(token), _) if self.proxy.is_refused(token) => {
+                Ok(AuthenticateAs::UnauthenticatedCaller)
+            }
+            (Some(_), _) => Ok(AuthenticateAs::Caller),
+            (None, None) => Ok(AuthenticateAs::UnauthenticatedCaller),
+            (None, Some(ClientCertificate(certificate))) => {
+                let compare = || self.proxy.upstream.presents(certificate);
+                if *self.has_sidecar_certificate.get_or_init(compare).await {
+                    return Ok(AuthenticateAs::Sidecar);
+                }
+                Err(Failure::unauthorized(
+                    "a client certificate cannot be passed on; use the generated kubeconfig, and \
+                     give the certificate to the proxy with --kubeconfig",
+                ))
+            }
+        }
+    }
+}
