@@ -1,6 +1,8 @@
 //! What automatic mode adds to a sidecar: the gate of all Leases, and the calls that pass through
 //! while the Lease is not adopted. In that time the controller is client-go's own elector.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::{
@@ -114,6 +116,10 @@ impl Automatic {
     /// If its elector leads without an adoption, the `uid` of its Lease.
     pub(super) fn writes_as_stock_under(&self, now: Instant) -> Option<usize> {
         self.elector.writes_under(now).filter(|_| !self.is_adopted)
+    }
+
+    pub(super) fn renew_deadline(&self) -> Duration {
+        self.elector.renew_deadline()
     }
 
     /// `true_term` is the term in which the Lease's own gate last opened.

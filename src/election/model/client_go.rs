@@ -1,5 +1,7 @@
 //! client-go's leader election, in a replica without a sidecar.
 
+use std::time::Duration;
+
 use super::apiserver::uid_of;
 use crate::{
     election::machine::{Acquisition, LeaseRecord, Reply, Request, Timings, WallMicros},
@@ -45,6 +47,10 @@ impl ClientGo {
 
     pub(super) fn writes_under(&self, now: Instant) -> Option<usize> {
         (now < self.leads_until).then_some(self.leads_under)
+    }
+
+    pub(super) fn renew_deadline(&self) -> Duration {
+        self.timings.renew_deadline()
     }
 
     pub(super) fn wake_at(&self) -> Option<Instant> {

@@ -125,8 +125,12 @@ impl Sidecar {
         (gate.at(now).is_open() || is_draining).then_some(opening.uid)
     }
 
-    /// That of the term in which the gate last opened.
+    /// That of the term in which the gate last opened, or the controller's own while its calls pass
+    /// through.
     pub(super) fn renew_deadline(&self) -> Option<Duration> {
+        if let Some(automatic) = self.passing() {
+            return Some(automatic.renew_deadline());
+        }
         self.last_opening.as_ref().map(|opening| opening.renew_deadline)
     }
 
