@@ -34,10 +34,6 @@ impl UnadoptedLeases {
         self.has_seen_election
     }
 
-    pub(crate) fn is_held_election(&self, lease: &LeaseName) -> bool {
-        self.leases.get(lease).is_some_and(|known| known.held_election().is_some())
-    }
-
     /// The elections that the controller has read within their lease duration, as a standby does.
     pub(crate) fn watched_elections(&self) -> impl Iterator<Item = WatchedElection> {
         self.leases.iter().filter_map(|(lease, known)| {

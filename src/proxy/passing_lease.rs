@@ -75,16 +75,17 @@ impl Client {
             return Err(Failure::conflict(message));
         }
 
-        let authenticate_as = exchange.authenticate_as;
+        if write.is_none() {
+            // A claim may follow this read. Neither it nor our first renewal must have to wait for a
+            // connection, which on a slow link takes longer than an elector waits.
+            automatic.expect_election();
+            self.proxy.connect_ahead_for_writes(exchange.authenticate_as);
+        }
         let call = PassingCall { automatic, lease, sent: Instant::now(), is_settled: false };
         let (head, body) = body::collect(self.proxy.forward(exchange, info).await?).await?;
         let lease = call.lease.clone();
         if let Some(won) = call.settle(write, interpret(&head, &body)) {
             automatic.adopt(lease, won).await;
-        } else if lock(&automatic.unadopted).is_held_election(&lease) {
-            // A standby's claim, and our first renewal, must not have to wait for a connection.
-            automatic.expect_election();
-            self.proxy.connect_ahead_for_writes(authenticate_as);
         }
         Ok(Response::from_parts(head, Body::Local(body.into())))
     }
