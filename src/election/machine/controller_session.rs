@@ -118,8 +118,8 @@ impl ControllerSession {
         session
     }
 
-    pub(super) fn refuse_other_identities(&mut self) {
-        self.is_for_one_identity = true;
+    pub(super) fn refuse_other_identities(&mut self, refuse: bool) {
+        self.is_for_one_identity = refuse;
     }
 
     /// When we know that the controller has exited, unless it connects again before then.
@@ -255,8 +255,8 @@ impl ControllerSession {
     /// Follows the election, and ends the term if the controller has stopped renewing.
     pub(super) fn sync(&mut self, election: &mut Election, now: Instant) {
         election.tick(now);
-        if let Some(revision) = self.last_term.as_ref().and_then(|stored| stored.left_as.clone()) {
-            election.restore_last_written(revision);
+        if let Some(left_as) = self.last_term.as_ref().and_then(|stored| stored.left_as.clone()) {
+            election.restore_last_written(left_as);
         }
         self.finish_claim(election, now);
         match &self.state {

@@ -117,7 +117,7 @@ impl Elector {
         now: Instant,
     ) -> Self {
         let mut election = Election::new(timings);
-        lease.session_mut().refuse_other_identities();
+        lease.session_mut().refuse_other_identities(true);
         if let Some(won) = won {
             lease.adopt(won, &mut election, now);
         }
@@ -192,8 +192,11 @@ impl Elector {
 
     /// `write` is `None` for a read.
     pub(crate) fn handle_call(&mut self, now: Instant, id: CallId, write: Option<Write>) {
-        if let Some(adoption) = &mut self.adoption {
+        if let (Some(adoption), Candidate::Controller(lease)) =
+            (&mut self.adoption, &mut self.candidate)
+        {
             adoption.handle_call();
+            lease.session_mut().refuse_other_identities(!adoption.awaits_successor(now));
         }
         if let Some(lease) = self.virtual_lease_mut() {
             lease.handle_call(now, id, write);
