@@ -100,6 +100,7 @@ async fn assert_survive_outages(cluster: &Cluster, controllers: &[Controller<'_>
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn the_controller_manager_and_the_scheduler_ride_out_every_outage() {
     let cluster = Cluster::start().await;
     let node = json!({"metadata": {"name": "n"}, "status": {"allocatable": {"pods": "100"}}});

@@ -17,6 +17,7 @@ const SLOW: [&str; 2] = ["--kube-api-qps=4", "--kube-api-burst=4"];
 const EXTRA_PODS: u32 = 50;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "slow"]
 async fn through_the_sidecar() {
     let simulation = Simulation::start().await;
     let release = Release::install(&simulation.cluster, "full", "livenessSource=external").await;

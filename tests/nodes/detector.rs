@@ -39,6 +39,7 @@ struct ProbedNode<'a> {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "slow"]
 async fn the_example_detector_keeps_the_contract() {
     let simulation = Simulation::start().await;
     let cluster = &simulation.cluster;

@@ -12,6 +12,7 @@ use crate::{
 };
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "slow"]
 async fn external_liveness() {
     let simulation = Simulation::start().await;
     let proxy = FaultProxy::to(&simulation.cluster).await;

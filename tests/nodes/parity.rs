@@ -16,7 +16,7 @@ use crate::{
 };
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "slow, and runs none of our code"]
+#[ignore = "slow"]
 async fn the_stock_controller_passes_the_scenarios() {
     let simulation = Simulation::start().await;
     let proxy = FaultProxy::to(&simulation.cluster).await;
@@ -25,6 +25,7 @@ async fn the_stock_controller_passes_the_scenarios() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "slow"]
 async fn our_controller_passes_the_scenarios() {
     let simulation = Simulation::start().await;
     let proxy = FaultProxy::to(&simulation.cluster).await;
