@@ -43,4 +43,6 @@ lock = LeaseLock(name, namespace, "client")
 timings = {"lease_duration": 8, "renew_deadline": 6, "retry_period": 1}
 election = electionconfig.Config(lock, **timings, onstarted_leading=lead, onstopped_leading=None)
 leaderelection.LeaderElection(election).run()
-sys.exit("stopped leading")
+print("stopped leading", flush=True)
+# The thread that writes is still running. An orderly exit of the interpreter can crash beside it.
+os._exit(1)
