@@ -225,7 +225,7 @@ impl PendingWrite<'_> {
             }
             Refusal::GateClosed(status) => (status.state, "the write gate is closed"),
             Refusal::NodeStatusSettling => (
-                elections.gate.status().state,
+                self.write_gate.gate().status().state,
                 "node status is still settling after a recovery or a stall of reads",
             ),
         };

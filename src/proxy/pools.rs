@@ -175,7 +175,7 @@ async fn check_gated_writes(pool: &Pool, gate: &WriteGate, lease: &LeaseHandle) 
     let mut checker = checker(pool, lease);
     loop {
         checker.wait_until_checkable().await;
-        let policy = gate.socket_policy(gate.elections.gate.open_period().await);
+        let policy = gate.socket_policy(gate.gate().open_period().await);
         let round = async {
             checker.run_round(&policy).await;
             checker.wait_for_next_round(&policy).await;

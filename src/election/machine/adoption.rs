@@ -65,7 +65,7 @@ struct WriteBlock {
     /// The first request of any kind. If no call on the Lease follows within `call_wait`, then the
     /// process is running and its elector is not.
     seen_running_at: Option<Instant>,
-    /// How long they stay blocked after `seen_running_at`, if no call on the Lease has been refused.
+    /// How long writes stay blocked after `seen_running_at`, if no call on the Lease was refused.
     call_wait: Duration,
     /// How long the adoption goes on after the process has given up, for the next process to claim.
     successor_wait: Duration,
@@ -242,8 +242,9 @@ impl Adoption {
             // The process is either stopped, or idle after a lock that it has left to expire.
             block.call_wait = OVERDUE_RENEWAL_WAIT;
         } else if reason == Some(EndReason::EtcdRestored) {
-            // The restored Lease still names this process. Keep answering the calls on it until the
-            // next process has read that it has expired, or that one would count a duration anew.
+            // The restored Lease still names this process. Go on answering the calls on it, so that
+            // the next process can claim it at its expiry. Once its calls pass through, that process
+            // sees a different holder, and its elector waits for a whole lease duration again.
             block.successor_wait = knowledge.lease_duration / 2;
         }
         Phase::Blocking(block)

@@ -59,7 +59,8 @@ pub(super) struct ControllerSession {
     hung_up_at: Option<Instant>,
     /// The controller has watched Leases.
     watches_lease: bool,
-    /// The Lease was adopted for one identity. Any other must wait until its calls pass through again.
+    /// The Lease was adopted for one identity. Any other must wait until its calls pass through again,
+    /// or until the adoption awaits a successor.
     is_for_one_identity: bool,
 }
 
