@@ -39,9 +39,14 @@ async fn a_leader_that_renews_but_cannot_read_resigns_and_waits_until_it_can() {
 #[tokio::test]
 async fn a_leader_with_no_open_read_goes_on_although_it_cannot_dial() {
     let fixture = Fixture::shared().await;
-    let (leader, election_connections) = leader(&fixture, &[]).await;
-    leader.api().get(&fixture.config_maps()).await.ok();
-    leader.link.blackhole_all_from(election_connections);
+    let leader = fixture.controller_sidecar(&[]).await;
+    until("the election has its connection", async || {
+        leader.leader().await["lastContactAgeSeconds"].is_number()
+    })
+    .await;
+    leader.link.blackhole_all_from(leader.link.connections());
+    // The claim makes the sidecar dial for the reads that usually follow.
+    fixture.acquire(&leader.api(), "controller", 3600).await;
     holds_for(2 * lab::RENEW_DEADLINE, "it leads", async || leader.is("leading").await).await;
 }
 
