@@ -1,5 +1,6 @@
 //! The command lines of both binaries. Not part of the library's supported API.
 
+mod freezer;
 mod frontend;
 mod inject;
 mod injector;
@@ -7,9 +8,10 @@ mod kubelet_proxy;
 mod log;
 mod node_lifecycle;
 pub(crate) mod proxy;
+mod run;
 mod status;
 
-use std::process::ExitCode;
+use std::process::{ExitCode, Termination};
 
 use clap::{Parser, Subcommand};
 
@@ -27,6 +29,10 @@ struct Cli {
 enum Command {
     /// Run the sidecar: an election, and a proxy that lets writes through only while it leads
     Proxy(Box<proxy::Options>),
+    /// Run a program behind a sidecar, and exit with its status
+    Run(Box<run::Options>),
+    #[command(subcommand, hide = true)]
+    Freezer(freezer::Command),
     /// Show a running sidecar's state
     Status(status::Options),
     /// An injected sidecar's exec probe
@@ -46,14 +52,17 @@ enum Command {
 
 /// Runs `writegate`.
 pub fn writegate() -> ExitCode {
-    finish(match Cli::parse().command {
+    let result = match Cli::parse().command {
+        Command::Run(options) => return finish(block_on(run::run(*options))),
+        Command::Freezer(command) => return finish(command.run()),
         Command::Proxy(options) => block_on(proxy::run(*options)),
         Command::Status(options) => block_on(status::run(options)),
         Command::Probe { path, options } => block_on(status::probe(options, &path)),
         Command::KubeletProxy(options) => block_on(kubelet_proxy::run(options)),
         Command::Inject(command) => command.run(),
         Command::Injector(options) => block_on(injector::run(options)),
-    })
+    };
+    finish(result)
 }
 
 /// Runs `writegate-node-lifecycle`.
@@ -62,15 +71,20 @@ pub fn node_lifecycle() -> ExitCode {
 }
 
 /// Runs a command on one thread, and returns without waiting for a DNS lookup that is still blocked.
-fn block_on(command: impl Future<Output = Result<(), BoxError>>) -> Result<(), BoxError> {
+fn block_on<T, E: Into<BoxError>>(
+    command: impl Future<Output = Result<T, E>>,
+) -> Result<T, BoxError> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(command);
     runtime.shutdown_background();
-    result
+    result.map_err(Into::into)
 }
 
-fn finish(result: Result<(), BoxError>) -> ExitCode {
-    let Err(error) = result else { return ExitCode::SUCCESS };
+fn finish(result: Result<impl Termination, BoxError>) -> ExitCode {
+    let error = match result {
+        Ok(status) => return status.report(),
+        Err(error) => error,
+    };
     if tracing::dispatcher::has_been_set() {
         tracing::error!(error = ErrorChain(&*error).to_string(), "exiting");
     } else {

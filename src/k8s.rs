@@ -2,6 +2,7 @@
 
 pub(crate) mod duration;
 pub(crate) mod feature_gates;
+pub(crate) mod flags;
 pub(crate) mod kubeconfig;
 pub(crate) mod lease;
 pub(crate) mod protobuf;

@@ -27,12 +27,14 @@ pub mod fuzz;
 pub mod pause;
 
 mod election;
+mod freeze;
 mod gate;
 mod inject;
 mod k8s;
 mod kubelet_proxy;
 mod node_lifecycle;
 mod proxy;
+mod run;
 mod sidecar;
 mod support;
 mod upstream;

@@ -161,6 +161,13 @@ impl Proxy {
         self.write_gate.as_ref().map(|gate| &gate.elections)
     }
 
+    /// With `--freeze`, a controller that could not be frozen may neither campaign nor write.
+    async fn require_freezer(&self) -> Result<(), Failure> {
+        let Some(freezer) = self.elections().and_then(Elections::freezing) else { return Ok(()) };
+        // Boxed, so that the futures of all other requests stay small.
+        Box::pin(freezer.require_available()).await.map_err(Failure::gate_closed)
+    }
+
     /// Sends a read or a write to the apiserver.
     async fn forward(
         &self,

@@ -1,9 +1,10 @@
 //! `writegate proxy`: the proxy and the elections, joined by the gate.
 
 mod admin;
+mod freeze_metrics;
 mod leader_status;
 
-use std::{io, sync::Arc, thread, time::Duration};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use prometheus::Registry;
 use tokio::sync::oneshot;
@@ -19,12 +20,16 @@ use crate::{
         machine::TermEnded,
         runner::{self, LeaseChoice, Runner},
     },
+    freeze::{self, Enforcement, FreezeControl, FreezerListener},
     gate::Gate,
     proxy::{
         self, LocalLeases, Observer, Proxy, WriteGate, WritePolicy,
         frontend::{self, BoundFrontend, Frontend},
     },
-    support::supervisor::{Crashed, Supervisor},
+    support::{
+        state_dir::StateDir,
+        supervisor::{Crashed, Supervisor},
+    },
 };
 
 /// Time for the answers to held and cut writes to reach the controller before we exit.
@@ -42,9 +47,19 @@ pub(crate) struct Sidecar {
     frontend: BoundFrontend,
     proxy: Proxy,
     admin: Admin,
-    gate: Gate,
+    handle: SidecarHandle,
     election: Runner,
+    freezer_listener: Option<FreezerListener>,
     audit: bool,
+}
+
+/// What `writegate run` needs of a sidecar while that serves.
+#[derive(Clone)]
+pub(crate) struct SidecarHandle {
+    pub(crate) address: SocketAddr,
+    pub(crate) state_dir: PathBuf,
+    pub(crate) gate: Gate,
+    pub(crate) freezer: Option<FreezeControl>,
 }
 
 impl Sidecar {
@@ -54,11 +69,17 @@ impl Sidecar {
             LeaseChoice::Named(name, _) => format!("{}_{}", name.namespace, name.name),
             LeaseChoice::Automatic(_) => "automatic".to_owned(),
         };
+        let is_state_shared = config.frontend.shared_state;
         let frontend = Frontend::prepare(config.frontend, &default_folder).await?;
+        let state_dir = frontend.state_dir.clone();
+        let freezer_listener = match config.elections.enforcement {
+            Some(enforcement) => Some(prepare_freezer(&state_dir, enforcement, is_state_shared)?),
+            None => None,
+        };
         let upstream = frontend.upstream.clone();
         let registry = Registry::new();
         let (election, elections) =
-            Runner::new(config.elections, upstream.clone(), frontend.state_dir.clone(), &registry)?;
+            Runner::new(config.elections, upstream.clone(), state_dir.clone(), &registry)?;
 
         let quiet_limit = 2 * elections.timings().lease_duration();
         let (local_leases, observer) = match &elections.leases {
@@ -84,9 +105,19 @@ impl Sidecar {
             observer: observer.clone(),
             metrics: metrics.clone(),
         });
-        let gate = elections.gate.clone();
+        let frontend = frontend.bind()?;
+        let handle = SidecarHandle {
+            address: frontend.address(),
+            state_dir: state_dir.folder().to_owned(),
+            gate: elections.gate.clone(),
+            freezer: elections.freezer.clone(),
+        };
         let admin = Admin::new(elections, observer, metrics, audit, registry)?;
-        Ok(Self { frontend: frontend.bind()?, proxy, admin, gate, election, audit })
+        Ok(Self { frontend, proxy, admin, handle, election, freezer_listener, audit })
+    }
+
+    pub(crate) fn handle(&self) -> SidecarHandle {
+        self.handle.clone()
     }
 
     /// Runs until the election has stopped, which `termination` asks it to do, or a task crashes.
@@ -99,7 +130,10 @@ impl Sidecar {
             move |request| admin.clone().handle(request),
             &mut supervisor,
         );
-        supervisor.spawn("the gate's timer", self.gate.enforce_deadline());
+        supervisor.spawn("the gate's timer", self.handle.gate.enforce_deadline());
+        if let Some((listener, freezer)) = self.freezer_listener.zip(self.handle.freezer) {
+            supervisor.spawn("the connection to the freezer", listener.serve(freezer));
+        }
         supervisor.spawn("the traffic warning", async move {
             warnings.warn_if_idle().await;
             std::future::pending().await
@@ -121,6 +155,22 @@ impl Sidecar {
         tokio::time::sleep(RESPONSE_FLUSH_TIME).await;
         Ok(result?)
     }
+}
+
+/// In a pod, the controller's container runs the freezer from the shared state folder.
+fn prepare_freezer(
+    state_dir: &StateDir,
+    enforcement: Enforcement,
+    is_state_shared: bool,
+) -> Result<FreezerListener, BoxError> {
+    if is_state_shared && enforcement == Enforcement::Freeze {
+        state_dir.copy_own_binary(freeze::BINARY)?;
+    }
+    let folder = state_dir.folder();
+    let listener = FreezerListener::bind(folder, is_state_shared).map_err(|error| {
+        format!("cannot make a socket in {folder:?} ({error}); choose another --state-dir")
+    });
+    Ok(listener?)
 }
 
 /// Gives the election a thread of its own, so that no load on the proxy can delay a renewal.

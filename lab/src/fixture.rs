@@ -120,6 +120,17 @@ impl<'a> Fixture<'a> {
         Replica { sidecar: Sidecar::launch(&self.cluster.sandbox, command).await, link }
     }
 
+    /// `writegate run ARGS -- PROGRAM`, with the lab's timings.
+    pub async fn run(&self, args: &[&str], program: &[&str]) -> Replica {
+        let link = self.cluster.link();
+        let kubeconfig = self.cluster.kubeconfig(&self.user, link.address());
+        let sandbox = &self.cluster.sandbox;
+        Replica {
+            sidecar: Sidecar::start_with_program(sandbox, &kubeconfig, args, program).await,
+            link,
+        }
+    }
+
     /// A sidecar with `--lease`, and a kubeconfig of the test's own.
     pub async fn sidecar_with(&self, kubeconfig: &Path, args: &[&str]) -> Sidecar {
         let lease = self.lease_name();

@@ -47,8 +47,19 @@ impl Sidecar {
     /// Starts a sidecar with the lab's timings, which `args` may override, and waits until it
     /// serves.
     pub async fn start(sandbox: &Arc<Sandbox>, kubeconfig: &Path, args: &[&str]) -> Self {
+        Self::start_with_program(sandbox, kubeconfig, args, &[]).await
+    }
+
+    /// The same by `writegate run`, unless `program` is empty.
+    pub async fn start_with_program(
+        sandbox: &Arc<Sandbox>,
+        kubeconfig: &Path,
+        args: &[&str],
+        program: &[&str],
+    ) -> Self {
         let mut command = sandbox.command(writegate());
-        command.arg("proxy").arg("--kubeconfig").arg(kubeconfig).args(args);
+        command.arg(if program.is_empty() { "proxy" } else { "run" });
+        command.arg("--kubeconfig").arg(kubeconfig).args(args);
         for (name, value) in [
             ("LEASE_DURATION", LEASE_DURATION),
             ("RENEW_DEADLINE", RENEW_DEADLINE),
@@ -56,17 +67,28 @@ impl Sidecar {
         ] {
             command.env(format!("WRITEGATE_LEADER_ELECT_{name}"), format!("{value:?}"));
         }
-        Self::launch(sandbox, command).await
+        Self::launch_with_program(sandbox, command, program).await
     }
 
     /// Gives `command` its ports and a state folder, starts it, and waits until it serves.
-    pub async fn launch(sandbox: &Arc<Sandbox>, mut command: Command) -> Self {
+    pub async fn launch(sandbox: &Arc<Sandbox>, command: Command) -> Self {
+        Self::launch_with_program(sandbox, command, &[]).await
+    }
+
+    async fn launch_with_program(
+        sandbox: &Arc<Sandbox>,
+        mut command: Command,
+        program: &[&str],
+    ) -> Self {
         let api_port = Port::reserve();
         let admin_port = Port::reserve();
         let state_dir = sandbox.path(unique("state"));
         command.arg(format!("--listen={}", api_port.address()));
         command.arg(format!("--admin-listen={}", admin_port.address()));
         command.arg("--state-dir").arg(&state_dir);
+        if !program.is_empty() {
+            command.arg("--").args(program);
+        }
         let sidecar =
             Self { process: sandbox.spawn("writegate", command), state_dir, api_port, admin_port };
         sidecar.ready().await;

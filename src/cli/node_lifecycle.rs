@@ -128,7 +128,7 @@ impl Cli {
                 warn!("there is no gate and no election; run exactly one copy");
             }
             tokio::select! {
-                () = terminated => Ok(()),
+                () = terminated => Ok::<_, BoxError>(()),
                 Err(error) = node_lifecycle::run(config, client, gate, limit, admin) => {
                     Err(error.into())
                 }

@@ -13,6 +13,7 @@ use crate::{
         machine::{Recovery, StandbyWrites, Timings},
         runner::{self, LeaseChoice},
     },
+    freeze::Enforcement,
     k8s::{duration, feature_gates::FeatureGates, lease::LeaseName},
     proxy::{Rules, WritePolicy},
     sidecar::{Config, Sidecar},
@@ -29,7 +30,7 @@ const RETRY_PERIOD: Duration = Duration::from_secs(2);
 pub(super) struct Options {
     /// Campaign for this Lease, on behalf of a program that has no election of its own
     #[arg(long, env = "WRITEGATE_LEASE", value_name = "NS/NAME", help_heading = "Election")]
-    lease: Option<LeaseName>,
+    pub(super) lease: Option<LeaseName>,
 
     /// Run only this election of the controller's, and reject its writes unless it leads [default:
     /// find its elections in its traffic]
@@ -79,11 +80,17 @@ pub(super) struct Options {
 
     /// With --lease: what to do when a term ends [default: exit]
     #[arg(long, env = "WRITEGATE_ON_LOSS", value_enum, help_heading = "Election")]
-    on_loss: Option<OnLoss>,
+    pub(super) on_loss: Option<OnLoss>,
 
     /// With --lease: campaign and lead only while this URL answers 2xx
     #[arg(long, env = "WRITEGATE_APP_HEALTH_URL", value_name = "URL", help_heading = "Election")]
-    app_health_url: Option<HealthUrl>,
+    pub(super) app_health_url: Option<HealthUrl>,
+
+    /// Stop the controller's processes while its Lease is not confirmed, and kill them if it is lost
+    #[arg(long, env = "WRITEGATE_FREEZE", help_heading = "Election")]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    freeze: bool,
 
     /// Whether a controller that holds no Lease may write [default: reject if a Lease is named,
     /// and otherwise allow]
@@ -119,11 +126,11 @@ pub(super) struct Options {
     cap_write_timeout: bool,
 
     #[command(flatten)]
-    frontend: FrontendOptions,
+    pub(super) frontend: FrontendOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum OnLoss {
+pub(super) enum OnLoss {
     /// Exit with a failure
     Exit,
     /// Campaign for a new term
@@ -154,7 +161,12 @@ pub(crate) fn check_args(args: &[String]) -> Result<(), String> {
 
 impl Options {
     /// Checks the flags against each other.
-    fn config(&self) -> Result<Config, String> {
+    pub(super) fn config(&self) -> Result<Config, String> {
+        if self.freeze && self.audit {
+            return Err(
+                "--audit blocks nothing, and --freeze stops the controller; remove one".into()
+            );
+        }
         let leases = self.leases()?;
         let frontend = self.frontend.config()?;
         let timings = self.timings()?;
@@ -170,7 +182,8 @@ impl Options {
             node_status_settle: self.node_status_settle,
             cap_timeout: self.cap_write_timeout,
         };
-        Ok(Config { elections: runner::Config { leases, timings }, writes, frontend })
+        let enforcement = self.freeze.then_some(Enforcement::Freeze);
+        Ok(Config { elections: runner::Config { leases, timings, enforcement }, writes, frontend })
     }
 
     fn timings(&self) -> Result<Timings, String> {

@@ -69,6 +69,13 @@ fn describe(status: &LeaderStatus) -> String {
         rows.0.push('\n');
         rows.add_lease(other, other.state.as_str());
     }
+    if let Some(freeze) = &status.freeze {
+        let state = freeze.state.as_str();
+        match &freeze.reason {
+            Some(reason) => rows.add("Freeze:", &format!("{state}: {reason}")),
+            None => rows.add("Freeze:", &format!("{state} ({} freezes so far)", freeze.freezes)),
+        }
+    }
     for warning in &status.warnings {
         rows.add("Warning:", warning);
     }

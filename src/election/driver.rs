@@ -1,6 +1,7 @@
 //! Runs an [`Elector`]: sends its requests, stores its term, and moves the gate at its events.
 
 mod app_health;
+mod freezer_link;
 mod lease_client;
 mod lease_request;
 mod reporter;
@@ -18,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 pub(super) use self::term_file::AdoptedTerm;
 pub(crate) use self::{app_health::HealthUrl, reporter::Report};
 use self::{
+    freezer_link::FreezerLink,
     lease_client::{LeaseClient, Performed},
     reporter::{Counters, Reporter},
     term_file::TermFile,
@@ -31,7 +33,8 @@ use super::{
 };
 use crate::{
     BoxError,
-    gate::{self, Gate, GateControl},
+    freeze::FreezeControl,
+    gate::{self, Gate, GateControl, WritesStatus},
     k8s::lease::{LeaseAnswer, LeaseCall, LeaseName},
     support::{
         clock::{self, Instant, Now},
@@ -114,6 +117,7 @@ pub(super) struct Context {
     pub(super) traffic: watch::Sender<ControllerTraffic>,
     /// Changes each time that a term ends because etcd was restored.
     pub(super) restores: watch::Sender<()>,
+    freezer: Option<FreezeControl>,
     upstream: Arc<Upstream>,
     host_name: String,
 }
@@ -123,6 +127,7 @@ impl Context {
         timings: Timings,
         upstream: Arc<Upstream>,
         state_dir: StateDir,
+        freezer: Option<FreezeControl>,
         registry: &Registry,
     ) -> prometheus::Result<Self> {
         Ok(Self {
@@ -132,6 +137,7 @@ impl Context {
             state_dir,
             traffic: watch::Sender::default(),
             restores: watch::Sender::default(),
+            freezer,
             upstream,
             host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         })
@@ -165,6 +171,7 @@ pub(super) struct Driver {
     /// The request for the real Lease that is in flight.
     attempt: Fuse<BoxFuture<'static, Performed>>,
     reporter: Reporter,
+    freezer: Option<FreezerLink>,
     term_file: TermFile,
     app_health: Option<HealthUrl>,
     calls: mpsc::Receiver<LeaseCall>,
@@ -237,7 +244,10 @@ impl Driver {
         let (call_sender, calls) = mpsc::channel(CALL_QUEUE);
         let (reporter, report) = Reporter::new(&name, &context.counters);
         let (timings_sender, timings) = watch::channel(elector.timings());
+        let believes_in_term = elector.is_adopted() || elector.is_term_resumable();
+        let link = |control| FreezerLink::new(control, name.clone(), believes_in_term);
         let driver = Self {
+            freezer: context.freezer.clone().map(link),
             name: name.clone(),
             timings: timings_sender,
             elector,
@@ -289,12 +299,17 @@ impl Driver {
                 self.elector
                     .handle_controller_activity(last_request_at, shared_gate.has_several_leases());
             }
+            if let Some(freezer) = &mut self.freezer {
+                freezer.inform_election(&mut self.elector);
+            }
             if let Some(stop) = self.carry_out_outputs() {
                 return stop;
             }
+            let awaits_writes = self.elector.drain_deadline().is_some() && !self.is_kill_pending();
             tokio::select! {
                 biased;
                 () = &mut shutdown, if !shutdown.is_terminated() => self.elector.handle_shutdown(),
+                () = FreezerLink::changed(&mut self.freezer) => {}
                 Ok(()) = self.traffic.changed() => {
                     self.check_for_stall();
                     self.handle_traffic();
@@ -306,7 +321,7 @@ impl Driver {
                 Some(call) = self.calls.recv(), if self.elector.accepts_calls() => self.handle_call(call),
                 () = self.context.client.connection_replaced() => self.elector.handle_new_connection(Instant::now()),
                 Ok(()) = healthy.changed() => {}
-                () = self.write_gate.drained(), if self.elector.drain_deadline().is_some() => {}
+                () = self.write_gate.drained(), if awaits_writes => {}
                 () = clock::sleep_until_some(self.elector.wake_at()) => {}
                 () = tokio::time::sleep(STALL_CHECK_INTERVAL) => {}
             }
@@ -315,9 +330,8 @@ impl Driver {
 
     /// Returns why the driver must stop, if it must.
     pub(super) fn carry_out_outputs(&mut self) -> Option<Stop> {
-        while let Some(output) =
-            self.elector.poll_output(Now::read(), self.write_gate.writes_status())
-        {
+        while let Some(output) = self.elector.poll_output(Now::read(), self.writes_status()) {
+            self.inform_freezer();
             match output {
                 Output::Event(event) => {
                     // The gate's move wakes `/leader`, which must find a report that matches.
@@ -346,6 +360,9 @@ impl Driver {
                         // An error means that the caller has gone.
                         let _ = caller.send(*answer);
                     }
+                    if let Some(freezer) = &mut self.freezer {
+                        freezer.note_answer();
+                    }
                 }
                 Output::Send(outgoing) => {
                     self.reporter.note_attempt(&outgoing, &self.elector);
@@ -361,11 +378,31 @@ impl Driver {
                 }
             }
         }
+        self.inform_freezer();
         self.term_file.retry_failed_save();
         self.elector.handle_stored(self.term_file.is_saved());
         self.reporter.publish(&self.elector);
         self.reporter.log_changes(&self.elector);
         None
+    }
+
+    /// A controller that is yet to be killed counts as a write in flight, so no release comes first.
+    fn writes_status(&self) -> WritesStatus {
+        if self.is_kill_pending() {
+            WritesStatus::InFlight
+        } else {
+            self.write_gate.writes_status()
+        }
+    }
+
+    fn is_kill_pending(&self) -> bool {
+        self.freezer.as_ref().is_some_and(FreezerLink::is_kill_pending)
+    }
+
+    fn inform_freezer(&mut self) {
+        if let Some(freezer) = &mut self.freezer {
+            freezer.inform_freezer(&self.elector);
+        }
     }
 
     /// A whole pod can be stopped, as when its VM is migrated.
@@ -400,6 +437,9 @@ impl Driver {
     }
 
     fn handle_call(&mut self, call: LeaseCall) {
+        if let Some(freezer) = &mut self.freezer {
+            freezer.note_call();
+        }
         self.calls_received += 1;
         let id = CallId(self.calls_received);
         self.unanswered_calls.insert(id, call.answer);

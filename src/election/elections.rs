@@ -9,7 +9,7 @@ use super::{
     driver::{ControllerTraffic, LeaseHandle},
     machine::Timings,
 };
-use crate::gate::Gate;
+use crate::{freeze::FreezeControl, gate::Gate};
 
 /// Everything that the rest of the process may know of its elections.
 #[derive(Clone)]
@@ -20,6 +20,8 @@ pub(crate) struct Elections {
     pub(crate) traffic: watch::Sender<ControllerTraffic>,
     /// Changes each time that a term ends because etcd was restored.
     pub(crate) restores: watch::Receiver<()>,
+    /// With `--freeze`, and under `writegate run`.
+    pub(crate) freezer: Option<FreezeControl>,
     pub(super) configured_timings: Timings,
 }
 
@@ -55,6 +57,11 @@ impl Elections {
             Leases::Named(_) => None,
             Leases::Automatic(automatic) => Some(automatic),
         }
+    }
+
+    /// The freezer, if `--freeze` is on.
+    pub(crate) fn freezing(&self) -> Option<&FreezeControl> {
+        self.freezer.as_ref().filter(|freezer| freezer.freezes())
     }
 
     /// False with `--lease`, where the program has no elector and does not know whether it leads.
@@ -94,6 +101,7 @@ impl Elections {
             leases: Leases::Named(lease),
             traffic: watch::Sender::default(),
             restores: watch::channel(()).1,
+            freezer: None,
         }
     }
 }

@@ -11,12 +11,20 @@ use super::{
     elections::{Elections, Leases},
     machine::{TermEnded, Timings},
 };
-use crate::{BoxError, k8s::lease::LeaseName, support::state_dir::StateDir, upstream::Upstream};
+use crate::{
+    BoxError,
+    freeze::{Enforcement, FreezeControl},
+    k8s::lease::LeaseName,
+    support::state_dir::StateDir,
+    upstream::Upstream,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub(crate) leases: LeaseChoice,
     pub(crate) timings: Timings,
+    /// `None` if the controller has no freezer.
+    pub(crate) enforcement: Option<Enforcement>,
 }
 
 #[derive(Clone, Debug)]
@@ -41,7 +49,9 @@ impl Runner {
         state_dir: StateDir,
         registry: &Registry,
     ) -> Result<(Self, Elections), BoxError> {
-        let context = Arc::new(Context::new(config.timings, upstream, state_dir, registry)?);
+        let freezer = config.enforcement.map(FreezeControl::new);
+        let context = Context::new(config.timings, upstream, state_dir, freezer.clone(), registry)?;
+        let context = Arc::new(context);
         let (traffic, restores) = (context.traffic.clone(), context.restores.subscribe());
         let (drivers, gate, leases) = match config.leases {
             LeaseChoice::Named(name, mode) => {
@@ -54,7 +64,10 @@ impl Runner {
             }
         };
         let configured_timings = config.timings;
-        Ok((Self(drivers), Elections { gate, leases, traffic, restores, configured_timings }))
+        Ok((
+            Self(drivers),
+            Elections { gate, leases, traffic, restores, freezer, configured_timings },
+        ))
     }
 
     /// Runs until `shutdown`, or until a term ends and the process is to exit with it.

@@ -9,6 +9,7 @@ mod command_line;
 mod controller;
 mod credentials;
 mod error;
+mod freeze;
 mod json;
 mod known_programs;
 mod names;
@@ -94,12 +95,19 @@ pub(crate) fn inject_within(
             sidecar = existing;
         }
         allowance.apply(&mut sidecar["resources"], request)?;
-        let (redirected, changes) = controller.redirect(&sidecar_name, ports.proxy);
+        let (mut redirected, mut changes) = controller.redirect(&sidecar_name, ports.proxy);
         if changes.added_token() && is_static {
             return Err(Error::StaticPod);
         }
 
         let spec = &mut pod["spec"];
+        if request.freeze {
+            let error = |problem| Error::Container { name: request.container.clone(), problem };
+            changes.freeze = Some(freeze::prepare(&mut redirected).map_err(error)?);
+            if let Some(earlier) = freeze::share_processes(spec) {
+                record.before_sharing_processes = Some(earlier);
+            }
+        }
         if let Some(container) = find_mut(spec, "containers", &request.container) {
             *container = redirected;
         }
@@ -107,7 +115,7 @@ pub(crate) fn inject_within(
             append(spec, "volumes", service_account::volume())?;
         }
         add_sidecar(spec, sidecar)?;
-        record.containers.push(changes);
+        record.add(changes);
     }
     record.write(&mut pod);
     restore_volume_order(&mut pod["spec"], &original["spec"]);
@@ -179,9 +187,15 @@ fn undo(pod: &mut Value) -> Result<Option<Record>, Error> {
         remove_item(spec, "volumes", &changes.sidecar);
         edit_list(spec, "containers", |containers| {
             if let Some(index) = find_redirected(containers, changes) {
+                if let Some(changes) = &changes.freeze {
+                    freeze::restore(&mut containers[index], changes);
+                }
                 controller::restore(&mut containers[index], changes);
             }
         });
+    }
+    if let Some(earlier) = &record.before_sharing_processes {
+        freeze::unshare_processes(spec, earlier);
     }
     if record.added_token() {
         remove_item(spec, "volumes", service_account::VOLUME);

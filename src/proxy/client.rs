@@ -70,6 +70,10 @@ impl Client {
             });
         }
 
+        if info.class == Class::Write || info.lease().is_some() {
+            proxy.require_freezer().await?;
+        }
+
         let mut request = Request::from_parts(head, Payload::Streaming(body));
         let mut is_part_of_election = false;
         if let Some(leases) = &proxy.local_leases

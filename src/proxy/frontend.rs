@@ -128,6 +128,10 @@ impl Frontend {
 }
 
 impl BoundFrontend {
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.api.address()
+    }
+
     /// Starts to answer on both ports, in tasks of `supervisor`.
     pub(crate) fn serve<F>(
         self,

@@ -86,6 +86,8 @@ impl Client {
         let lease = call.lease.clone();
         if let Some(won) = call.settle(write, interpret(&head, &body)) {
             automatic.adopt(lease, won).await;
+            // If the answer came too late to begin a term, the controller is being killed.
+            self.proxy.require_freezer().await?;
         }
         Ok(Response::from_parts(head, Body::Local(body.into())))
     }

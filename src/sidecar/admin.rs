@@ -9,7 +9,10 @@ use http_body_util::Full;
 use prometheus::{IntGaugeVec, Opts, Registry};
 use tracing::warn;
 
-use super::leader_status::{LeaderStatus, LeaseStatus};
+use super::{
+    freeze_metrics::FreezeMetrics,
+    leader_status::{Freeze, LeaderStatus, LeaseStatus},
+};
 use crate::{
     election::{
         automatic::MAX_ADOPTED,
@@ -43,6 +46,7 @@ pub(super) struct Admin {
     audit: bool,
     master_status: IntGaugeVec,
     states: IntGaugeVec,
+    freeze_metrics: Option<FreezeMetrics>,
     common: CommonRoutes,
 }
 
@@ -59,8 +63,20 @@ impl Admin {
         };
         let master_status = gauge("leader_election_master_status", "1 while leading.", &["name"])?;
         let states = gauge("writegate_state", "1 for the present state.", &["name", "state"])?;
+        let freeze_metrics =
+            elections.freezing().map(|freezer| FreezeMetrics::new(freezer.clone(), &registry));
+        let freeze_metrics = freeze_metrics.transpose()?;
         let common = CommonRoutes::new(registry)?;
-        Ok(Self { elections, observer, traffic, audit, master_status, states, common })
+        Ok(Self {
+            elections,
+            observer,
+            traffic,
+            audit,
+            master_status,
+            states,
+            freeze_metrics,
+            common,
+        })
     }
 
     pub(super) async fn handle<B>(self: Arc<Self>, request: Request<B>) -> Response<Full<Bytes>> {
@@ -68,8 +84,8 @@ impl Admin {
             _ if !is_get(&request) => self.common.handle(&request),
             "/leader" => match request::parameter(request.uri(), "wait").as_deref() {
                 None => self.leader(self.elections.gate.status()),
-                Some("open") => self.leader_when(GateStatus::is_open).await,
-                Some("closed") => self.leader_when(|status| !status.is_open()).await,
+                Some("open") => self.leader_when(self.opened()).await,
+                Some("closed") => self.leader_when(self.closed()).await,
                 Some(_) => text(StatusCode::BAD_REQUEST, "use ?wait=open or ?wait=closed"),
             },
             "/livez" if self.elections.all().iter().any(LeaseHandle::is_election_stuck) => {
@@ -92,6 +108,9 @@ impl Admin {
     }
 
     fn update_gauges(&self) {
+        if let Some(metrics) = &self.freeze_metrics {
+            metrics.update();
+        }
         self.master_status.reset();
         self.states.reset();
         for lease in self.leases(self.elections.gate.status()) {
@@ -124,29 +143,51 @@ impl Admin {
         leases
     }
 
-    async fn leader_when(&self, wanted: impl Fn(&GateStatus) -> bool) -> Response<Full<Bytes>> {
+    async fn opened(&self) -> GateStatus {
+        if let Some(freezer) = self.elections.freezing() {
+            freezer.available().await;
+        }
+        self.elections.gate.wait_for(GateStatus::is_open).await
+    }
+
+    async fn closed(&self) -> GateStatus {
         let gate = &self.elections.gate;
-        let status = tokio::time::timeout(LONG_POLL, gate.wait_for(wanted)).await;
-        self.leader(status.unwrap_or_else(|_| gate.status()))
+        let gate_closed = gate.wait_for(|status| !status.is_open());
+        let Some(freezer) = self.elections.freezing() else { return gate_closed.await };
+        tokio::select! {
+            status = gate_closed => status,
+            () = freezer.unavailable() => gate.status(),
+        }
+    }
+
+    async fn leader_when(&self, change: impl Future<Output = GateStatus>) -> Response<Full<Bytes>> {
+        let status = tokio::time::timeout(LONG_POLL, change).await;
+        self.leader(status.unwrap_or_else(|_| self.elections.gate.status()))
     }
 
     fn leader(&self, gate: GateStatus) -> Response<Full<Bytes>> {
         let leases = self.leases(gate);
         let closing = leases.iter().find(|lease| lease.reason.is_some() && !gate.is_open());
         let mut main = closing.or(leases.first()).cloned().unwrap_or_default();
-        if gate.is_open() {
+        let freeze = self.elections.freezing().map(|freezer| Freeze::from(freezer.status()));
+        let freeze_problem = freeze.as_ref().and_then(|freeze| freeze.reason.as_ref());
+        let is_open = gate.is_open() && freeze_problem.is_none();
+        if let Some(problem) = freeze_problem {
+            main.reason = Some(format!("the controller cannot be frozen: {problem}"));
+        } else if is_open {
             main.reason = None;
         } else if main.reason.is_none() {
             main.reason = Some("the controller holds no Lease".to_owned());
         }
         let body = LeaderStatus {
             main,
-            open: gate.is_open(),
+            open: is_open,
             warnings: self.warnings(),
             needed_rules: self.observer.needed_rules(),
             leases,
+            freeze,
         };
-        let code = if gate.is_open() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+        let code = if is_open { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
         server::respond(code, "application/json", serde_json::json!(body).to_string() + "\n")
     }
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     election::{driver::LeaseHandle, unadopted::WatchedElection},
+    freeze::{FreezeState, FreezeStatus},
     gate::State,
     support::clock::Instant,
 };
@@ -20,6 +21,24 @@ pub(crate) struct LeaderStatus {
     /// Sidecars of earlier releases do not send this.
     #[serde(default)]
     pub(crate) leases: Vec<LeaseStatus>,
+    /// Only with `--freeze`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) freeze: Option<Freeze>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Freeze {
+    pub(crate) state: FreezeState,
+    /// Why the controller cannot be frozen.
+    pub(crate) reason: Option<String>,
+    pub(crate) freezes: u64,
+}
+
+impl From<FreezeStatus> for Freeze {
+    fn from(status: FreezeStatus) -> Self {
+        let reason = status.why_unavailable().map(str::to_owned);
+        Self { state: status.state(), reason, freezes: status.freezes }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use std::{
 
 use k8s_openapi::jiff::Timestamp;
 use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
 
 #[cfg(target_os = "linux")]
 const CLOCK: ClockId = ClockId::Boottime;
@@ -16,7 +17,9 @@ const CLOCK: ClockId = ClockId::Monotonic;
 
 /// A point in time. The pure state machines take one as an argument, and never call
 /// [`Instant::now`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub(crate) struct Instant(Duration);
 
 impl Instant {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{Response, Uri};
+use http::{Request, Response, Uri};
 use http_body_util::Empty;
 use hyper::body::Incoming;
 use hyper_rustls::HttpsConnectorBuilder;
@@ -14,9 +14,13 @@ use super::tls::{self, AnyCertificate};
 use crate::BoxError;
 
 /// Sends a GET on a new connection, and waits up to `timeout` for the response's head.
-///
-/// Like the kubelet's probes, it accepts any HTTPS certificate.
 pub(crate) async fn get(url: Uri, timeout: Duration) -> Result<Response<Incoming>, BoxError> {
+    let response = tokio::time::timeout(timeout, send(Request::get(url).body(Empty::new())?));
+    response.await.map_err(|_| "timed out")?
+}
+
+/// Sends a request on a new connection. Like the kubelet's probes, it accepts any HTTPS certificate.
+pub(crate) async fn send(request: Request<Empty<Bytes>>) -> Result<Response<Incoming>, BoxError> {
     let tls = ClientConfig::builder_with_provider(tls::provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
@@ -24,7 +28,5 @@ pub(crate) async fn get(url: Uri, timeout: Duration) -> Result<Response<Incoming
         .with_no_client_auth();
     let connector =
         HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
-    let client = Client::builder(TokioExecutor::new()).build::<_, Empty<Bytes>>(connector);
-    let response = tokio::time::timeout(timeout, client.get(url)).await;
-    Ok(response.map_err(|_| "timed out")??)
+    Ok(Client::builder(TokioExecutor::new()).build(connector).request(request).await?)
 }

@@ -7,12 +7,13 @@
 //! | `adopted-*`  | 0600 | The same for each Lease in automatic mode            |
 //! | `ca.crt`     | 0644 | Derived from `state.json`                            |
 //! | `kubeconfig` | 0600 | Derived from `state.json` and the address that we got |
+//! | `writegate`  | 0755 | In a pod with `--freeze`, our binary for the freezer |
 //!
 //! The JSON files carry a `version`, and every later release must be able to read them.
 
 use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
-    io::{self, Read, Write},
+    io::{self, Read},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
@@ -24,6 +25,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 const VERSION: u32 = 1;
 pub(crate) const PRIVATE: u32 = 0o600;
 pub(crate) const PUBLIC: u32 = 0o644;
+const EXECUTABLE: u32 = 0o755;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -72,6 +74,10 @@ impl StateDir {
     /// Some network file systems cannot lock a folder. It can be used all the same.
     pub(crate) fn lock_error(&self) -> Option<&io::Error> {
         self.lock.as_ref().as_ref().err()
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.path
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -146,12 +152,25 @@ impl StateDir {
         let draft = self.path(&format!(".{name}.new"));
         replace(&path, &draft, contents, mode).map_err(|source| Error::Io { path, source })
     }
+
+    /// Puts a copy of the running program here, for all users to run. An earlier copy is kept, since
+    /// it may be running.
+    pub(crate) fn copy_own_binary(&self, name: &str) -> Result<(), Error> {
+        let path = self.path(name);
+        if path.exists() {
+            return Ok(());
+        }
+        let draft = self.path(&format!(".{name}.new"));
+        let binary = std::env::current_exe().and_then(File::open);
+        let copied = binary.and_then(|binary| replace(&path, &draft, binary, EXECUTABLE));
+        copied.map_err(|source| Error::Io { path, source })
+    }
 }
 
-fn replace(path: &Path, draft: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+fn replace(path: &Path, draft: &Path, mut contents: impl Read, mode: u32) -> io::Result<()> {
     let _ = fs::remove_file(draft);
     let mut file = File::options().write(true).create_new(true).mode(PRIVATE).open(draft)?;
-    file.write_all(contents)?;
+    io::copy(&mut contents, &mut file)?;
     file.set_permissions(Permissions::from_mode(mode))?;
     file.sync_all()?;
     fs::rename(draft, path)

@@ -3,7 +3,7 @@
 use std::{env, fs, os::unix::fs::symlink, path::PathBuf, process::Command};
 
 use lab::{Sandbox, binaries};
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub(crate) const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
 pub(crate) const WRITEGATE: &str = "localhost/writegate:0.2.0";
@@ -41,6 +41,18 @@ fn run_cargo(command: &mut Command) {
 
 /// An image of busybox and some statically linked `programs`, all in /bin. It sleeps by default.
 pub(crate) fn toolbox(sandbox: &Sandbox, name: &str, programs: &[PathBuf]) -> PathBuf {
+    toolbox_with(sandbox, name, programs, &json!({"Cmd": ["sleep", "7200"]}))
+}
+
+/// The same with other `settings`, such as a `User` and an `Entrypoint`.
+pub(crate) fn toolbox_with(
+    sandbox: &Sandbox,
+    name: &str,
+    programs: &[PathBuf],
+    settings: &Value,
+) -> PathBuf {
+    let mut settings = settings.clone();
+    settings["Env"] = json!(["PATH=/bin"]);
     let folder = sandbox.path(lab::unique("image"));
     let bin = folder.join("root/bin");
     fs::create_dir_all(&bin).unwrap();
@@ -66,7 +78,7 @@ pub(crate) fn toolbox(sandbox: &Sandbox, name: &str, programs: &[PathBuf]) -> Pa
     let config = json!({
         "os": "linux",
         "architecture": env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64"),
-        "config": {"Env": ["PATH=/bin"], "Cmd": ["sleep", "7200"]},
+        "config": settings,
         "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{digest}")]},
     });
     let manifest = json!([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]);

@@ -4,9 +4,11 @@
 //! `cargo test --test pods -- --ignored --test-threads=2`.
 
 mod clients;
+mod freeze;
 mod heartbeats;
 mod images;
 mod label_alone;
+mod ledger;
 mod node;
 mod operator;
 mod static_pod;

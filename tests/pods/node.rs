@@ -1,5 +1,6 @@
 //! A cluster of one node that runs real pods, sealed off in the namespaces of `machine.sh`.
 
+mod faults;
 mod kubectl;
 
 use std::{
@@ -188,17 +189,14 @@ impl Machine {
         path
     }
 
-    /// Drops every packet from a pod to the apiserver. The node's own programs still reach it.
-    pub(crate) async fn cut_pods_off(&self) {
-        let rule = format!("iifname cni0 ip daddr {ADDRESS} tcp dport 6443 drop");
-        let table = format!(
-            "table ip cut {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}"
-        );
-        self.run("nft", &[&table]).await;
-    }
-
-    pub(crate) async fn reconnect_pods(&self) {
-        self.run("nft", &["delete table ip cut"]).await;
+    /// How often the service accounts of `namespace` have listed anything, also by a streaming list.
+    pub(crate) fn lists_by(&self, namespace: &str) -> usize {
+        let log = fs::read_to_string(self.sandbox.path("audit.log")).unwrap();
+        let user = format!(r#""username":"system:serviceaccount:{namespace}:"#);
+        let is_list = |line: &&str| {
+            line.contains(r#""verb":"list""#) || line.contains("sendInitialEvents=true")
+        };
+        log.lines().filter(|line| line.contains(&user)).filter(is_list).count()
     }
 
     /// Static pods go in the sandbox's folder `manifests`.
@@ -212,6 +210,9 @@ impl Machine {
             "staticPodPath": path("manifests"), "volumePluginDir": path("flex"),
             "cgroupDriver": "cgroupfs", "failCgroupV1": false, "failSwapOn": false,
             "protectKernelDefaults": true, "oomScoreAdj": 0,
+            // A container that is killed again and again must not wait for minutes.
+            "featureGates": {"KubeletCrashLoopBackOffMax": true},
+            "crashLoopBackOff": {"maxContainerRestartPeriod": "1s"},
             "resolvConf": "", "makeIPTablesUtilChains": false,
             // The host's disk may be nearly full, and no image can be pulled again.
             "imageGCHighThresholdPercent": 100, "evictionHard": {"memory.available": "100Mi"},
@@ -242,6 +243,12 @@ impl Machine {
     }
 
     fn apiserver(&self) -> Process {
+        let policy = json!({
+            "apiVersion": "audit.k8s.io/v1", "kind": "Policy",
+            "omitStages": ["ResponseStarted", "ResponseComplete"],
+            "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"], "verbs": ["list", "watch"]}],
+        });
+        self.sandbox.write("audit-policy.json", policy.to_string());
         let args = "--etcd-servers=http://127.0.0.1:2379 --service-cluster-ip-range=10.96.0.0/16 \
                     --tls-cert-file=server.crt --tls-private-key-file=server.key \
                     --client-ca-file=ca.crt --authorization-mode=Node,RBAC \
@@ -249,6 +256,7 @@ impl Machine {
                     --service-account-signing-key-file=server.key \
                     --kubelet-client-certificate=server.crt --kubelet-client-key=server.key \
                     --kubelet-certificate-authority=ca.crt \
+                    --audit-policy-file=audit-policy.json --audit-log-path=audit.log \
                     --kubelet-preferred-address-types=InternalIP";
         self.spawn_with_flags("kube-apiserver", args, &["--advertise-address", ADDRESS])
     }

@@ -229,6 +229,7 @@ impl Reporter {
             (_, Some(problem)) => problem,
             (State::Recovering { .. }, None) => "the renewal is overdue",
             _ if record.is_some_and(|record| record.coordinated) => COORDINATED,
+            _ if elector.lacks_freezer() => "there is no freezer yet",
             _ if !elector.app_is_healthy() => "the application's health check has not passed",
             _ if elector.cannot_read() => "the connections for reads keep failing",
             _ if election.last_contact().is_none() => "the Lease has not been read yet",

@@ -93,8 +93,11 @@ impl Fixture {
     fn start(&self, mode: Mode) -> Running {
         let [lease, renew, retry] = [3_600_000, 3000, 200].map(Duration::from_millis);
         let timings = Timings::new(lease, renew, retry, Recovery::Unlimited).unwrap();
-        let config =
-            Config { leases: LeaseChoice::Named("ns/name".parse().unwrap(), mode), timings };
+        let config = Config {
+            leases: LeaseChoice::Named("ns/name".parse().unwrap(), mode),
+            timings,
+            enforcement: None,
+        };
         let state_dir = StateDir::open(self.folder.path().to_owned()).unwrap();
         let upstream = self.upstream.upstream.clone();
         let (runner, elections) =

@@ -57,6 +57,10 @@ pub(super) struct ControllerSession {
     last_claimant: Option<String>,
     /// When the controller closed its last connection with a watch open, if it has made none since.
     hung_up_at: Option<Instant>,
+    /// The freezer has shown that the process which last claimed the Lease is gone.
+    has_exited: bool,
+    /// The freezer has stopped the controller, so its silence means nothing.
+    is_frozen: bool,
     /// The controller has watched Leases.
     watches_lease: bool,
     /// The Lease was adopted for one identity. Any other must wait until its calls pass through again,
@@ -125,7 +129,14 @@ impl ControllerSession {
 
     /// When we know that the controller has exited, unless it connects again before then.
     pub(super) fn exited_at(&self) -> Option<Instant> {
+        if self.has_exited {
+            return Some(Instant::ZERO);
+        }
         self.hung_up_at.map(|at| at + RECONNECT_WAIT)
+    }
+
+    pub(super) fn has_exited(&self) -> bool {
+        self.has_exited
     }
 
     pub(super) fn last_term(&self) -> Option<&StoredTerm> {
@@ -211,6 +222,7 @@ impl ControllerSession {
     /// The claim must be sent, or adopted, before the next [`Self::sync`].
     pub(super) fn begin_claim(&mut self, claim: Heartbeat, election: &mut Election) {
         election.declare_duration(Some(claim.lease_duration));
+        self.has_exited = false;
         self.state = SessionState::Claiming(claim);
     }
 
@@ -231,6 +243,14 @@ impl ControllerSession {
     /// `at` is `None` once the controller has connected again.
     pub(super) fn handle_hang_up(&mut self, at: Option<Instant>) {
         self.hung_up_at = at;
+    }
+
+    pub(super) fn handle_exit(&mut self) {
+        self.has_exited = true;
+    }
+
+    pub(super) fn set_frozen(&mut self, is_frozen: bool) {
+        self.is_frozen = is_frozen;
     }
 
     pub(super) fn note_watch(&mut self) {
@@ -267,9 +287,14 @@ impl ControllerSession {
             }
             _ => {}
         }
+        // A frozen controller cannot make the renewal that resumes its term after our restart.
+        if self.is_frozen && !self.has_exited {
+            self.resume(election, now);
+        }
         // An elector that watches its Lease may renew only after an event, and an outage brings none.
-        if let (SessionState::Leading(heartbeat), true) = (&mut self.state, self.watches_lease)
-            && election.is_failing()
+        let awaits_event = self.watches_lease && election.is_failing();
+        if let SessionState::Leading(heartbeat) = &mut self.state
+            && (awaits_event || self.is_frozen)
         {
             heartbeat.at = heartbeat.at.max(now);
         }

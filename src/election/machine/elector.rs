@@ -5,7 +5,7 @@
 //! [`Elector::wake_at`], it calls [`Elector::poll_output`] until that returns `None`, and carries
 //! out each output before it asks for the next.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use super::{
     adoption::{Adoption, StandbyWrites},
@@ -18,6 +18,7 @@ use super::{
     virtual_lease::{CallId, Outgoing, VirtualLease},
 };
 use crate::{
+    freeze::{Confirmation, FreezeState, TermStatus},
     gate::{GateMove, WritesStatus},
     k8s::lease::{LeaseAnswer, LeaseResponse, Write},
     support::clock::{Instant, Now},
@@ -64,6 +65,8 @@ pub(crate) struct Elector {
     /// `None` unless the Lease was adopted in automatic mode.
     adoption: Option<Adoption>,
     app_is_healthy: bool,
+    /// The controller is to have a freezer, and has none that works.
+    lacks_freezer: bool,
     /// After a restart in mid-term, the controller's calls wait for our first read of the Lease,
     /// which may show that the term is over. In an outage they wait only until this time.
     first_read_deadline: Option<Instant>,
@@ -102,6 +105,7 @@ impl Elector {
             candidate,
             adoption: None,
             app_is_healthy: true,
+            lacks_freezer: false,
             first_read_deadline: is_restarted.then(|| now + timings.first_read_wait()),
             unconfirmed_reads: None,
             phase: Phase::Running,
@@ -150,6 +154,10 @@ impl Elector {
         self.app_is_healthy
     }
 
+    pub(crate) fn lacks_freezer(&self) -> bool {
+        self.lacks_freezer
+    }
+
     /// While this is false, the driver leaves the controller's calls waiting.
     pub(crate) fn accepts_calls(&self) -> bool {
         let has_room = self.virtual_lease().is_none_or(VirtualLease::has_room);
@@ -179,6 +187,31 @@ impl Elector {
     pub(crate) fn renewed_at(&self) -> Option<Instant> {
         let State::Leading { until, .. } = self.election.state() else { return None };
         Some(*until - self.timings().renew_deadline())
+    }
+
+    /// The term, as far as the freezer must know it.
+    pub(crate) fn term_status(&self, next_renewal: Option<Range<Instant>>) -> TermStatus {
+        let has_exited = self.virtual_lease().is_some_and(|lease| lease.session().has_exited());
+        let is_holding = self.adoption.as_ref().is_some_and(Adoption::is_holding);
+        let timings = self.timings();
+        match self.election.state() {
+            _ if has_exited => TermStatus::Released,
+            State::Leading { until, .. } => TermStatus::Confirmed(Confirmation {
+                until: *until,
+                renew_deadline: timings.renew_deadline(),
+                overrun: timings.retransmit_overrun(),
+                next_renewal,
+            }),
+            // Only the controller can renew this Lease, which it could not do while frozen.
+            State::Recovering { .. } if self.election.only_forwards() => TermStatus::None,
+            State::Recovering { .. } => TermStatus::Unconfirmed,
+            State::Ended { reason: EndReason::Released, .. } => TermStatus::Released,
+            _ if self.is_term_resumable() => TermStatus::Unconfirmed,
+            // Whether the adoption ends with the term is decided at an event that is still queued.
+            _ if is_holding && self.election.has_events() => TermStatus::Unconfirmed,
+            _ if self.adoption.as_ref().is_some_and(Adoption::is_over) => TermStatus::Released,
+            State::Standby { .. } | State::Ended { .. } => TermStatus::None,
+        }
     }
 
     /// `response` is what the apiserver sent, if it sent a Lease or a `Status`.
@@ -218,6 +251,20 @@ impl Elector {
     pub(crate) fn handle_hang_up(&mut self, at: Option<Instant>) {
         if let Some(lease) = self.virtual_lease_mut() {
             lease.session_mut().handle_hang_up(at);
+        }
+    }
+
+    /// The freezer has shown that every process which could believe in this election's term is gone.
+    pub(crate) fn handle_controller_exit(&mut self) {
+        if let Some(lease) = self.virtual_lease_mut() {
+            lease.session_mut().handle_exit();
+        }
+    }
+
+    pub(crate) fn handle_freeze_state(&mut self, state: FreezeState) {
+        self.lacks_freezer = state == FreezeState::Unavailable;
+        if let Some(lease) = self.virtual_lease_mut() {
+            lease.session_mut().set_frozen(state == FreezeState::Frozen);
         }
     }
 
@@ -367,9 +414,14 @@ impl Elector {
         let is_stopping = self.phase != Phase::Running;
         match &mut self.candidate {
             Candidate::Sidecar { identity, exit_on_loss } => {
-                if is_stopping || !self.app_is_healthy {
-                    let reason =
-                        if is_stopping { EndReason::Shutdown } else { EndReason::Unhealthy };
+                let reason_to_resign = if is_stopping {
+                    Some(EndReason::Shutdown)
+                } else if self.lacks_freezer {
+                    Some(EndReason::NoFreezer)
+                } else {
+                    (!self.app_is_healthy).then_some(EndReason::Unhealthy)
+                };
+                if let Some(reason) = reason_to_resign {
                     election.campaign(None);
                     election.resign(reason, now.instant);
                 } else {

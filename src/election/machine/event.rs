@@ -66,6 +66,8 @@ pub(crate) enum EndReason {
     Shutdown,
     #[error("the application's health check fails")]
     Unhealthy,
+    #[error("the program has exited, or cannot be frozen")]
+    NoFreezer,
     #[error("the controller released its Lease")]
     Released,
     #[error("the controller stopped renewing its Lease")]

@@ -277,6 +277,10 @@ impl Election {
         [self.state_deadline(), Some(self.next_request_at())].into_iter().flatten().min()
     }
 
+    pub(super) fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
     pub(super) fn poll_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }

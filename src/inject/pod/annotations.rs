@@ -13,6 +13,7 @@ pub(super) const CONTAINER: &str = "container";
 pub(super) const CONTROLLER_LEASE: &str = "controller-lease";
 pub(super) const LEASE: &str = "lease";
 pub(super) const ARGS: &str = "args";
+pub(super) const FREEZE: &str = "freeze";
 pub(super) const PORT: &str = "port";
 pub(super) const TRUST_CLUSTER_CA: &str = "trust-cluster-ca";
 pub(super) const CPU_REQUEST: &str = "cpu-request";
@@ -20,11 +21,12 @@ pub(super) const CPU_LIMIT: &str = "cpu-limit";
 pub(super) const MEMORY_REQUEST: &str = "memory-request";
 pub(super) const MEMORY_LIMIT: &str = "memory-limit";
 pub(super) const QUANTITIES: [&str; 4] = [CPU_REQUEST, CPU_LIMIT, MEMORY_REQUEST, MEMORY_LIMIT];
-const NAMES: [&str; 10] = [
+const NAMES: [&str; 11] = [
     CONTROLLER_LEASE,
     LEASE,
     CONTAINER,
     ARGS,
+    FREEZE,
     PORT,
     TRUST_CLUSTER_CA,
     CPU_REQUEST,
@@ -165,6 +167,6 @@ fn takes_boolean_or_number(key: &str) -> bool {
     if key == LABEL {
         return true;
     }
-    let mut names = [PORT, TRUST_CLUSTER_CA].into_iter().chain(QUANTITIES);
+    let mut names = [FREEZE, PORT, TRUST_CLUSTER_CA].into_iter().chain(QUANTITIES);
     is_writegate_key(key) && names.any(|name| key.ends_with(name))
 }

@@ -25,8 +25,7 @@ pub(super) struct KnownProgram {
     pub(super) copies_ca: Option<String>,
     pub(super) gains_nothing: Option<String>,
     #[serde(default)]
-    #[cfg_attr(not(test), expect(dead_code, reason = "only the manual shows it"))]
-    serves_traffic: bool,
+    pub(super) serves_traffic: bool,
     #[serde(default)]
     #[cfg_attr(not(test), expect(dead_code, reason = "only the manual shows it"))]
     run: bool,
@@ -94,7 +93,10 @@ mod tests {
         notes.extend(program.refuse.iter().map(|why| format!("**Refused**: {why}")));
         notes.extend(program.gains_nothing.iter().map(|why| format!("Gains nothing: {why}")));
         notes.extend(
-            program.acts_on.iter().map(|what| format!("Recovery is off: it acts on {what}")),
+            program
+                .acts_on
+                .iter()
+                .map(|what| format!("Recovery is off unless it is frozen: it acts on {what}")),
         );
         notes.extend(
             program.copies_ca.iter().map(|it| format!("Keeps the cluster's CA; set `{it}`")),

@@ -6,7 +6,7 @@
 #   role            controller, the default; or mesh or helper, which the label alone gives no sidecar.
 #   refuse          Why it must not be injected.
 #   actsOn          What it changes outside the cluster, where the gate does not reach.
-#   servesTraffic   Its leader serves requests too, so it must never be frozen.
+#   servesTraffic   Its leader serves requests too, and serves none while it is frozen.
 #   copiesCa        It gives its client's CA to others. The value is the setting that stops that.
 #   gainsNothing    Why the sidecar is of no use to it.
 #   run             It is run in this project's tests. All else was read from the program's source.

@@ -3,18 +3,23 @@
 //! Users keep injected manifests, so the JSON form of these types must not change.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::error::Error;
 
 pub(super) const KEY: &str = "writegate.io/injected";
 const VERSION: u64 = 1;
+/// For a pod with freezing, which a release that knows only version 1 could not undo.
+const VERSION_WITH_FREEZING: u64 = 2;
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(super) struct Record {
     version: u64,
     #[serde(rename = "gates")]
     pub(super) containers: Vec<ContainerChanges>,
+    /// If the injection set `shareProcessNamespace`: that field as it was, in a mapping of its own.
+    #[serde(rename = "unshared", default, skip_serializing_if = "Option::is_none")]
+    pub(super) before_sharing_processes: Option<Value>,
 }
 
 /// What was done to one controller's container.
@@ -34,6 +39,14 @@ pub(super) struct ContainerChanges {
     pub(super) kubeconfigs: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) token: Option<TokenVolume>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) freeze: Option<FreezeChanges>,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub(super) struct FreezeChanges {
+    /// For each kind of probe that was replaced, its action and its timeout.
+    pub(super) probes: Map<String, Value>,
 }
 
 /// Where the controller's service account volume came from.
@@ -54,7 +67,14 @@ impl ContainerChanges {
 
 impl Record {
     pub(super) fn new() -> Self {
-        Self { version: VERSION, containers: Vec::new() }
+        Self { version: VERSION, containers: Vec::new(), before_sharing_processes: None }
+    }
+
+    pub(super) fn add(&mut self, changes: ContainerChanges) {
+        if changes.freeze.is_some() {
+            self.version = VERSION_WITH_FREEZING;
+        }
+        self.containers.push(changes);
     }
 
     pub(super) fn added_token(&self) -> bool {
@@ -82,7 +102,9 @@ impl Record {
             metadata.shift_remove("annotations");
         }
         match serde_json::from_str::<Self>(value.as_str().unwrap_or_default()) {
-            Ok(record) if record.version == VERSION => Ok(Some(record)),
+            Ok(record) if [VERSION, VERSION_WITH_FREEZING].contains(&record.version) => {
+                Ok(Some(record))
+            }
             _ => {
                 let problem = "was edited, or written by a newer writegate; start again from the \
                                manifest as it was before injection";

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{
     annotations::{
         ARGS, Annotation, Annotations, AnnotationsByName, CONTAINER, CONTROLLER_LEASE, DOMAIN,
-        LEASE, PORT, QUANTITIES, TRUST_CLUSTER_CA,
+        FREEZE, LEASE, PORT, QUANTITIES, TRUST_CLUSTER_CA,
     },
     credentials,
     error::Error,
@@ -26,6 +26,9 @@ const MAX_SIDECARS: usize = 32;
 
 /// In automatic mode, this leaves a controller to exit in an outage as it would without the sidecar.
 pub(super) const RECOVERY_OFF: &str = "--feature-gates=LeaderElectionRecovery=false";
+
+pub(super) const FREEZE_FLAG: &str = "--freeze";
+const BOOLEAN: &str = r#""true" or "false""#;
 
 /// Flags that the injection sets, or that would be wrong with one value for all replicas.
 const RESERVED_FLAGS: [&str; 9] = [
@@ -48,6 +51,7 @@ pub(super) struct SidecarRequest {
     pub(super) lease: Option<LeaseFlag>,
     /// Further arguments for `writegate proxy`.
     pub(super) args: Vec<String>,
+    pub(super) freeze: bool,
     pub(super) port: Option<Annotation<u16>>,
     pub(super) trust_cluster_ca: Option<Annotation<bool>>,
     /// By the annotation's name.
@@ -190,6 +194,12 @@ fn sidecar_request(
         command_line.extend_from_slice(&args);
         check(&command_line, annotation)?;
     }
+    let freeze = get(FREEZE).map(|freeze| freeze.parse::<bool>(BOOLEAN)).transpose()?;
+    if let Some(annotation) = get(FREEZE).filter(|_| freeze.as_ref().is_some_and(|on| on.value)) {
+        args.push(FREEZE_FLAG.to_owned());
+        command_line.push(FREEZE_FLAG.to_owned());
+        check(&command_line, annotation)?;
+    }
     args.extend(default_arg(container, lease.as_ref(), &args).map(str::to_owned));
 
     let mut resources = BTreeMap::new();
@@ -204,11 +214,12 @@ fn sidecar_request(
         resources.insert(name, quantity);
     }
     let port = get(PORT).map(|port| port.parse("a port number"));
-    let trust_cluster_ca = get(TRUST_CLUSTER_CA).map(|trust| trust.parse(r#""true" or "false""#));
+    let trust_cluster_ca = get(TRUST_CLUSTER_CA).map(|trust| trust.parse(BOOLEAN));
     Ok(SidecarRequest {
         container: name(container).to_owned(),
         lease,
         args,
+        freeze: freeze.is_some_and(|freeze| freeze.value),
         port: port.transpose()?,
         trust_cluster_ca: trust_cluster_ca.transpose()?,
         resources,
@@ -231,7 +242,7 @@ fn default_arg(
             let acts_outside = known_programs::find(container)?.acts_on.is_some();
             let is_decided =
                 is_set("--feature-gates") || is_set("--leader-elect-recovery-deadline");
-            (acts_outside && !is_decided).then_some(RECOVERY_OFF)
+            (acts_outside && !is_decided && !is_set(FREEZE_FLAG)).then_some(RECOVERY_OFF)
         }
     }
 }
@@ -251,6 +262,9 @@ fn split_args(annotation: &Annotation) -> Result<Vec<String>, Error> {
     let mut args = Vec::new();
     for arg in annotation.value.split_whitespace() {
         let flag = arg.split('=').next().unwrap_or(arg);
+        if flag == FREEZE_FLAG {
+            return Err(annotation.error(format!("may not set {flag}; use {DOMAIN}/{FREEZE}")));
+        }
         if RESERVED_FLAGS.contains(&flag) {
             let problem = format!("may not set {flag} on an injected sidecar; remove it");
             return Err(annotation.error(problem));

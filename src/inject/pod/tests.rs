@@ -1,5 +1,6 @@
 //! The rules of injection, each shown on a small pod.
 
+mod freeze;
 mod label_alone;
 mod properties;
 
@@ -98,7 +99,7 @@ fn a_bad_annotation_is_named() {
         ("Writegate.io/args", ""),
         ("writegate.com/args", ""),
         ("writegate.io/inject", "true"),
-        ("writegate.io/injected", r#"{"version":2,"gates":[]}"#),
+        ("writegate.io/injected", r#"{"version":3,"gates":[]}"#),
         ("writegate.io/controller-lease", ""),
         ("writegate.io/controller-lease", "a/b/c"),
         ("writegate.io/controller-lease", "$(SECRET)"),

@@ -9,7 +9,7 @@ use super::{
     known_programs::{self, KnownProgram},
     names::{GENERATED_KUBECONFIG, KUBECONFIG_VARIABLE},
     record::Record,
-    request::RECOVERY_OFF,
+    request::{FREEZE_FLAG, RECOVERY_OFF},
 };
 
 /// Flags that give the apiserver's address, and so override the sidecar's.
@@ -44,6 +44,13 @@ pub(crate) fn warnings(pod: &Value) -> Vec<String> {
         let mut problems = ways_round_the_sidecar(container);
         if let Some(program) = known_programs::find(container) {
             problems.extend(known_problems(program, sidecar));
+        }
+        if is_frozen(sidecar) && command_line::flag(sidecar, "lease").is_some() {
+            problems.push(
+                "has no election of its own, and is frozen only in a term; as a standby it runs, so \
+                 it must ask /leader before it acts, or be started by `writegate run --lease`"
+                    .to_owned(),
+            );
         }
         let describe = |problem| format!("the container {:?} {problem}", changes.container);
         warnings.extend(problems.iter().map(describe));
@@ -88,13 +95,20 @@ fn names_kubeconfig(setting: &str) -> bool {
     setting.to_ascii_lowercase().replace(['-', '_'], "").contains("kubeconfig")
 }
 
+fn is_frozen(sidecar: &Value) -> bool {
+    command_line::words(sidecar).any(|word| word == FREEZE_FLAG)
+}
+
 fn known_problems(program: &KnownProgram, sidecar: &Value) -> Vec<String> {
     let name = &program.name;
     let mut problems = Vec::new();
     if let Some(reason) = &program.gains_nothing {
         problems.push(format!("runs {name}, which gains nothing from the sidecar: {reason}"));
     }
-    if let Some(target) = &program.acts_on {
+    if program.serves_traffic && is_frozen(sidecar) {
+        problems.push(format!("runs {name}, which serves requests, and serves none while frozen"));
+    }
+    if let Some(target) = program.acts_on.as_ref().filter(|_| !is_frozen(sidecar)) {
         let names_lease = ["lease", "controller-lease"]
             .iter()
             .any(|flag| command_line::flag(sidecar, flag).is_some());
@@ -105,7 +119,9 @@ fn known_problems(program: &KnownProgram, sidecar: &Value) -> Vec<String> {
         } else {
             "and a leader that is cut off goes on doing so beside its successor"
         };
-        problems.push(format!("runs {name}, which acts on {target}, {consequence}"));
+        problems.push(format!(
+            "runs {name}, which acts on {target}, {consequence}; see writegate.io/freeze"
+        ));
     }
     if let Some(setting) = &program.copies_ca {
         problems.push(format!(

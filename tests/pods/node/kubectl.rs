@@ -38,6 +38,13 @@ impl Node {
         self.machine.try_run(lab::writegate().to_str().unwrap(), &args).await
     }
 
+    /// Lets the default service account of `namespace` do anything.
+    pub(crate) async fn grant_everything(&self, namespace: &str) {
+        let account = format!("--serviceaccount={namespace}:default");
+        let role = "--clusterrole=cluster-admin";
+        self.kubectl(&["create", "clusterrolebinding", namespace, role, &account]).await;
+    }
+
     /// Waits until pods can be created in a new namespace.
     pub(crate) async fn await_namespace(&self, name: &str) {
         let needed = ["-n", name, "serviceaccount/default", "configmap/kube-root-ca.crt"];
@@ -52,11 +59,20 @@ impl Node {
 
     /// A page of a pod's sidecar, fetched over the pod network as Prometheus would.
     pub(crate) async fn sidecar_page(&self, pod: &Value, path: &str) -> String {
+        self.try_sidecar_page(pod, path).await.unwrap()
+    }
+
+    /// The body of `/leader`, unless the sidecar is down.
+    pub(crate) async fn try_leader(&self, pod: &Value) -> Option<Value> {
+        serde_json::from_str(&self.try_sidecar_page(pod, "/leader").await.ok()?).ok()
+    }
+
+    async fn try_sidecar_page(&self, pod: &Value, path: &str) -> Result<String, String> {
         let sidecar = pod["spec"]["initContainers"].as_array().unwrap().last().unwrap();
         let probe = &sidecar["livenessProbe"]["httpGet"];
         let host = probe["host"].as_str().or(pod["status"]["podIP"].as_str()).unwrap();
         let url = format!("http://{host}:{}{path}", probe["port"]);
-        self.machine.run("curl", &["--silent", "--show-error", &url]).await
+        self.machine.try_run("curl", &["--silent", "--show-error", &url]).await
     }
 
     /// The state of a pod's sidecar: `standby`, `leading`, `recovering` or `ended`.

@@ -5,6 +5,8 @@
 //	leases lock                   takes a Lease, releases it, and then works
 //	leases heartbeat              keeps a Lease as a kubelet does, and works
 //	leases none                   only works
+//	leases ledger LEASE           appends to /ledger from its election on
+//	leases ledger-once-open       the same, from the election of a sidecar with --lease
 package main
 
 import (
@@ -73,6 +75,10 @@ func main() {
 		heartbeat := lease.NewController(clock.RealClock{}, p.client, host, 10, nil, time.Second, host, namespace, nil)
 		go heartbeat.Run(ctx)
 		p.work(ctx, host)
+	case "ledger":
+		p.keepLedgerAsLeader(ctx, leases[0])
+	case "ledger-once-open":
+		p.keepLedgerOnceOpen(ctx)
 	case "none":
 		p.work(ctx, host)
 	default:

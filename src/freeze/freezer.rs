@@ -1,0 +1,193 @@
+//! The freezer's work, whether in a pod or under `writegate run`: it holds the deadline, and stops,
+//! continues or kills the controller.
+
+use std::{io, path::Path, time::Duration};
+
+use rustix::process::Signal;
+use tokio::net::UnixStream;
+
+use super::{
+    processes::{Process, Scope},
+    protocol::{self, Deadline, Order, Receiver, Report, Sender, SocketPath},
+};
+use crate::support::clock::{self, Instant};
+
+/// How often the stopped processes are looked at.
+const FROZEN_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const PROBLEM_POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// A frozen controller is killed when the sidecar has been silent for this long. It is enough for
+/// the kubelet to restart a sidecar that has crashed three times in a row.
+const SIDECAR_SILENCE_LIMIT: Duration = Duration::from_secs(60);
+
+/// Why the controller is to be killed.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum KillReason {
+    #[error("its term has ended")]
+    Ordered,
+    #[error("it was told to terminate while it was frozen, and may not run to do so")]
+    TerminatedWhileFrozen,
+    #[error("it did not stop in time")]
+    SlowToStop,
+    #[error("it was frozen, and the sidecar has been silent for {SIDECAR_SILENCE_LIMIT:?}")]
+    SidecarSilent,
+    #[error("the sidecar has exited")]
+    SidecarExited,
+    #[error("the freezer has failed: {0}")]
+    Failed(#[from] io::Error),
+}
+
+/// What the caller of [`Freezer::step`] may have to act on.
+pub(super) enum Step {
+    Nothing,
+    Disconnected,
+    Start,
+    Signal(Signal),
+}
+
+pub(super) struct Freezer {
+    scope: Scope,
+    socket: SocketPath,
+    connection: Option<Connection>,
+    last_order_at: Instant,
+    /// `None` while the controller holds no Lease.
+    deadline: Option<Deadline>,
+    /// The processes that we have stopped, with the controller's first one first.
+    frozen: Option<Vec<Process>>,
+    problem: Option<String>,
+    next_problem_check: Instant,
+}
+
+struct Connection {
+    reports: Sender,
+    orders: Receiver,
+    last_report: Option<Report>,
+}
+
+impl Freezer {
+    pub(super) fn new(scope: Scope, state_dir: &Path) -> io::Result<Self> {
+        Ok(Self {
+            scope,
+            socket: SocketPath::in_folder(state_dir)?,
+            connection: None,
+            last_order_at: Instant::now(),
+            deadline: None,
+            frozen: None,
+            problem: None,
+            next_problem_check: Instant::ZERO,
+        })
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.connection.is_some()
+    }
+
+    /// Whether a process that is started now may run.
+    pub(super) fn allows_running(&self) -> bool {
+        self.deadline.is_none_or(|deadline| Instant::now() < deadline.stop_at)
+    }
+
+    /// Does not wait for the sidecar: the kernel accepts or refuses the connection at once.
+    pub(super) async fn connect(&mut self) -> io::Result<()> {
+        let (reports, orders) = protocol::split(UnixStream::connect(self.socket.get()).await?)?;
+        self.connection = Some(Connection { reports, orders, last_report: None });
+        Ok(())
+    }
+
+    /// Does what is due, and then waits for one order or until more is due. Cancel safe.
+    pub(super) async fn step(&mut self) -> Result<Step, KillReason> {
+        self.enforce_deadline()?;
+        if self.next_problem_check <= Instant::now() {
+            self.problem = self.scope.problem()?;
+            self.next_problem_check = Instant::now() + PROBLEM_POLL_INTERVAL;
+        }
+        self.report(Report::Watching {
+            has_deadline: self.deadline.is_some(),
+            is_frozen: self.frozen.is_some(),
+            problem: self.problem.clone(),
+        });
+
+        let timer = clock::sleep_until(self.wake_at());
+        let Some(connection) = &mut self.connection else {
+            timer.await;
+            return Ok(Step::Nothing);
+        };
+        let order = tokio::select! {
+            biased;
+            order = connection.orders.receive() => order,
+            () = timer => return Ok(Step::Nothing),
+        };
+        let Some(order) = order else {
+            self.connection = None;
+            return Ok(Step::Disconnected);
+        };
+        self.handle_order(order)
+    }
+
+    /// Kills the controller without continuing it, and tells the sidecar.
+    pub(super) fn kill(mut self, reason: &KillReason) -> io::Result<()> {
+        self.scope.kill()?;
+        self.report(Report::Killed { reason: reason.to_string() });
+        Ok(())
+    }
+
+    fn handle_order(&mut self, order: Order) -> Result<Step, KillReason> {
+        self.last_order_at = Instant::now();
+        match order {
+            Order::RunUntil(deadline) => self.deadline = Some(deadline),
+            Order::StopBy(other) => {
+                let present = self.deadline.unwrap_or(Deadline { stop_at: Instant::ZERO, ..other });
+                self.deadline = Some(if other.stop_at < present.stop_at { other } else { present });
+            }
+            Order::ClearDeadline => self.deadline = None,
+            Order::Kill => return Err(KillReason::Ordered),
+            Order::Heartbeat => {}
+            Order::Start => return Ok(Step::Start),
+            Order::Signal(number) => {
+                return Ok(Signal::from_named_raw(number).map_or(Step::Nothing, Step::Signal));
+            }
+        }
+        Ok(Step::Nothing)
+    }
+
+    fn enforce_deadline(&mut self) -> Result<(), KillReason> {
+        let Some(deadline) = self.deadline.filter(|_| !self.allows_running()) else {
+            if self.frozen.take().is_some() {
+                self.scope.resume()?;
+            }
+            return Ok(());
+        };
+        // Somebody else may have sent SIGCONT, as systemd does after SIGTERM.
+        let can_run = |process: &Process| process.refresh().is_some_and(|now| now.can_run());
+        if self.frozen.as_ref().is_none_or(|frozen| frozen.iter().any(can_run)) {
+            let stopped = self.scope.stop(deadline.stop_time_limit)?;
+            self.frozen = Some(stopped.ok_or(KillReason::SlowToStop)?);
+        }
+        let is_told_to_terminate =
+            |first: &Process| first.has_pending(Signal::TERM) || first.has_pending(Signal::INT);
+        if self.frozen.iter().flatten().next().is_some_and(is_told_to_terminate) {
+            return Err(KillReason::TerminatedWhileFrozen);
+        }
+        if self.last_order_at.elapsed() > SIDECAR_SILENCE_LIMIT {
+            return Err(KillReason::SidecarSilent);
+        }
+        Ok(())
+    }
+
+    fn wake_at(&self) -> Instant {
+        let for_deadline = match (&self.frozen, self.deadline) {
+            (Some(_), _) => Instant::now() + FROZEN_POLL_INTERVAL,
+            (None, Some(deadline)) => deadline.stop_at,
+            (None, None) => Instant::NEVER,
+        };
+        for_deadline.min(self.next_problem_check)
+    }
+
+    fn report(&mut self, report: Report) {
+        if let Some(connection) = &mut self.connection
+            && connection.last_report.as_ref() != Some(&report)
+        {
+            connection.reports.send(&report);
+            connection.last_report = Some(report);
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! `--freeze` under `writegate run`. The program is a script that writes without pause, and the test
+//! makes its Lease calls for it. `tests/pods` has real controllers.
+
+use std::time::Duration;
+
+use lab::{Fixture, LEASE_DURATION, RENEW_DEADLINE, holds_for, http, mock, until};
+use rustix::process::{Signal, kill_process};
+use serde_json::json;
+
+use crate::run::{KILLED, Run, state};
+
+/// Writes from new processes, and from orphans in sessions of their own. It notes each SIGCONT.
+const WRITER: &str = r#"trap 'echo >>$0/continued' CONT; echo $PPID >$0/freezer; echo $$ >$0/pid
+    for i in $(seq 20000); do
+        (setsid sh -c 'sleep 0.2; echo >>$0/ledger' $0 &); sleep 0.05
+    done"#;
+const MODES: [&str; 3] = ["--lease", "--controller-lease", "automatic"];
+
+async fn leader(fixture: &Fixture<'_>, mode: &str, declared_seconds: u32) -> Run {
+    let lease = fixture.lease_name();
+    let args = if mode == "automatic" { vec!["--freeze"] } else { vec!["--freeze", mode, &lease] };
+    let run = Run::start(fixture, &args, WRITER).await;
+    if mode != "--lease" {
+        let mut elector = elector(fixture, &run, declared_seconds);
+        elector.acquire().await;
+        elector.acquire().await;
+    }
+    run.replica.reaches("leading").await;
+    writes(&run).await;
+    run
+}
+
+fn elector(fixture: &Fixture<'_>, run: &Run, declared_seconds: u32) -> lab::Elector {
+    let duration = Duration::from_secs(declared_seconds.into());
+    lab::Elector::new(run.replica.api(), fixture.lease_path(), "controller", duration)
+}
+
+fn entries(run: &Run) -> usize {
+    run.file("ledger").len()
+}
+
+async fn writes(run: &Run) {
+    let before = entries(run);
+    until("the program writes", async || entries(run) > before).await;
+}
+
+async fn frozen(run: &Run) {
+    until("it is frozen", async || run.replica.leader().await["freeze"]["state"] == "frozen").await;
+}
+
+#[tokio::test]
+async fn in_each_mode_it_is_stopped_and_continued_and_at_last_killed_without_a_thaw() {
+    futures::future::join_all(MODES.map(async |mode| {
+        let fixture = Fixture::shared().await;
+        let run = leader(&fixture, mode, 8).await;
+        let term = fixture.term().await;
+        run.replica.link.partition();
+        frozen(&run).await;
+        let before = entries(&run);
+        // Longer than the declared duration, so the controller's silence must not count.
+        holds_for(Duration::from_secs(9), "nothing is written", async || entries(&run) == before)
+            .await;
+        assert_eq!(run.replica.metric(r#"writegate_freeze_state{state="frozen"}"#).await, 1.0);
+
+        run.replica.link.heal();
+        writes(&run).await;
+        assert_eq!(fixture.term().await, term, "{mode}");
+        assert!(run.replica.metric("writegate_freezes_total").await >= 1.0);
+
+        run.replica.link.partition();
+        frozen(&run).await;
+        let before = (entries(&run), run.file("continued"));
+        fixture.edit_lease(json!({"holderIdentity": "rival"})).await;
+        run.replica.link.heal();
+        assert_eq!(run.exit_code().await, KILLED, "{mode}");
+        assert_eq!((entries(&run), run.file("continued")), before, "{mode}");
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn it_is_stopped_before_a_rival_leads_although_its_sidecar_has_stalled() {
+    let fixture = Fixture::shared().await;
+    let run = leader(&fixture, "--lease", 0).await;
+    let rival = fixture.standby(&[]).await;
+    run.replica.process.freeze();
+    rival.reaches("leading").await;
+    let before = entries(&run);
+    holds_for(Duration::from_secs(1), "the old leader writes nothing", async || {
+        entries(&run) == before
+    })
+    .await;
+    run.replica.process.thaw();
+    assert_eq!(run.exit_code().await, KILLED);
+    assert_eq!(entries(&run), before);
+}
+
+#[tokio::test]
+async fn a_frozen_program_is_stopped_again_after_sigcont_and_killed_at_sigterm() {
+    let fixture = Fixture::shared().await;
+    let run = leader(&fixture, "--lease", 0).await;
+    let program = run.pid("pid").await;
+    run.replica.link.partition();
+    frozen(&run).await;
+    let mut status = fixture.cluster.sandbox.command(lab::writegate());
+    let status =
+        status.arg("status").arg(format!("--admin-listen={}", run.replica.admin())).output();
+    assert!(String::from_utf8(status.unwrap().stdout).unwrap().contains("Freeze:    frozen"));
+
+    kill_process(program, Signal::CONT).unwrap();
+    until("it is stopped again", async || state(program) == Some('T')).await;
+    run.replica.process.terminate();
+    assert_eq!(run.exit_code().await, KILLED);
+    assert!(run.replica.process.log().contains("told to terminate while it was frozen"));
+}
+
+#[tokio::test]
+async fn a_release_kills_nothing_and_a_standby_is_never_frozen() {
+    futures::future::join_all(["--controller-lease", "automatic"].map(async |mode| {
+        let fixture = Fixture::shared().await;
+        let run = leader(&fixture, mode, 8).await;
+        elector(&fixture, &run, 8).release().await;
+        run.replica.link.partition();
+        holds_for(RENEW_DEADLINE + Duration::from_secs(1), "it runs", async || {
+            run.replica.leader().await["freeze"]["state"] == "running"
+        })
+        .await;
+        writes(&run).await;
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn a_silent_controller_is_killed_before_its_lease_is_released() {
+    let fixture = Fixture::shared().await;
+    let run = leader(&fixture, "--controller-lease", 5).await;
+    until("the Lease is released", async || fixture.holder().await.is_empty()).await;
+    let before = entries(&run);
+    assert_eq!(run.exit_code().await, KILLED);
+    assert_eq!(entries(&run), before);
+}
+
+#[tokio::test]
+async fn without_a_freezer_nothing_campaigns_or_writes_and_the_reason_is_shown() {
+    let fixture = Fixture::shared().await;
+    let own = fixture.replica(&["--freeze"]).await;
+    let automatic = fixture.automatic_sidecar(&["--freeze"]).await;
+    let api = automatic.api();
+    let lease = json!({"metadata": {"name": fixture.name}, "spec": {"holderIdentity": "a"}});
+    let leases = fixture.leases();
+    let (claim, write, ()) = tokio::join!(
+        api.post(&leases, &lease),
+        fixture.cannot_write(&automatic),
+        holds_for(LEASE_DURATION, "nobody leads", async || fixture.holder().await.is_empty()),
+    );
+    for reply in [claim, write] {
+        assert!(reply.is_rejection() && reply.text().contains("no freezer"), "{reply:?}");
+    }
+    for sidecar in [&own, &automatic] {
+        let reply = http::get(sidecar.admin(), "/leader").await.unwrap();
+        assert_eq!((reply.status, &reply.json()["freeze"]["state"]), (503, &json!("unavailable")));
+        assert!(reply.json()["reason"].as_str().unwrap().contains("no freezer"));
+    }
+    api.get(&fixture.config_maps()).await.ok();
+}
+
+/// The expected results are the kubelet's.
+#[tokio::test]
+async fn probes_of_a_running_controller_keep_their_meaning() {
+    let sandbox = lab::Sandbox::new();
+    let server = mock::Mock::serve(None, async |request| {
+        let has = |name: &str, value| request.headers().get(name).is_some_and(|v| v == value);
+        let redirect = |location: &str| {
+            let mut response = mock::reply(302, String::new());
+            response.headers_mut().insert("location", location.parse().unwrap());
+            response
+        };
+        match request.uri().path_and_query().unwrap().as_str() {
+            "/ok?a=b%20c" | "/a/ok" => mock::reply(200, "x".repeat(20_000)),
+            "/headers" if has("host", "name") && has("x", "$(y)") && has("accept", "*/*") => {
+                mock::reply(204, String::new())
+            }
+            "/a/to-ok" => redirect("ok"),
+            "/to-missing" => redirect("/missing"),
+            "/to-another-host" => redirect("http://other.invalid/"),
+            "/loop" => redirect("/loop"),
+            "/slow" => std::future::pending().await,
+            _ => mock::reply(404, String::new()),
+        }
+    })
+    .await;
+    let (port, closed) = (server.address.port(), lab::Port::reserve());
+    let get = |path: &str| json!({"httpGet": {"path": path, "port": port}, "timeoutSeconds": 60});
+    let mut with_headers = get("headers");
+    with_headers["httpGet"]["httpHeaders"] =
+        json!([{"name": "Host", "value": "name"}, {"name": "X", "value": "$(y)"}]);
+    let slowly = json!({"timeoutSeconds": 60});
+    for (probe, command, failure) in [
+        (get("/ok?a=b c"), &[][..], None),
+        (with_headers, &[], None),
+        (get("/a/to-ok"), &[], None),
+        (get("/to-another-host"), &[], None),
+        (get("/to-missing"), &[], Some("statuscode: 404")),
+        (get("/loop"), &[], Some("10 redirects")),
+        (json!({"httpGet": {"path": "/slow", "port": port}}), &[], Some("timed out after 1s")),
+        (json!({"tcpSocket": {"port": port}, "timeoutSeconds": 60}), &[], None),
+        (json!({"tcpSocket": {"port": closed.number()}}), &[], Some("refused")),
+        (json!({"grpc": {"port": closed.number()}}), &[], Some("refused")),
+        (slowly.clone(), &["--", "true"], None),
+        (slowly, &["--", "sh", "-c", "exit 3"], Some("exit status: 3")),
+    ] {
+        let mut process = sandbox.command(lab::writegate());
+        process.args(["freezer", "probe", "--while-frozen=pass", &probe.to_string()]).args(command);
+        process.env("WRITEGATE_POD_IP", "127.0.0.1");
+        let process = sandbox.spawn("probe", process);
+        assert_eq!(process.exited().await.success(), failure.is_none(), "{probe}");
+        assert!(process.log().contains(failure.unwrap_or_default()), "{probe}");
+    }
+}
