@@ -1,7 +1,9 @@
 //! The crypto provider, and small private certificate authorities.
 
+mod algorithms;
 mod any_certificate;
 mod ecdsa;
+mod rsa;
 pub(crate) mod x509;
 
 use std::{sync::Arc, time::Duration};
@@ -31,11 +33,11 @@ pub(crate) enum Error {
     Rustls(#[from] rustls::Error),
 }
 
-/// ring, with the ECDSA that it lacks added.
+/// ring, with the ECDSA and RSA that it lacks added.
 pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(CryptoProvider {
-        signature_verification_algorithms: *ecdsa::ALGORITHMS,
-        key_provider: &ecdsa::Keys,
+        signature_verification_algorithms: *algorithms::ALGORITHMS,
+        key_provider: &algorithms::Keys,
         ..ring_provider()
     })
 }

@@ -1,5 +1,7 @@
 //! The TLS settings for connections to the apiserver.
 
+mod name_constraints;
+mod policies;
 mod rules;
 mod verifier;
 
@@ -109,7 +111,7 @@ fn client_certificate(cert: &[u8], key: &[u8]) -> Result<CertifiedKey, Error> {
     // Like Go, take the key's format from its contents and not from its PEM label.
     let key = PrivateKeyDer::try_from(labelled.secret_der().to_vec()).unwrap_or(labelled);
     let key = tls::provider().key_provider.load_private_key(key).map_err(|_| {
-        invalid_key("it must be RSA of 2048 to 4096 bits, P-256, P-384, P-521 or Ed25519")
+        invalid_key("it must be RSA of 1024 to 8192 bits, P-256, P-384, P-521 or Ed25519")
     })?;
 
     let chain = certificates("client certificate", cert)?;

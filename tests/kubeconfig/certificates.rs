@@ -26,7 +26,7 @@ const WRONG_NAME: Outcome = Refused { kubectl: "certificate is", sidecar: "not v
 const WRONG_USAGE: Outcome = Refused { kubectl: "key usage", sidecar: "excludes servers" };
 const NO_ISSUER: Outcome = Refused { kubectl: "cannot sign", sidecar: "may not sign" };
 const CRITICAL: Outcome = Refused { kubectl: "unhandled critical", sidecar: "ritical" };
-const CONSTRAINED: Outcome = Refused { kubectl: "not authorized", sidecar: "NameConstraint" };
+const CONSTRAINED: Outcome = Refused { kubectl: "not authorized", sidecar: "name constraints" };
 const FORGED: Outcome = Refused { kubectl: "invalid signature", sidecar: "BadSignature" };
 
 /// A known difference, in which kubectl accepts and the sidecar says `why` not.
@@ -83,14 +83,13 @@ async fn a_certificate_in_the_bundle_needs_no_issuer_but_must_be_valid() {
     let plain = server().self_signed();
     let other_key = server().marked_as_ca().self_signed();
     let renewed = server().marked_as_ca().key(own_ca.key.clone()).self_signed();
-    let not_pinned = Refused { kubectl: "unknown authority", sidecar: "must itself be in" };
     let twice = Refused { kubectl: "unknown authority", sidecar: "appears twice" };
     check([
         Case::new("self-signed with CA:TRUE", Accepted, &[&own_ca]).trusting(&own_ca),
         Case::new("self-signed", Accepted, &[&plain]).trusting(&plain),
-        Case::new("self-signed with another key", not_pinned, &[&other_key]).trusting(&own_ca),
+        Case::new("self-signed with another key", UNKNOWN_CA, &[&other_key]).trusting(&own_ca),
         Case::new("self-signed again with the same key", twice, &[&renewed]).trusting(&own_ca),
-        Case::new("pinned one sent second", not_pinned, &[&other_key, &own_ca]).trusting(&own_ca),
+        Case::new("pinned one sent second", UNKNOWN_CA, &[&other_key, &own_ca]).trusting(&own_ca),
         pinned("pinned", Accepted, server()),
         pinned("pinned, expired", EXPIRED, server().expired()),
         pinned("pinned, not yet valid", TOO_NEW, server().not_yet_valid()),
@@ -111,12 +110,12 @@ async fn the_root_is_checked_like_any_issuer() {
     let lapsed = root().key(trusted.key.clone()).expired().self_signed();
     let not_ca = || root().with(|params| params.is_ca = IsCa::ExplicitNoCa);
     let too_long = Refused { kubectl: "too many intermediates", sidecar: "path length" };
-    let forged = Refused { kubectl: "unknown authority", sidecar: "InvalidSignature" };
     let impostor = root().self_signed();
     check([
         issued("ordinary", Accepted, root(), server()),
         Case::new("another CA", UNKNOWN_CA, &[&leaf]).trusting(&ca("other").self_signed()),
-        Case::new("another CA of the same name", forged, &[&leaf, &trusted]).trusting(&impostor),
+        Case::new("another CA of the same name", UNKNOWN_CA, &[&leaf, &trusted])
+            .trusting(&impostor),
         issued("expired root", EXPIRED, root().expired(), server()),
         issued("root not yet valid", TOO_NEW, root().not_yet_valid(), server()),
         Case::new("expired root, then its renewal", Accepted, &[&leaf])
@@ -142,6 +141,13 @@ async fn the_leaf_and_the_intermediates_are_checked() {
     let leaf = server().signed_by(&lower);
     let not_ca = middle().with(|params| params.is_ca = IsCa::ExplicitNoCa);
     let negative = Refused { kubectl: "negative serial", sidecar: "BadEncoding" };
+    let by_server = server().signed_by(&leaf);
+    let forged = ca("lower").key(lower.key.clone()).signed_by(&middle().self_signed());
+    let mut long = vec![ca("0").signed_by(&trusted)];
+    for depth in 1..10 {
+        long.push(ca(&depth.to_string()).signed_by(&long[depth - 1]));
+    }
+    long.push(server().signed_by(&long[9]));
     let ca_leaf = || server().marked_as_ca();
     check([
         issued("expired", EXPIRED, root(), server().expired()),
@@ -153,17 +159,22 @@ async fn the_leaf_and_the_intermediates_are_checked() {
         issued("critical extension", CRITICAL, root(), with_unknown_critical_extension(server())),
         issued("CA:TRUE", Accepted, root(), ca_leaf()),
         issued("CA:TRUE, expired root", EXPIRED, root().expired(), ca_leaf()),
-        chained("CA:TRUE under an intermediate", Accepted, [root(), middle(), ca_leaf()])
-            .but_the_sidecar(stricter("CA:TRUE")),
+        chained("CA:TRUE under an intermediate", Accepted, [root(), middle(), ca_leaf()]),
+        Case::new("ten intermediates", Accepted, &long.iter().rev().collect::<Vec<_>>())
+            .trusting(&trusted),
+        Case::new("signed by a server", NO_ISSUER, &[&by_server, &leaf, &lower, &upper])
+            .trusting(&trusted),
+        Case::new("forged intermediate", UNKNOWN_CA, &[&leaf, &forged, &upper]).trusting(&trusted),
+        chained(
+            "version 1 intermediate",
+            Refused { kubectl: "not authorized", sidecar: "may not sign" },
+            [root(), middle().version_1(), server()],
+        ),
         Case::new("out of order", Accepted, &[&leaf, &trusted, &upper, &lower]).trusting(&trusted),
         Case::new("intermediate missing", UNKNOWN_CA, &[&leaf, &lower]).trusting(&trusted),
         Case::new("intermediate as the CA", Accepted, &[&leaf]).trusting(&lower),
         chained("expired intermediate", EXPIRED, [root(), middle().expired(), server()]),
-        chained(
-            "intermediate with CA:FALSE",
-            Refused { kubectl: "cannot sign", sidecar: "EndEntityUsedAsCa" },
-            [root(), not_ca, server()],
-        ),
+        chained("intermediate with CA:FALSE", NO_ISSUER, [root(), not_ca, server()]),
         chained(
             "intermediate may not sign",
             NO_ISSUER,
@@ -224,13 +235,27 @@ async fn name_and_policy_constraints_bind_the_chain() {
     directory.push(DnType::CommonName, "server");
     let directory = only(root(), GeneralSubtree::DirectoryName(directory));
 
-    let with_policy = |draft: Draft, number| {
-        let policy = sequence(&[oid(&[1, 3, 6, 1, 4, 1, 32473, number])]);
-        draft.extension(&[2, 5, 29, 32], sequence(&[policy]))
+    let dns = |domain: &str| GeneralSubtree::DnsName(domain.into());
+    let email = || GeneralSubtree::Rfc822Name("corp.test".into());
+    let with_name = |name| server_for(&["127.0.0.1", name]);
+    let with = |name| server().with(|params| params.subject_alt_names.push(name));
+    let with_email = |text: &str| with(rcgen::SanType::Rfc822Name(text.try_into().unwrap()));
+    let with_uri = |text: &str| with(rcgen::SanType::URI(text.try_into().unwrap()));
+    // rcgen has no subtree of URIs. This is `permittedSubtrees` with one, for `.corp.test`.
+    let uri_subtree = sequence(&[[&[0xa0, 14, 0x30, 12, 0x86, 10], &b".corp.test"[..]].concat()]);
+    let for_uris = || root().critical_extension(&[2, 5, 29, 30], uri_subtree.clone());
+
+    const ANY_POLICY: &[u64] = &[2, 5, 29, 32, 0];
+    let policy = |number| [1, 3, 6, 1, 4, 1, 32473, number];
+    let listing = |draft: Draft, policy: &[u64]| {
+        draft.extension(&[2, 5, 29, 32], sequence(&[sequence(&[oid(policy)])]))
     };
+    let with_policy = |draft, number| listing(draft, &policy(number));
     let require_explicit_policy = sequence(&[vec![0x80, 1, 0]]);
     let strict =
         || with_policy(middle(), 1).extension(&[2, 5, 29, 36], require_explicit_policy.clone());
+    let one_to_two = sequence(&[sequence(&[oid(&policy(1)), oid(&policy(2))])]);
+    let mapping = || strict().extension(&[2, 5, 29, 33], one_to_two.clone());
     check([
         issued("permitted name", Accepted, only(root(), corp()), inside()),
         issued("name not permitted", CONSTRAINED, only(root(), corp()), outside()),
@@ -240,18 +265,64 @@ async fn name_and_policy_constraints_bind_the_chain() {
         chained("by an intermediate", CONSTRAINED, [root(), only(middle(), corp()), outside()]),
         issued(
             "CA:TRUE, name not permitted",
-            Refused { kubectl: "not authorized", sidecar: "CA:TRUE" },
+            CONSTRAINED,
             only(root(), corp()),
             outside().marked_as_ca(),
         ),
+        issued("directory name", CRITICAL, directory, server()),
+        issued("CA:TRUE, permitted name", Accepted, only(root(), corp()), inside().marked_as_ca()),
+        issued("a longer label", CONSTRAINED, only(root(), corp()), with_name("xcorp.test")),
+        issued("another case", Accepted, only(root(), corp()), with_name("A.Corp.Test")),
         issued(
-            "directory name",
-            Refused { kubectl: "unhandled critical", sidecar: "NameConstraint" },
-            directory,
-            server(),
+            "subdomains only",
+            CONSTRAINED,
+            only(root(), dns(".corp.test")),
+            with_name("corp.test"),
+        ),
+        issued("permitted wildcard", Accepted, only(root(), corp()), with_name("*.corp.test")),
+        issued(
+            "wildcard over an excluded name",
+            CONSTRAINED,
+            constrained(root(), vec![], vec![dns("a.corp.test")]),
+            with_name("*.corp.test"),
+        )
+        // Go 1.26 refuses this, and the Go of kubectl 1.34 does not.
+        .for_the_sidecar_only(),
+        issued(
+            "IPv6 under an IPv4 range",
+            CONSTRAINED,
+            only(root(), network([127, 0, 0, 0])),
+            with_name("::1"),
+        ),
+        issued("permitted email", Accepted, only(root(), email()), with_email("a@corp.test")),
+        issued("other email", CONSTRAINED, only(root(), email()), with_email("a@other.test")),
+        issued("permitted URI", Accepted, for_uris(), with_uri("spiffe://a.corp.test/b")),
+        issued("other URI", CONSTRAINED, for_uris(), with_uri("spiffe://other.test/corp.test")),
+        chained("any policy", Accepted, [root(), strict(), listing(server(), ANY_POLICY)]),
+        chained("mapped policy", Accepted, [root(), mapping(), with_policy(server(), 2)]),
+        chained(
+            "policy before its mapping",
+            stricter("policy"),
+            [root(), mapping(), with_policy(server(), 1)],
+        )
+        .for_the_sidecar_only(),
+        chained(
+            "any policy, inhibited",
+            stricter("policy"),
+            [
+                root(),
+                strict().extension(&[2, 5, 29, 54], vec![2, 1, 0]),
+                listing(server(), ANY_POLICY),
+            ],
+        )
+        .for_the_sidecar_only(),
+        chained(
+            "policy required further down",
+            Accepted,
+            [root(), middle().extension(&[2, 5, 29, 36], sequence(&[vec![0x80, 1, 2]])), server()],
         ),
         chained("required policy", Accepted, [root(), strict(), with_policy(server(), 1)]),
-        // Go 1.26 refuses a leaf without the required policy. kubectl built with Go 1.25.5 does not.
+        // Go 1.26 refuses a leaf without the required policy. The Go of kubectl 1.34 does not.
         chained("no policy", stricter("policy"), [root(), strict(), server()])
             .for_the_sidecar_only(),
         chained("another policy", stricter("policy"), [root(), strict(), with_policy(server(), 2)])
@@ -269,6 +340,7 @@ async fn every_key_type_and_hash_that_go_has_works() {
         ("P-384", Key::p384(), &ecdsa),
         ("P-521", Key::p521(), &ecdsa),
         ("RSA", Key::rsa_2048(), &[Hash::Sha256, Hash::Sha512, Hash::Pss]),
+        ("RSA 1024", Key::rsa(1024), &[Hash::Sha256, Hash::Sha512, Hash::Pss]),
         ("Ed25519", Key::ed25519(), &[Hash::Sha512]),
     ] {
         for &hash in hashes {
@@ -283,20 +355,19 @@ async fn every_key_type_and_hash_that_go_has_works() {
     let with_sha512 =
         |case: Case| case.serving(|server| server.scheme = SignatureScheme::ECDSA_NISTP521_SHA512);
     let p521_root = || root().key(Key::p521());
-    let forged = Refused { kubectl: "unknown authority", sidecar: "InvalidSignature" };
     let sha1 = Refused { kubectl: "insecure algorithm", sidecar: "SHA-1" };
-    let rsa_1024 = Key::rsa(1024);
+    let small_root = || root().key(Key::rsa(1024));
     cases.extend([
         tls_1_2(with_sha512(issued("P-256 with SHA-512, TLS 1.2", Accepted, root(), server()))),
-        issued("forged P-521 CA", forged, p521_root(), server().hash(Hash::Sha512))
+        issued("forged P-521 CA", UNKNOWN_CA, p521_root(), server().hash(Hash::Sha512))
             .trusting(&p521_root().self_signed()),
         pinned("stolen P-521 certificate", FORGED, server().key(Key::p521()))
             .serving(|server| server.key = Key::p521()),
         issued("SHA-1", sha1, root(), server().hash(Hash::Sha1)),
-        issued("RSA 1024 CA", Accepted, root().key(rsa_1024.clone()), server())
-            .but_the_sidecar(stricter("InvalidSignature")),
-        issued("RSA 1024 server", Accepted, root(), server().key(rsa_1024))
-            .but_the_sidecar(stricter("BadSignature")),
+        issued("forged RSA 1024 CA", UNKNOWN_CA, small_root(), server())
+            .trusting(&small_root().self_signed()),
+        pinned("stolen RSA 1024 certificate", FORGED, server().key(Key::rsa(1024)))
+            .serving(|server| server.key = Key::rsa(1024)),
     ]);
     check(cases).await;
 }

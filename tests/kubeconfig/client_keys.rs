@@ -38,6 +38,8 @@ async fn a_real_apiserver_takes_every_key_from_both() {
         ("P-384", Key::p384(), Some("EC PRIVATE KEY")),
         ("P-521", Key::p521(), Some("EC PRIVATE KEY")),
         ("RSA", Key::rsa_2048(), Some("RSA PRIVATE KEY")),
+        ("RSA 1024", Key::rsa(1024), Some("RSA PRIVATE KEY")),
+        ("RSA 2560", Key::rsa(2560), Some("RSA PRIVATE KEY")),
         ("Ed25519", Key::ed25519(), None),
     ] {
         let own = client().key(key).signed_by(&root);
@@ -60,7 +62,6 @@ async fn a_real_apiserver_takes_every_key_from_both() {
     let mismatch = Refused { kubectl: "does not match", sidecar: "does not belong" };
     let unauthorized = Refused { kubectl: "logged in", sidecar: "Unauthorized" };
     let no_key = Refused { kubectl: "client-key", sidecar: "key is missing" };
-    let small = client().key(Key::rsa(1024)).signed_by(&root);
     let unused_key = BASE64_STANDARD.encode(own.key_pem());
     cases.extend([
         Case::real("self-signed P-521 server with CA:TRUE", Accepted, &cluster)
@@ -81,8 +82,6 @@ async fn a_real_apiserver_takes_every_key_from_both() {
         presenting("version 1", Accepted, &version_1.pem(), &version_1.key_pem()),
         presenting("version 1, another key", mismatch, &version_1.pem(), &own.key_pem()),
         presenting("unknown issuer", unauthorized, &stranger.pem(), &stranger.key_pem()),
-        presenting("RSA 1024", Accepted, &small.pem(), &small.key_pem())
-            .but_the_sidecar(Refused { kubectl: "", sidecar: "2048" }),
         Case::real("a token and a missing tokenFile", Accepted, &cluster)
             .user(json!({"token": cluster.admin_token, "tokenFile": "missing"}))
             .but_the_sidecar(Refused { kubectl: "", sidecar: "cannot read the token file" }),

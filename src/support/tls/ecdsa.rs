@@ -1,7 +1,7 @@
 //! The ECDSA that Go has and ring lacks: the P-521 curve, SHA-512 with the smaller curves, and
 //! private keys that do not carry their public key.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use p521::{
     ecdsa::signature::{Signer as _, hazmat::PrehashVerifier},
@@ -10,43 +10,23 @@ use p521::{
 use ring::digest::{self, SHA256, SHA384, SHA512};
 use rustls::{
     Error, SignatureAlgorithm, SignatureScheme,
-    crypto::{KeyProvider, WebPkiSupportedAlgorithms},
     pki_types::{
-        AlgorithmIdentifier, InvalidSignature, PrivateKeyDer, PrivatePkcs8KeyDer,
-        SignatureVerificationAlgorithm, SubjectPublicKeyInfoDer, alg_id,
+        AlgorithmIdentifier, InvalidSignature, PrivatePkcs8KeyDer, SignatureVerificationAlgorithm,
+        SubjectPublicKeyInfoDer, alg_id,
     },
     sign::{Signer, SigningKey, public_key_to_spki},
 };
 
-type Algorithm = &'static dyn SignatureVerificationAlgorithm;
+use super::algorithms::Algorithm;
 
-static P521_SHA256: Ecdsa = Ecdsa(Curve::P521, Hash::Sha256);
-static P521_SHA384: Ecdsa = Ecdsa(Curve::P521, Hash::Sha384);
+pub(super) static P521_SHA256: Algorithm = &Ecdsa(Curve::P521, Hash::Sha256);
+pub(super) static P521_SHA384: Algorithm = &Ecdsa(Curve::P521, Hash::Sha384);
 /// TLS 1.3 uses only the first. In TLS 1.2 a signature scheme names a hash but no curve.
-static WITH_SHA512: [Algorithm; 3] = [
+pub(super) static WITH_SHA512: [Algorithm; 3] = [
     &Ecdsa(Curve::P521, Hash::Sha512),
     &Ecdsa(Curve::P384, Hash::Sha512),
     &Ecdsa(Curve::P256, Hash::Sha512),
 ];
-
-/// ring's signature algorithms, followed by this module's. Built once, because rustls wants
-/// static slices.
-pub(super) static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> = LazyLock::new(|| {
-    let ring = super::ring_provider().signature_verification_algorithms;
-    let all = [ring.all, &WITH_SHA512, &[&P521_SHA256, &P521_SHA384]].concat();
-    let mut mapping = Vec::new();
-    for &(scheme, algorithms) in ring.mapping {
-        let mut algorithms = algorithms.to_vec();
-        match scheme {
-            SignatureScheme::ECDSA_NISTP256_SHA256 => algorithms.push(&P521_SHA256),
-            SignatureScheme::ECDSA_NISTP384_SHA384 => algorithms.push(&P521_SHA384),
-            _ => {}
-        }
-        mapping.push((scheme, &*algorithms.leak()));
-    }
-    mapping.push((SignatureScheme::ECDSA_NISTP521_SHA512, &WITH_SHA512));
-    WebPkiSupportedAlgorithms { all: all.leak(), mapping: mapping.leak() }
-});
 
 #[derive(Debug)]
 enum Curve {
@@ -116,32 +96,19 @@ impl SignatureVerificationAlgorithm for Ecdsa {
     }
 }
 
-/// Loads the private keys that ring does, and the ECDSA keys that it does not.
-#[derive(Debug)]
-pub(super) struct Keys;
-
-impl KeyProvider for Keys {
-    fn load_private_key(&self, key: PrivateKeyDer<'static>) -> Result<Arc<dyn SigningKey>, Error> {
-        let ring = super::ring_provider().key_provider;
-        let refusal = match ring.load_private_key(key.clone_key()) {
-            Ok(key) => return Ok(key),
-            Err(refusal) => refusal,
-        };
-        // ring needs the public key beside the private one, and Java leaves it out. Encoding the
-        // key again adds it.
-        let der = key.secret_der();
-        let complete = if let Ok(key) = p256::SecretKey::from_der(der) {
-            key.to_pkcs8_der()
-        } else if let Ok(key) = p384::SecretKey::from_der(der) {
-            key.to_pkcs8_der()
-        } else if let Ok(key) = p521::SecretKey::from_der(der) {
-            return Ok(Arc::new(P521Key(key.into())));
-        } else {
-            return Err(refusal);
-        };
-        let complete = complete.map_err(|_| refusal)?;
-        ring.load_private_key(PrivatePkcs8KeyDer::from(complete.as_bytes().to_vec()).into())
-    }
+/// Loads a key that ring has refused.
+pub(super) fn load_key(der: &[u8]) -> Option<Arc<dyn SigningKey>> {
+    // ring needs the public key beside the private one, and Java leaves it out. Encoding the key
+    // again adds it.
+    let complete = if let Ok(key) = p256::SecretKey::from_der(der) {
+        key.to_pkcs8_der().ok()?
+    } else if let Ok(key) = p384::SecretKey::from_der(der) {
+        key.to_pkcs8_der().ok()?
+    } else {
+        return Some(Arc::new(P521Key(p521::SecretKey::from_der(der).ok()?.into())));
+    };
+    let complete = PrivatePkcs8KeyDer::from(complete.as_bytes().to_vec());
+    super::ring_provider().key_provider.load_private_key(complete.into()).ok()
 }
 
 #[derive(Clone, Debug)]

@@ -3,19 +3,23 @@
 
 use rustls::{
     CertificateError, DigitallySignedStruct, Error, PeerMisbehaved, SignatureScheme,
-    client::danger::HandshakeSignatureValid,
-    crypto::verify_tls13_signature_with_raw_key,
-    pki_types::{SignatureVerificationAlgorithm, SubjectPublicKeyInfoDer},
+    client::danger::HandshakeSignatureValid, crypto::verify_tls13_signature_with_raw_key,
+    pki_types::SubjectPublicKeyInfoDer,
 };
 use webpki::RawPublicKeyEntity;
 use x509_parser::{
-    asn1_rs::{Any, FromDer},
+    asn1_rs::{Any, FromDer, Oid},
     certificate::X509Certificate,
     extensions::{GeneralName, ParsedExtension, X509Extension},
+    oid_registry::{
+        OID_X509_EXT_INHIBIT_ANY_POLICY, OID_X509_EXT_NAME_CONSTRAINTS,
+        OID_X509_EXT_POLICY_CONSTRAINTS, OID_X509_EXT_POLICY_MAPPINGS,
+        OID_X509_EXT_SUBJECT_ALT_NAME,
+    },
     x509::X509Version,
 };
 
-use super::ecdsa::ALGORITHMS;
+use super::algorithms::{ALGORITHMS, Algorithm};
 
 /// Parses a certificate. It refuses the malformations that x509-parser allows and Go does not.
 pub(crate) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError> {
@@ -39,6 +43,17 @@ pub(crate) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, CertificateError>
 }
 
 fn is_malformed(extension: &X509Extension<'_>) -> bool {
+    // A limit that cannot be read must not be taken for no limit.
+    const LIMITS: [Oid<'_>; 5] = [
+        OID_X509_EXT_SUBJECT_ALT_NAME,
+        OID_X509_EXT_NAME_CONSTRAINTS,
+        OID_X509_EXT_POLICY_CONSTRAINTS,
+        OID_X509_EXT_POLICY_MAPPINGS,
+        OID_X509_EXT_INHIBIT_ANY_POLICY,
+    ];
+    if extension.parsed_extension().error().is_some() {
+        return LIMITS.contains(&extension.oid);
+    }
     let ParsedExtension::SubjectAlternativeName(names) = extension.parsed_extension() else {
         return false;
     };
@@ -57,11 +72,20 @@ pub(crate) fn is_signed_by(
     certificate: &X509Certificate<'_>,
     issuer: &X509Certificate<'_>,
 ) -> bool {
-    let Some(declared) = signature_algorithm_der(certificate) else { return false };
-    let algorithms = ALGORITHMS.all.iter().copied();
-    let algorithms = algorithms.filter(|each| each.signature_alg_id().as_ref() == declared);
+    let algorithms = signature_algorithms(certificate);
     let signed = certificate.tbs_certificate.as_ref();
     signature_is_valid(issuer, algorithms, signed, &certificate.signature_value.data)
+}
+
+pub(crate) fn has_supported_signature(certificate: &X509Certificate<'_>) -> bool {
+    signature_algorithms(certificate).next().is_some()
+}
+
+/// The algorithms that may have made the certificate's signature, one for each kind of key.
+fn signature_algorithms(certificate: &X509Certificate<'_>) -> impl Iterator<Item = Algorithm> {
+    let declared = signature_algorithm_der(certificate);
+    let algorithms = ALGORITHMS.all.iter().copied();
+    algorithms.filter(move |each| Some(each.signature_alg_id().as_ref()) == declared)
 }
 
 /// The contents of the certificate's second field, which x509-parser gives only in parsed form.
@@ -74,7 +98,7 @@ fn signature_algorithm_der<'a>(certificate: &X509Certificate<'a>) -> Option<&'a 
 
 fn signature_is_valid(
     signer: &X509Certificate<'_>,
-    mut algorithms: impl Iterator<Item = &'static dyn SignatureVerificationAlgorithm>,
+    mut algorithms: impl Iterator<Item = Algorithm>,
     message: &[u8],
     signature: &[u8],
 ) -> bool {

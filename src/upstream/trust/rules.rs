@@ -1,4 +1,4 @@
-//! What Go requires of a server's certificate chain, apart from signatures and name constraints.
+//! What Go requires of a server's certificate chain, apart from its signatures.
 
 use std::{fmt, net::IpAddr};
 
@@ -7,12 +7,13 @@ use rustls::{
     pki_types::{ServerName, UnixTime},
 };
 use x509_parser::{
-    asn1_rs::Oid,
     certificate::X509Certificate,
     error::X509Error,
     extensions::{GeneralName, ParsedExtension, X509Extension},
     x509::X509Version,
 };
+
+use super::{name_constraints, policies};
 
 /// Why a server's certificate is not trusted.
 #[derive(thiserror::Error)]
@@ -25,13 +26,6 @@ pub(super) enum Refusal {
     Policy,
     #[error("it is signed with an algorithm that is not supported, such as SHA-1")]
     UnsupportedSignature,
-    #[error(
-        "it has CA:TRUE, so it must itself be in the kubeconfig's certificate-authority, or be \
-         signed directly by a CA in it that has no name constraints"
-    )]
-    MarkedAsCa,
-    #[error(transparent)]
-    Webpki(webpki::Error),
     #[error("{0}")]
     Rustls(CertificateError),
 }
@@ -50,6 +44,8 @@ pub(super) enum Fault {
     NotAnIssuer,
     #[error("has a path length that allows fewer intermediate CAs")]
     PathTooLong,
+    #[error("has name constraints that do not allow {0}")]
+    NameNotAllowed(String),
     #[error("appears twice in the chain")]
     Repeated,
     #[error("has a malformed extension")]
@@ -66,23 +62,6 @@ impl fmt::Debug for Refusal {
 impl From<CertificateError> for Refusal {
     fn from(error: CertificateError) -> Self {
         Self::Rustls(error)
-    }
-}
-
-impl From<webpki::Error> for Refusal {
-    fn from(error: webpki::Error) -> Self {
-        use webpki::Error::*;
-        match error {
-            UnknownIssuer => Self::UnknownAuthority,
-            CertExpired { time, not_after } => {
-                CertificateError::ExpiredContext { time, not_after }.into()
-            }
-            CertNotValidYet { time, not_before } => {
-                CertificateError::NotValidYetContext { time, not_before }.into()
-            }
-            UnsupportedSignatureAlgorithmContext(_) => Self::UnsupportedSignature,
-            other => Self::Webpki(other),
-        }
     }
 }
 
@@ -138,17 +117,18 @@ fn covers_host(pattern: &str, name: &ServerName<'_>) -> bool {
 }
 
 /// Checks a chain that runs from the server's certificate to a trusted one, which may be the same.
-pub(super) fn check_chain(chain: &[X509Certificate<'_>], now: UnixTime) -> Result<(), Refusal> {
+pub(super) fn check_chain(chain: &[&X509Certificate<'_>], now: UnixTime) -> Result<(), Refusal> {
     for (position, certificate) in chain.iter().enumerate() {
         let below = &chain[..position];
-        let outcome = check_certificate(certificate, below, now);
+        let is_trusted = position == chain.len() - 1;
+        let outcome = check_certificate(certificate, below, is_trusted, now);
         outcome.map_err(|fault| Refusal::Certificate {
             subject: certificate.subject().to_string(),
             fault,
         })?;
     }
     match chain.split_last() {
-        Some((_trusted, issued)) if policies_agree(issued) => Ok(()),
+        Some((_trusted, issued)) if policies::hold_along(issued) => Ok(()),
         _ => Err(Refusal::Policy),
     }
 }
@@ -156,7 +136,8 @@ pub(super) fn check_chain(chain: &[X509Certificate<'_>], now: UnixTime) -> Resul
 /// `below` is the part of the chain that `certificate` vouches for. It is empty for the server's.
 fn check_certificate(
     certificate: &X509Certificate<'_>,
-    below: &[X509Certificate<'_>],
+    below: &[&X509Certificate<'_>],
+    is_trusted: bool,
     now: UnixTime,
 ) -> Result<(), Fault> {
     let now = i64::try_from(now.as_secs()).unwrap_or(i64::MAX);
@@ -180,17 +161,22 @@ fn check_certificate(
             if below.iter().any(|other| is_same_entity(certificate, other)) {
                 return Err(Fault::Repeated);
             }
-            check_issuer(certificate, intermediates.len())
+            check_issuer(certificate, intermediates.len(), is_trusted)?;
+            check_name_constraints(certificate, below)
         }
     }
 }
 
-fn check_issuer(issuer: &X509Certificate<'_>, intermediates_below: usize) -> Result<(), Fault> {
+fn check_issuer(
+    issuer: &X509Certificate<'_>,
+    intermediates_below: usize,
+    is_trusted: bool,
+) -> Result<(), Fault> {
     let constraints = issuer.basic_constraints()?.map(|extension| extension.value);
     let is_ca = match constraints {
         Some(constraints) => constraints.ca,
         // A root from before version 3 has no way to say that it is a CA.
-        None => issuer.version() != X509Version::V3,
+        None => is_trusted && issuer.version() != X509Version::V3,
     };
     let usage = issuer.key_usage()?.map(|extension| extension.value);
     let may_sign = usage.is_none_or(|usage| usage.flags == 0 || usage.key_cert_sign());
@@ -204,8 +190,20 @@ fn check_issuer(issuer: &X509Certificate<'_>, intermediates_below: usize) -> Res
     Ok(())
 }
 
+fn check_name_constraints(
+    issuer: &X509Certificate<'_>,
+    below: &[&X509Certificate<'_>],
+) -> Result<(), Fault> {
+    let Some(constraints) = issuer.name_constraints()? else { return Ok(()) };
+    let mut names = below.iter().flat_map(|certificate| alternative_names(certificate));
+    match names.find(|name| !name_constraints::allow(constraints.value, name)) {
+        Some(name) => Err(Fault::NameNotAllowed(name.to_string())),
+        None => Ok(()),
+    }
+}
+
 /// Go treats two certificates as one if only their issuers, dates or usages differ.
-fn is_same_entity(a: &X509Certificate<'_>, b: &X509Certificate<'_>) -> bool {
+pub(super) fn is_same_entity(a: &X509Certificate<'_>, b: &X509Certificate<'_>) -> bool {
     a.subject().as_raw() == b.subject().as_raw()
         && a.public_key().raw == b.public_key().raw
         && alternative_names(a) == alternative_names(b)
@@ -232,45 +230,4 @@ fn is_understood(extension: &X509Extension<'_>) -> bool {
         | ParsedExtension::InhibitAnyPolicy(_) => true,
         _ => false,
     }
-}
-
-/// Certificate policies matter only if a certificate below the root requires an explicit one. Go
-/// then follows policy mappings and `anyPolicy`. This is stricter: all must list one same policy.
-fn policies_agree(issued: &[X509Certificate<'_>]) -> bool {
-    const ANY_POLICY: Oid<'_> = x509_parser::asn1_rs::oid!(2.5.29.32.0);
-    let mut required = false;
-    let mut mapped = false;
-    for extension in issued.iter().flat_map(|certificate| certificate.extensions()) {
-        match extension.parsed_extension() {
-            ParsedExtension::PolicyConstraints(constraints) => {
-                required |= constraints.require_explicit_policy.is_some();
-            }
-            ParsedExtension::PolicyMappings(list) => {
-                mapped = true;
-                for mapping in &list.mappings {
-                    let ends = [&mapping.issuer_domain_policy, &mapping.subject_domain_policy];
-                    // RFC 5280 forbids a mapping to or from `anyPolicy`.
-                    if ends.contains(&&ANY_POLICY) {
-                        return false;
-                    }
-                }
-            }
-            _ => {}
-        }
-    }
-    if !required {
-        return true;
-    }
-    let is_shared = |policy: &Oid<'_>| issued.iter().all(|each| policies(each).contains(policy));
-    let mut candidates = issued.iter().flat_map(policies);
-    !mapped && candidates.any(|policy| policy != ANY_POLICY && is_shared(&policy))
-}
-
-fn policies<'a>(certificate: &X509Certificate<'a>) -> Vec<Oid<'a>> {
-    for extension in certificate.extensions() {
-        if let ParsedExtension::CertificatePolicies(list) = extension.parsed_extension() {
-            return list.iter().map(|policy| policy.policy_id.clone()).collect();
-        }
-    }
-    Vec::new()
 }

@@ -1,36 +1,44 @@
 //! Decides whether to trust the apiserver's certificate, as Go's `crypto/x509` would.
 //!
-//! webpki finds the chain, and checks its signatures and name constraints. It looks at little more
-//! of a root than its name and key, so every chain must also pass the checks in [`super::rules`].
+//! This searches for a chain of signatures that ends at a trusted certificate and passes the checks
+//! in [`super::rules`]. webpki's search cannot be used: it finds no chain for a server certificate
+//! with `CA:TRUE`, which `openssl req -x509` sets by default, and refuses others that Go accepts.
 
-use std::{cell::Cell, sync::Arc};
+use std::sync::Arc;
 
 use rustls::{
     CertificateError, OtherError,
     client::danger::{ServerCertVerified, ServerCertVerifier},
-    pki_types::{CertificateDer, ServerName, SignatureVerificationAlgorithm, UnixTime},
+    pki_types::{CertificateDer, ServerName, UnixTime},
 };
-use webpki::{EndEntityCert, ExtendedKeyUsageValidator, KeyPurposeIdIter, VerifiedPath};
 use x509_parser::certificate::X509Certificate;
 
 use super::rules::{self, Refusal};
-use crate::support::tls::{self, x509};
+use crate::support::tls::x509;
+
+/// Go's limit on the work that one server's certificates can cause.
+const MAX_SIGNATURE_CHECKS: usize = 100;
 
 #[derive(Debug)]
 pub(super) struct Verifier {
     /// The kubeconfig's CA bundle, or else the system's.
     trusted: Vec<CertificateDer<'static>>,
-    algorithms: &'static [&'static dyn SignatureVerificationAlgorithm],
+}
+
+struct ChainSearch<'a> {
+    roots: &'a [X509Certificate<'a>],
+    intermediates: &'a [X509Certificate<'a>],
+    now: UnixTime,
+    signature_checks: usize,
+    /// Why the last chain that was tried is not valid.
+    refusal: Refusal,
 }
 
 impl Verifier {
     /// Skips the certificates that cannot be parsed, and returns `None` if that leaves none.
     pub(super) fn new(mut trusted: Vec<CertificateDer<'static>>) -> Option<Self> {
         trusted.retain(|der| x509::parse(der).is_ok());
-        if trusted.is_empty() {
-            return None;
-        }
-        Some(Self { trusted, algorithms: tls::provider().signature_verification_algorithms.all })
+        (!trusted.is_empty()).then_some(Self { trusted })
     }
 
     fn verify(
@@ -41,104 +49,60 @@ impl Verifier {
         now: UnixTime,
     ) -> Result<(), Refusal> {
         let leaf = x509::parse(leaf_der)?;
-        for der in intermediates {
-            x509::parse(der)?;
-        }
+        let intermediates = parse_all(intermediates)?;
         rules::check_name(&leaf, name)?;
 
         // A certificate that is itself in the bundle needs no issuer.
         if self.trusted.contains(leaf_der) {
-            return rules::check_chain(&[leaf], now);
+            return rules::check_chain(&[&leaf], now);
         }
-        // Any one root is enough. Failing that, report a root that did issue the chain.
-        let mut refusal =
-            if leaf.is_ca() { Refusal::MarkedAsCa } else { Refusal::UnknownAuthority };
-        for root in &self.trusted {
-            let outcome = if leaf.is_ca() {
-                verify_ca_as_leaf(&leaf, root, now)
-            } else {
-                self.verify_chain_to(root, leaf_der, intermediates, now)
-            };
-            match outcome {
-                Ok(()) => return Ok(()),
-                Err(Refusal::UnknownAuthority) => {}
-                Err(specific) => refusal = specific,
+        let mut search = ChainSearch {
+            roots: &parse_all(&self.trusted)?,
+            intermediates: &intermediates,
+            now,
+            signature_checks: 0,
+            refusal: Refusal::UnknownAuthority,
+        };
+        if search.completes(&[&leaf]) { Ok(()) } else { Err(search.refusal) }
+    }
+}
+
+fn parse_all<'a>(ders: &'a [CertificateDer<'_>]) -> Result<Vec<X509Certificate<'a>>, Refusal> {
+    Ok(ders.iter().map(|der| x509::parse(der)).collect::<Result<_, _>>()?)
+}
+
+impl<'a> ChainSearch<'a> {
+    /// Whether `chain`, which begins with the server's certificate, can be extended to a valid one.
+    fn completes(&mut self, chain: &[&'a X509Certificate<'a>]) -> bool {
+        let Some(last) = chain.last() else { return false };
+        for root in self.roots {
+            if self.has_issued(root, last) {
+                match rules::check_chain(&[chain, &[root]].concat(), self.now) {
+                    Ok(()) => return true,
+                    Err(refusal) => self.refusal = refusal,
+                }
             }
         }
-        Err(refusal)
+        self.intermediates.iter().any(|intermediate| {
+            !chain.iter().any(|other| rules::is_same_entity(intermediate, other))
+                && self.has_issued(intermediate, last)
+                && self.completes(&[chain, &[intermediate]].concat())
+        })
     }
 
-    fn verify_chain_to(
-        &self,
-        root: &CertificateDer<'_>,
-        leaf: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<(), Refusal> {
-        let anchors = [webpki::anchor_from_trusted_cert(root)?];
-        // webpki's callback can return only webpki's errors, so ours is kept aside.
-        let broken_rule = Cell::new(None);
-        let check_rules = |path: &VerifiedPath<'_>| {
-            check_path(path, root, now).map_err(|refusal| {
-                broken_rule.set(Some(refusal));
-                webpki::Error::UnknownIssuer
-            })
-        };
-        let leaf = EndEntityCert::try_from(leaf)?;
-        let no_revocation_lists = None;
-        let outcome = leaf.verify_for_usage(
-            self.algorithms,
-            &anchors,
-            intermediates,
-            now,
-            UsageCheckedByRules,
-            no_revocation_lists,
-            Some(&check_rules),
-        );
-        match outcome {
-            Ok(_path) => Ok(()),
-            Err(error) => Err(broken_rule.take().unwrap_or_else(|| error.into())),
+    fn has_issued(&mut self, issuer: &X509Certificate<'_>, issued: &X509Certificate<'_>) -> bool {
+        if issuer.subject().as_raw() != issued.issuer().as_raw() {
+            return false;
         }
-    }
-}
-
-fn check_path(
-    path: &VerifiedPath<'_>,
-    root: &CertificateDer<'_>,
-    now: UnixTime,
-) -> Result<(), Refusal> {
-    let mut ders = vec![path.end_entity().der()];
-    ders.extend(path.intermediate_certificates().map(|certificate| certificate.der()));
-    ders.push(root.clone());
-    let chain = ders.iter().map(|der| x509::parse(der)).collect::<Result<Vec<_>, _>>()?;
-    rules::check_chain(&chain, now)
-}
-
-/// Go accepts a server certificate with `CA:TRUE`, which `openssl req -x509` sets by default, and
-/// webpki finds no chain for one. This accepts it where there is no chain to search for and no name
-/// constraint to apply: when an unconstrained root signed it directly.
-fn verify_ca_as_leaf(
-    leaf: &X509Certificate<'_>,
-    root: &CertificateDer<'_>,
-    now: UnixTime,
-) -> Result<(), Refusal> {
-    let root = x509::parse(root)?;
-    if leaf.issuer().as_raw() != root.subject().as_raw() || !x509::is_signed_by(leaf, &root) {
-        return Err(Refusal::UnknownAuthority);
-    }
-    if !matches!(root.name_constraints(), Ok(None)) {
-        return Err(Refusal::MarkedAsCa);
-    }
-    rules::check_chain(&[leaf.clone(), root], now)
-}
-
-/// Turns off webpki's check of extended key usages, which skips the root and does not know
-/// `anyExtendedKeyUsage`. [`rules::check_chain`] makes that check instead.
-struct UsageCheckedByRules;
-
-impl ExtendedKeyUsageValidator for UsageCheckedByRules {
-    fn validate(&self, _: KeyPurposeIdIter<'_, '_>) -> Result<(), webpki::Error> {
-        Ok(())
+        self.signature_checks += 1;
+        if self.signature_checks > MAX_SIGNATURE_CHECKS {
+            return false;
+        }
+        if !x509::has_supported_signature(issued) {
+            self.refusal = Refusal::UnsupportedSignature;
+            return false;
+        }
+        x509::is_signed_by(issued, issuer)
     }
 }
 
