@@ -241,9 +241,12 @@ async fn name_and_policy_constraints_bind_the_chain() {
     let with = |name| server().with(|params| params.subject_alt_names.push(name));
     let with_email = |text: &str| with(rcgen::SanType::Rfc822Name(text.try_into().unwrap()));
     let with_uri = |text: &str| with(rcgen::SanType::URI(text.try_into().unwrap()));
+    let raw = |lists: &[u8]| {
+        root().critical_extension(&[2, 5, 29, 30], [&[0x30, lists.len() as u8], lists].concat())
+    };
     // rcgen has no subtree of URIs. This is `permittedSubtrees` with one, for `.corp.test`.
-    let uri_subtree = sequence(&[[&[0xa0, 14, 0x30, 12, 0x86, 10], &b".corp.test"[..]].concat()]);
-    let for_uris = || root().critical_extension(&[2, 5, 29, 30], uri_subtree.clone());
+    let for_uris = || raw(&[&[0xa0, 14, 0x30, 12, 0x86, 10], &b".corp.test"[..]].concat());
+    let malformed = Refused { kubectl: "unable to load root", sidecar: "malformed" };
 
     const ANY_POLICY: &[u64] = &[2, 5, 29, 32, 0];
     let policy = |number| [1, 3, 6, 1, 4, 1, 32473, number];
@@ -293,6 +296,27 @@ async fn name_and_policy_constraints_bind_the_chain() {
             CONSTRAINED,
             only(root(), network([127, 0, 0, 0])),
             with_name("::1"),
+        ),
+        issued(
+            "malformed domain",
+            malformed,
+            constrained(root(), vec![], vec![dns("a..test")]),
+            inside(),
+        ),
+        issued("malformed subtree", malformed, raw(&[0xa1, 2, 0x30, 0]), inside()),
+        issued("no subtree", malformed, raw(&[]), inside()),
+        issued(
+            "URI with no host",
+            Refused { kubectl: "empty host", sidecar: "name constraints" },
+            only(root(), email()),
+            with_uri("urn:a"),
+        )
+        .for_the_sidecar_only(),
+        issued(
+            "exclusion after an empty list",
+            Refused { kubectl: "not authorized", sidecar: "malformed" },
+            raw(&[&[0xa0, 0, 0xa1, 13, 0x30, 11, 0x82, 9], &b"corp.test"[..]].concat()),
+            inside(),
         ),
         issued("permitted email", Accepted, only(root(), email()), with_email("a@corp.test")),
         issued("other email", CONSTRAINED, only(root(), email()), with_email("a@other.test")),

@@ -10,6 +10,7 @@ use x509_parser::{
     certificate::X509Certificate,
     error::X509Error,
     extensions::{GeneralName, ParsedExtension, X509Extension},
+    oid_registry::OID_X509_EXT_NAME_CONSTRAINTS,
     x509::X509Version,
 };
 
@@ -195,6 +196,10 @@ fn check_name_constraints(
     below: &[&X509Certificate<'_>],
 ) -> Result<(), Fault> {
     let Some(constraints) = issuer.name_constraints()? else { return Ok(()) };
+    let der = issuer.get_extension_unique(&OID_X509_EXT_NAME_CONSTRAINTS)?.map(|found| found.value);
+    if !name_constraints::are_well_formed(constraints.value, der.unwrap_or_default()) {
+        return Err(X509Error::InvalidExtensions.into());
+    }
     let mut names = below.iter().flat_map(|certificate| alternative_names(certificate));
     match names.find(|name| !name_constraints::allow(constraints.value, name)) {
         Some(name) => Err(Fault::NameNotAllowed(name.to_string())),
