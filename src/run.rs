@@ -100,7 +100,6 @@ pub(crate) async fn run(
 impl Launcher {
     async fn run(&mut self) -> io::Result<ExitCode> {
         loop {
-            let kills_before = self.freezer.status().kills;
             let mut freezer = self.program.freezer_command(&self.sidecar)?.spawn()?;
             let status = self.run_once(&mut freezer).await?;
             if let Some(signal) = status.signal() {
@@ -111,10 +110,9 @@ impl Launcher {
             }
             self.freezer.note_exit();
             let code = status.code().unwrap_or(1) as u8;
-            let has_lost_term = self.freezer.status().kills > kills_before
-                && ExitCode::from(code) == child::status_after(Signal::KILL.as_raw());
+            let was_killed = ExitCode::from(code) == child::status_after(Signal::KILL.as_raw());
             let is_stopping = self.is_terminating || self.sidecar_stopped.is_cancelled();
-            if !has_lost_term || self.schedule != Schedule::InEachTerm || is_stopping {
+            if !was_killed || self.schedule != Schedule::InEachTerm || is_stopping {
                 info!(status = code, "the program is no longer running");
                 return Ok(code.into());
             }

@@ -40,6 +40,8 @@ pub(crate) struct Config {
     pub(crate) elections: runner::Config,
     pub(crate) writes: WritePolicy,
     pub(crate) frontend: frontend::Config,
+    /// False if the program may not have been started, so that its silence is no cause for a warning.
+    pub(crate) expects_traffic: bool,
 }
 
 /// A sidecar whose ports are bound, but that neither serves nor campaigns yet.
@@ -81,7 +83,11 @@ impl Sidecar {
         let (election, elections) =
             Runner::new(config.elections, upstream.clone(), state_dir.clone(), &registry)?;
 
-        let quiet_limit = 2 * elections.timings().lease_duration();
+        let quiet_limit = if config.expects_traffic {
+            2 * elections.timings().lease_duration()
+        } else {
+            Duration::MAX
+        };
         let (local_leases, observer) = match &elections.leases {
             Leases::Named(lease) => {
                 let local = lease.calls.clone().map(|c| LocalLeases::one(lease.name.clone(), c));

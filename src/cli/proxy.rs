@@ -183,7 +183,12 @@ impl Options {
             cap_timeout: self.cap_write_timeout,
         };
         let enforcement = self.freeze.then_some(Enforcement::Freeze);
-        Ok(Config { elections: runner::Config { leases, timings, enforcement }, writes, frontend })
+        Ok(Config {
+            elections: runner::Config { leases, timings, enforcement },
+            writes,
+            frontend,
+            expects_traffic: true,
+        })
     }
 
     fn timings(&self) -> Result<Timings, String> {

@@ -35,6 +35,7 @@ pub(super) async fn run(Options { command_line, proxy }: Options) -> Result<Exit
         (Some(_), _) => (Schedule::InFirstTerm, Enforcement::KillAtLoss),
     };
     config.elections.enforcement.get_or_insert(enforcement);
+    config.expects_traffic = schedule == Schedule::AtOnce;
     let program = Program(command_line);
     config.frontend.kubeconfig = config.frontend.kubeconfig.or_else(|| program.kubeconfig());
 

@@ -60,12 +60,13 @@ struct AdoptionRequest {
 }
 
 impl AutomaticHandle {
-    /// Returns once the gate follows the Lease and its term is stored, or it will not be adopted.
-    pub(crate) async fn adopt(&self, lease: LeaseName, won: WinningWrite) {
+    /// Returns true once the gate follows the Lease and its term is stored, and false if this write
+    /// will not lead to an adoption.
+    pub(crate) async fn adopt(&self, lease: LeaseName, won: WinningWrite) -> bool {
         let (done, is_done) = oneshot::channel();
         // An error means that the sidecar is shutting down. The controller then elects by itself.
         let _ = self.adoptions.send(AdoptionRequest { lease, won, done }).await;
-        let _ = is_done.await;
+        is_done.await.is_ok()
     }
 
     /// Has the election's connection made now, as a standby's would be.

@@ -224,10 +224,14 @@ impl Driver {
             Origin::Won(won) => (Some(*won), None),
             Origin::Stored(stored) => (None, Some(*stored)),
         };
+        let has_won = won.is_some();
         let lease = VirtualLease::new(name.clone(), context.host_name.clone(), stored, now);
         let elector = Elector::adopt(context.timings, lease, won, shared_gate.standby_writes, now);
         let term_file = TermFile::for_adopted(context.state_dir.clone(), name.clone());
         let (mut driver, handle) = Self::new(name, elector, term_file, context);
+        if let Some(freezer) = driver.freezer.as_ref().filter(|_| has_won) {
+            freezer.note_earlier_term();
+        }
         driver.write_gate = shared_gate.gate.clone();
         driver.shared_gate = Some(shared_gate);
         driver.handle_traffic();
@@ -244,10 +248,12 @@ impl Driver {
         let (call_sender, calls) = mpsc::channel(CALL_QUEUE);
         let (reporter, report) = Reporter::new(&name, &context.counters);
         let (timings_sender, timings) = watch::channel(elector.timings());
-        let believes_in_term = elector.is_adopted() || elector.is_term_resumable();
-        let link = |control| FreezerLink::new(control, name.clone(), believes_in_term);
+        let freezer =
+            context.freezer.clone().map(|control| FreezerLink::new(control, name.clone()));
+        if let Some(freezer) = freezer.as_ref().filter(|_| elector.is_term_resumable()) {
+            freezer.note_earlier_term();
+        }
         let driver = Self {
-            freezer: context.freezer.clone().map(link),
             name: name.clone(),
             timings: timings_sender,
             elector,
@@ -256,6 +262,7 @@ impl Driver {
             write_gate: gate.clone(),
             attempt: Fuse::terminated(),
             reporter,
+            freezer,
             term_file,
             app_health: None,
             calls,

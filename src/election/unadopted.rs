@@ -51,6 +51,10 @@ impl UnadoptedLeases {
         self.leases.get(lease).is_some_and(|known| known.is_too_early(write, Instant::now()))
     }
 
+    pub(crate) fn would_be_held(&self, lease: &LeaseName, write: &Write) -> bool {
+        self.leases.get(lease).unwrap_or(&UnadoptedLease::default()).would_be_held(write)
+    }
+
     /// `write` is `None` for a read. Returns it if the Lease is to be adopted.
     pub(crate) fn handle_reply(
         &mut self,

@@ -3,10 +3,10 @@
 
 use std::{
     ffi::OsString,
-    io,
+    io::{self, IsTerminal},
     os::unix::process::CommandExt,
     path::Path,
-    process::{Command, ExitCode},
+    process::{Command, ExitCode, Stdio},
 };
 
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, getppid, kill_process, wait};
@@ -84,6 +84,10 @@ async fn run_program(
 fn start(command_line: &[OsString]) -> io::Result<Pid> {
     let mut command = Command::new(OWN_BINARY);
     command.args(["freezer", "exec", &getpid().as_raw_pid().to_string(), "--"]).args(command_line);
+    // Outside the terminal's foreground group, a read from it would stop the program.
+    if io::stdin().is_terminal() {
+        command.stdin(Stdio::null());
+    }
     Ok(Pid::from_child(&command.process_group(0).spawn()?))
 }
 

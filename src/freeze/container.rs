@@ -7,7 +7,6 @@ use std::{
     io,
     os::unix::process::CommandExt,
     process::{Command, Stdio},
-    time::Duration,
 };
 
 use super::{freezer::Freezer, processes::Scope};
@@ -15,7 +14,6 @@ use crate::support::signals;
 
 /// The argument by which the freezer's process is started, and recognised.
 pub(crate) const FREEZER_COMMAND: &str = "hold-deadline";
-const RECONNECT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The postStart hook. It starts the freezer, and then runs the container's own hook if there is one.
 pub(crate) fn start(own_hook: &[OsString]) -> io::Result<()> {
@@ -41,15 +39,12 @@ pub(crate) async fn hold_deadline() -> io::Result<()> {
     let state_dir = binary.parent().ok_or(io::ErrorKind::NotFound)?;
     let mut freezer = Freezer::new(scope, state_dir)?;
     loop {
-        let is_connected = freezer.is_connected() || freezer.connect().await.is_ok();
-        tokio::select! {
-            biased;
-            step = freezer.step() => {
-                if let Err(reason) = step {
-                    return freezer.kill(&reason);
-                }
-            }
-            () = tokio::time::sleep(RECONNECT_INTERVAL), if !is_connected => {}
+        if !freezer.is_connected() {
+            // The sidecar may be restarting. The next step then ends in time for another try.
+            let _ = freezer.connect().await;
+        }
+        if let Err(reason) = freezer.step().await {
+            return freezer.kill(&reason);
         }
     }
 }

@@ -47,8 +47,6 @@ pub(crate) struct FreezeStatus {
     pub(crate) generation: u64,
     /// How often the controller has been frozen.
     pub(crate) freezes: u64,
-    /// How often we have ordered it killed.
-    pub(crate) kills: u64,
     /// This generation has lost a term.
     must_be_killed: bool,
     is_connected: bool,
@@ -187,9 +185,8 @@ impl FreezeControl {
         let mut orders = lock(&self.0.orders);
         *orders = Orders::default();
         self.0.status.send_modify(|status| {
-            let FreezeStatus { generation, freezes, kills, .. } = *status;
-            *status =
-                FreezeStatus { generation: generation + 1, freezes, kills, ..Default::default() };
+            let FreezeStatus { generation, freezes, .. } = *status;
+            *status = FreezeStatus { generation: generation + 1, freezes, ..Default::default() };
         });
     }
 
@@ -202,21 +199,18 @@ impl FreezeControl {
 
     fn order_kill(&self, orders: &mut Orders) {
         orders.send(Order::Kill);
-        self.0.status.send_modify(|status| {
-            status.must_be_killed = true;
-            status.kills += 1;
-        });
+        self.0.status.send_modify(|status| status.must_be_killed = true);
     }
 
-    /// A freezer without a deadline has started with a new process of the controller's. One with a
-    /// deadline has lost its connection to this sidecar, or to an earlier one.
-    fn handle_connection(&self, sender: Sender, has_deadline: bool) {
-        if !has_deadline {
+    /// If the freezer's controller holds no Lease, any process that did hold one is gone. Otherwise
+    /// the freezer has lost its connection to this sidecar, or to an earlier one.
+    fn handle_connection(&self, sender: Sender, holds_lease: bool) {
+        if !holds_lease {
             self.note_exit();
         }
         let mut orders = lock(&self.0.orders);
         orders.sender = Some(sender);
-        if !has_deadline {
+        if !holds_lease {
             return;
         }
         if orders.terms.is_empty() || self.status().must_be_killed {
@@ -229,7 +223,9 @@ impl FreezeControl {
 
     fn handle_report(&self, report: Report) {
         let (is_frozen, problem) = match report {
-            Report::Watching { is_frozen, problem, .. } => (is_frozen, problem),
+            Report::Watching { is_frozen, problem, .. } => {
+                (is_frozen, problem.filter(|_| self.freezes()))
+            }
             Report::Killed { reason } => {
                 warn!(reason, "killed the controller");
                 return self.note_exit();
@@ -298,10 +294,10 @@ impl FreezerListener {
 
 async fn serve_freezer(stream: UnixStream, control: &FreezeControl) {
     let Ok((sender, mut reports)) = protocol::split(stream) else { return };
-    let Some(first @ Report::Watching { has_deadline, .. }) = reports.receive().await else {
+    let Some(first @ Report::Watching { holds_lease, .. }) = reports.receive().await else {
         return;
     };
-    control.handle_connection(sender, has_deadline);
+    control.handle_connection(sender, holds_lease);
     control.handle_report(first);
     let mut heartbeats = tokio::time::interval(HEARTBEAT_INTERVAL);
     loop {

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::support::clock::{self, Instant};
 
-/// How often the stopped processes are looked at.
-const FROZEN_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How often the stopped processes are looked at, and a lost connection is tried again.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const PROBLEM_POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// A frozen controller is killed when the sidecar has been silent for this long. It is enough for
 /// the kubelet to restart a sidecar that has crashed three times in a row.
@@ -24,7 +24,7 @@ const SIDECAR_SILENCE_LIMIT: Duration = Duration::from_secs(60);
 pub(super) enum KillReason {
     #[error("its term has ended")]
     Ordered,
-    #[error("it was told to terminate while it was frozen, and may not run to do so")]
+    #[error("it was told to terminate, and may not run to do so")]
     TerminatedWhileFrozen,
     #[error("it did not stop in time")]
     SlowToStop,
@@ -48,7 +48,10 @@ pub(super) struct Freezer {
     scope: Scope,
     socket: SocketPath,
     connection: Option<Connection>,
-    last_order_at: Instant,
+    /// For how long the controller has been frozen with no word from the sidecar.
+    sidecar_silence: Duration,
+    /// The program has been sent SIGTERM or SIGINT through us.
+    is_terminating: bool,
     /// `None` while the controller holds no Lease.
     deadline: Option<Deadline>,
     /// The processes that we have stopped, with the controller's first one first.
@@ -69,7 +72,8 @@ impl Freezer {
             scope,
             socket: SocketPath::in_folder(state_dir)?,
             connection: None,
-            last_order_at: Instant::now(),
+            sidecar_silence: Duration::ZERO,
+            is_terminating: false,
             deadline: None,
             frozen: None,
             problem: None,
@@ -101,7 +105,7 @@ impl Freezer {
             self.next_problem_check = Instant::now() + PROBLEM_POLL_INTERVAL;
         }
         self.report(Report::Watching {
-            has_deadline: self.deadline.is_some(),
+            holds_lease: self.deadline.is_some(),
             is_frozen: self.frozen.is_some(),
             problem: self.problem.clone(),
         });
@@ -131,7 +135,7 @@ impl Freezer {
     }
 
     fn handle_order(&mut self, order: Order) -> Result<Step, KillReason> {
-        self.last_order_at = Instant::now();
+        self.sidecar_silence = Duration::ZERO;
         match order {
             Order::RunUntil(deadline) => self.deadline = Some(deadline),
             Order::StopBy(other) => {
@@ -143,7 +147,9 @@ impl Freezer {
             Order::Heartbeat => {}
             Order::Start => return Ok(Step::Start),
             Order::Signal(number) => {
-                return Ok(Signal::from_named_raw(number).map_or(Step::Nothing, Step::Signal));
+                let signal = Signal::from_named_raw(number);
+                self.is_terminating |= matches!(signal, Some(Signal::TERM | Signal::INT));
+                return Ok(signal.map_or(Step::Nothing, Step::Signal));
             }
         }
         Ok(Step::Nothing)
@@ -162,24 +168,27 @@ impl Freezer {
             let stopped = self.scope.stop(deadline.stop_time_limit)?;
             self.frozen = Some(stopped.ok_or(KillReason::SlowToStop)?);
         }
+        // A stopped process takes no signal, so one from the kubelet stays pending.
         let is_told_to_terminate =
             |first: &Process| first.has_pending(Signal::TERM) || first.has_pending(Signal::INT);
-        if self.frozen.iter().flatten().next().is_some_and(is_told_to_terminate) {
+        let first_process = self.frozen.iter().flatten().next();
+        if self.is_terminating || first_process.is_some_and(is_told_to_terminate) {
             return Err(KillReason::TerminatedWhileFrozen);
         }
-        if self.last_order_at.elapsed() > SIDECAR_SILENCE_LIMIT {
+        // Counting the looks, and not the time, leaves out a pause of the whole machine.
+        self.sidecar_silence += POLL_INTERVAL;
+        if self.sidecar_silence > SIDECAR_SILENCE_LIMIT {
             return Err(KillReason::SidecarSilent);
         }
         Ok(())
     }
 
     fn wake_at(&self) -> Instant {
-        let for_deadline = match (&self.frozen, self.deadline) {
-            (Some(_), _) => Instant::now() + FROZEN_POLL_INTERVAL,
-            (None, Some(deadline)) => deadline.stop_at,
-            (None, None) => Instant::NEVER,
-        };
-        for_deadline.min(self.next_problem_check)
+        let now = Instant::now();
+        let must_poll = self.frozen.is_some() || !self.is_connected();
+        let poll_at = if must_poll { now + POLL_INTERVAL } else { self.next_problem_check };
+        let next_stop = self.deadline.filter(|_| self.frozen.is_none());
+        next_stop.map_or(poll_at, |deadline| deadline.stop_at.min(poll_at))
     }
 
     fn report(&mut self, report: Report) {

@@ -49,7 +49,8 @@ pub(crate) async fn run(
                 WhileFrozen::Fail => Err("the controller is frozen".into()),
             }
         }
-        result = tokio::time::timeout(timeout, perform(probe, command)) => {
+        // Inside the block, the timeout begins only after the first look at the processes.
+        result = async { tokio::time::timeout(timeout, perform(probe, command)).await } => {
             result.map_err(|_| format!("the probe timed out after {timeout:?}"))?
         }
     }

@@ -55,7 +55,7 @@ pub(super) enum Report {
     #[serde(rename_all = "camelCase")]
     Watching {
         /// The controller believes that it leads.
-        has_deadline: bool,
+        holds_lease: bool,
         is_frozen: bool,
         /// Why the controller could not be frozen.
         problem: Option<String>,

@@ -27,10 +27,12 @@ pub(crate) enum TermStatus {
     Confirmed(Confirmation),
     /// The term goes on in recovery, or the sidecar has restarted in it.
     Unconfirmed,
-    /// The controller has given the Lease up, so it knows that it does not lead.
+    /// The controller no longer acts as the leader: it has released the Lease, has stopped its
+    /// elector, or has exited.
     Released,
-    /// There is no term. If there has just been one, the controller may still believe in it.
-    None,
+    /// There is no term. If there has just been one, the controller may still believe in it, and must
+    /// be killed.
+    Ended,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,7 +67,7 @@ impl Terms {
             TermStatus::Released => {
                 self.0.remove(lease)?;
             }
-            TermStatus::None => {
+            TermStatus::Ended => {
                 self.0.remove(lease)?;
                 return Some(Order::Kill);
             }
@@ -191,12 +193,12 @@ mod tests {
     #[test]
     fn only_the_end_of_a_term_without_a_release_kills() {
         let terms = &mut Terms::default();
-        assert_eq!(update(terms, "a", TermStatus::None), None);
+        assert_eq!(update(terms, "a", TermStatus::Ended), None);
         update(terms, "a", confirmed(10_000, None));
         update(terms, "a", TermStatus::Released);
-        assert_eq!(update(terms, "a", TermStatus::None), None);
+        assert_eq!(update(terms, "a", TermStatus::Ended), None);
         update(terms, "a", TermStatus::Unconfirmed);
-        assert_eq!(update(terms, "a", TermStatus::None), Some(Order::Kill));
+        assert_eq!(update(terms, "a", TermStatus::Ended), Some(Order::Kill));
     }
 
     #[test]

@@ -63,7 +63,20 @@ impl Client {
         if !config.may_adopt(&lease) {
             return self.proxy.forward(exchange, info).await;
         }
-        if !self.has_sidecars_credentials(&exchange) {
+        let has_sidecars_credentials = self.has_sidecars_credentials(&exchange);
+        // With freezing, the controller must not win an election that no freezer would know of.
+        let must_adopt = elections.freezing().is_some();
+        let is_claim = |write: &Write| lock(&automatic.unadopted).would_be_held(&lease, write);
+        if must_adopt && write.as_ref().is_some_and(is_claim) {
+            if !has_sidecars_credentials {
+                self.proxy.observer.saw_other_credentials(exchange.request.headers(), &lease);
+                return Err(not_adopted(&lease, "it uses other credentials than the sidecar"));
+            }
+            if automatic.is_full() {
+                return Err(not_adopted(&lease, "too many Leases are adopted already"));
+            }
+        }
+        if !has_sidecars_credentials {
             self.proxy.observer.saw_other_credentials(exchange.request.headers(), &lease);
             return self.proxy.forward(exchange, info).await;
         }
@@ -85,7 +98,9 @@ impl Client {
         let (head, body) = body::collect(self.proxy.forward(exchange, info).await?).await?;
         let lease = call.lease.clone();
         if let Some(won) = call.settle(write, interpret(&head, &body)) {
-            automatic.adopt(lease, won).await;
+            if !automatic.adopt(lease.clone(), won).await && must_adopt {
+                return Err(not_adopted(&lease, "the sidecar cannot take it up now"));
+            }
             // If the answer came too late to begin a term, the controller is being killed.
             self.proxy.require_freezer().await?;
         }
@@ -120,6 +135,13 @@ impl Drop for PassingCall<'_> {
             unadopted.handle_reply(&self.lease, None, Reply::Unreachable, self.sent);
         }
     }
+}
+
+fn not_adopted(lease: &LeaseName, why: &str) -> Failure {
+    Failure::gate_closed(format_args!(
+        "the controller cannot be frozen for its election on Lease {lease}, since {why}; pass \
+         --controller-lease {lease}, or --ignore-lease {lease}"
+    ))
 }
 
 /// The Lease that a call is for, and its write unless it is a read. `None` for a call that cannot be

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use lab::{Fixture, LEASE_DURATION, RENEW_DEADLINE, holds_for, http, mock, until};
+use lab::{Fixture, HOUR_LONG_LEASE, LEASE_DURATION, RENEW_DEADLINE, holds_for, http, mock, until};
 use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
@@ -14,20 +14,24 @@ const WRITER: &str = r#"trap 'echo >>$0/continued' CONT; echo $PPID >$0/freezer;
     for i in $(seq 20000); do
         (setsid sh -c 'sleep 0.2; echo >>$0/ledger' $0 &); sleep 0.05
     done"#;
+/// With this, a release waits 10 s for a kill that is not confirmed.
+const LONG_RENEW_DEADLINE: &str = "--leader-elect-renew-deadline=10m";
 const MODES: [&str; 3] = ["--lease", "--controller-lease", "automatic"];
 
 async fn leader(fixture: &Fixture<'_>, mode: &str, declared_seconds: u32) -> Run {
     let lease = fixture.lease_name();
     let args = if mode == "automatic" { vec!["--freeze"] } else { vec!["--freeze", mode, &lease] };
     let run = Run::start(fixture, &args, WRITER).await;
-    if mode != "--lease" {
-        let mut elector = elector(fixture, &run, declared_seconds);
-        elector.acquire().await;
-        elector.acquire().await;
-    }
-    run.replica.reaches("leading").await;
     writes(&run).await;
+    renew(fixture, &run, mode, declared_seconds).await;
+    run.replica.reaches("leading").await;
     run
+}
+
+async fn renew(fixture: &Fixture<'_>, run: &Run, mode: &str, declared_seconds: u32) {
+    if mode != "--lease" {
+        elector(fixture, run, declared_seconds).acquire().await;
+    }
 }
 
 fn elector(fixture: &Fixture<'_>, run: &Run, declared_seconds: u32) -> lab::Elector {
@@ -64,6 +68,7 @@ async fn in_each_mode_it_is_stopped_and_continued_and_at_last_killed_without_a_t
 
         run.replica.link.heal();
         writes(&run).await;
+        renew(&fixture, &run, mode, 8).await;
         assert_eq!(fixture.term().await, term, "{mode}");
         assert!(run.replica.metric("writegate_freezes_total").await >= 1.0);
 
@@ -111,7 +116,7 @@ async fn a_frozen_program_is_stopped_again_after_sigcont_and_killed_at_sigterm()
     until("it is stopped again", async || state(program) == Some('T')).await;
     run.replica.process.terminate();
     assert_eq!(run.exit_code().await, KILLED);
-    assert!(run.replica.process.log().contains("told to terminate while it was frozen"));
+    assert!(run.replica.process.log().contains("told to terminate"));
 }
 
 #[tokio::test]
@@ -131,13 +136,64 @@ async fn a_release_kills_nothing_and_a_standby_is_never_frozen() {
 }
 
 #[tokio::test]
-async fn a_silent_controller_is_killed_before_its_lease_is_released() {
+async fn a_silent_controllers_lease_is_released_only_once_it_has_been_killed() {
     let fixture = Fixture::shared().await;
-    let run = leader(&fixture, "--controller-lease", 5).await;
-    until("the Lease is released", async || fixture.holder().await.is_empty()).await;
-    let before = entries(&run);
+    let lease = fixture.lease_name();
+    let args = ["--freeze", "--controller-lease", &lease, HOUR_LONG_LEASE, LONG_RENEW_DEADLINE];
+    let run = Run::start(&fixture, &args, WRITER).await;
+    let freezer = run.pid("freezer").await;
+    kill_process(freezer, Signal::STOP).unwrap();
+    elector(&fixture, &run, 1).acquire().await;
+    run.replica.reaches("ended").await;
+    holds_for(Duration::from_secs(1), "the Lease is held", async || {
+        fixture.holder().await == "controller"
+    })
+    .await;
+    kill_process(freezer, Signal::CONT).unwrap();
     assert_eq!(run.exit_code().await, KILLED);
-    assert_eq!(entries(&run), before);
+    assert_eq!(fixture.holder().await, "");
+}
+
+#[tokio::test]
+async fn of_several_leases_a_release_kills_nothing_and_a_loss_kills() {
+    let fixture = Fixture::shared().await;
+    let run = Run::start(&fixture, &["--freeze"], WRITER).await;
+    let mut electors = ["other", "released", fixture.name].map(|name| {
+        let path = format!("{}/{name}", fixture.leases());
+        lab::Elector::new(run.replica.api(), path, "controller", Duration::from_secs(3600))
+    });
+    for elector in &mut electors {
+        elector.acquire().await;
+    }
+    electors[1].release().await;
+    writes(&run).await;
+    assert_eq!(run.replica.leader().await["freeze"]["reason"], json!(null));
+    fixture.edit_lease(json!({"holderIdentity": "rival"})).await;
+    assert_eq!(run.exit_code().await, KILLED);
+}
+
+#[tokio::test]
+async fn an_election_that_cannot_be_adopted_is_refused() {
+    let fixture = Fixture::shared().await;
+    let run = Run::start(&fixture, &["--freeze"], WRITER).await;
+    let other_user = run.replica.api().with_token(Some(&fixture.cluster.admin_token));
+    let mut elector =
+        lab::Elector::new(other_user.clone(), fixture.lease_path(), "a", LEASE_DURATION);
+    assert_eq!(elector.attempt().await, lab::Attempt::Failed);
+    assert_eq!(fixture.holder().await, "");
+    let heartbeat = json!({"metadata": {"name": "heartbeat"}, "spec": {"holderIdentity": "a"}});
+    other_user.post(&fixture.leases(), &heartbeat).await.ok();
+}
+
+#[tokio::test]
+async fn a_program_that_is_shutting_down_is_killed_at_the_deadline() {
+    let fixture = Fixture::shared().await;
+    let args = ["--freeze", "--lease", &fixture.lease_name()];
+    let run = Run::start(&fixture, &args, "trap '' TERM; echo $$ >$0/pid; sleep 600").await;
+    run.pid("pid").await;
+    run.replica.process.terminate();
+    run.replica.link.partition();
+    assert_eq!(run.exit_code().await, KILLED);
 }
 
 #[tokio::test]
@@ -204,8 +260,12 @@ async fn probes_of_a_running_controller_keep_their_meaning() {
         (get("/loop"), &[], Some("10 redirects")),
         (json!({"httpGet": {"path": "/slow", "port": port}}), &[], Some("timed out after 1s")),
         (json!({"tcpSocket": {"port": port}, "timeoutSeconds": 60}), &[], None),
-        (json!({"tcpSocket": {"port": closed.number()}}), &[], Some("refused")),
-        (json!({"grpc": {"port": closed.number()}}), &[], Some("refused")),
+        (
+            json!({"tcpSocket": {"port": closed.number()}, "timeoutSeconds": 60}),
+            &[],
+            Some("refused"),
+        ),
+        (json!({"grpc": {"port": closed.number()}, "timeoutSeconds": 60}), &[], Some("refused")),
         (slowly.clone(), &["--", "true"], None),
         (slowly, &["--", "sh", "-c", "exit 3"], Some("exit status: 3")),
     ] {

@@ -20,14 +20,15 @@ pub(super) struct FreezerLink {
 }
 
 impl FreezerLink {
-    /// `believes_in_term` is for a term that the controller won before this election began.
-    pub(super) fn new(control: FreezeControl, lease: LeaseName, believes_in_term: bool) -> Self {
+    pub(super) fn new(control: FreezeControl, lease: LeaseName) -> Self {
         let generation = control.status().generation;
-        if believes_in_term {
-            control.add_term(&lease);
-        }
         let status = control.subscribe();
         Self { lease, control, status, generation, pace: RenewalPace::default(), reported: None }
+    }
+
+    /// The controller believes in a term that it won before this election began.
+    pub(super) fn note_earlier_term(&self) {
+        self.control.add_term(&self.lease);
     }
 
     /// Waits until [`Self::inform_election`] has news. Cancel safe.

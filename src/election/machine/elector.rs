@@ -192,7 +192,7 @@ impl Elector {
     /// The term, as far as the freezer must know it.
     pub(crate) fn term_status(&self, next_renewal: Option<Range<Instant>>) -> TermStatus {
         let has_exited = self.virtual_lease().is_some_and(|lease| lease.session().has_exited());
-        let is_holding = self.adoption.as_ref().is_some_and(Adoption::is_holding);
+        let adoption_follows_term = self.adoption.as_ref().is_some_and(Adoption::is_holding);
         let timings = self.timings();
         match self.election.state() {
             _ if has_exited => TermStatus::Released,
@@ -203,14 +203,18 @@ impl Elector {
                 next_renewal,
             }),
             // Only the controller can renew this Lease, which it could not do while frozen.
-            State::Recovering { .. } if self.election.only_forwards() => TermStatus::None,
+            State::Recovering { .. } if self.election.only_forwards() => TermStatus::Ended,
             State::Recovering { .. } => TermStatus::Unconfirmed,
             State::Ended { reason: EndReason::Released, .. } => TermStatus::Released,
+            // The gate may stay open for the controller's other Leases, but a rival is leading.
+            State::Ended { reason: EndReason::Taken | EndReason::Recreated, .. } => {
+                TermStatus::Ended
+            }
             _ if self.is_term_resumable() => TermStatus::Unconfirmed,
             // Whether the adoption ends with the term is decided at an event that is still queued.
-            _ if is_holding && self.election.has_events() => TermStatus::Unconfirmed,
+            _ if adoption_follows_term && self.election.has_events() => TermStatus::Unconfirmed,
             _ if self.adoption.as_ref().is_some_and(Adoption::is_over) => TermStatus::Released,
-            State::Standby { .. } | State::Ended { .. } => TermStatus::None,
+            State::Standby { .. } | State::Ended { .. } => TermStatus::Ended,
         }
     }
 

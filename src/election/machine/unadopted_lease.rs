@@ -57,6 +57,11 @@ impl UnadoptedLease {
         is_in_grace && self.wanted_by(write).is_some_and(|wanted| wanted.holder() != held.holder())
     }
 
+    /// Whether `write` would leave the Lease as an election that somebody holds.
+    pub(crate) fn would_be_held(&self, write: &Write) -> bool {
+        self.wanted_by(write).as_ref().is_some_and(is_election)
+    }
+
     /// `write` is `None` for a read. Returns it if the Lease is to be adopted.
     pub(crate) fn handle_reply(
         &mut self,

@@ -18,7 +18,11 @@ pub(super) struct Record {
     #[serde(rename = "gates")]
     pub(super) containers: Vec<ContainerChanges>,
     /// If the injection set `shareProcessNamespace`: that field as it was, in a mapping of its own.
-    #[serde(rename = "unshared", default, skip_serializing_if = "Option::is_none")]
+    #[serde(
+        rename = "beforeShareProcessNamespace",
+        default,
+        skip_serializing_if = "Option::is_none"
+    )]
     pub(super) before_sharing_processes: Option<Value>,
 }
 
