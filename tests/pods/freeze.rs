@@ -221,7 +221,7 @@ async fn awkward_moments(node: &Node) {
     freeze_all(node).await;
 
     node.machine.signal(&node.get(&["pod", "manager"]).await, "writegate", "KILL").await;
-    node.kill_freezer(&node.get(&["pod", "servers"]).await, "etcd").await;
+    node.machine.kill_freezer(&node.get(&["pod", "servers"]).await, "etcd").await;
     node.kubectl(&["delete", "pod", "operator"]).await;
     until("etcd restarts", async || restart_count(node, "servers", "etcd").await == 1).await;
     until("the manager's sidecar has restarted, and finds it frozen", async || {

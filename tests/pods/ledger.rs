@@ -134,7 +134,7 @@ async fn begin(node: &Node, pod: &Value, fault: Fault) {
         }
         Fault::PartitionAndFreezerKilled => {
             pause().await;
-            node.kill_freezer(pod, "program").await;
+            node.machine.kill_freezer(pod, "program").await;
         }
     }
 }

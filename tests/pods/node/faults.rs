@@ -3,7 +3,7 @@
 use lab::until;
 use serde_json::Value;
 
-use super::{ADDRESS, Machine, Node};
+use super::{ADDRESS, Machine};
 
 impl Machine {
     /// Drops every packet from a pod to the apiserver. The node's own programs still reach it.
@@ -26,14 +26,9 @@ impl Machine {
 
     /// Sends a signal, such as `STOP`, to the first process of a container once that runs.
     pub(crate) async fn signal(&self, pod: &Value, container: &str, signal: &str) {
-        let filter = format!(
-            r#"labels."io.kubernetes.pod.uid"=={},labels."io.kubernetes.container.name"=={container}"#,
-            pod["metadata"]["uid"],
-        );
         until(&format!("{container} takes SIG{signal}"), async || {
-            // The list includes the container's earlier runs.
-            for id in self.run("ctr", &["containers", "list", "--quiet", &filter]).await.lines() {
-                if self.succeeds("ctr", &["tasks", "kill", "--signal", signal, id]).await {
+            for id in self.container_ids(pod, container).await {
+                if self.succeeds("ctr", &["tasks", "kill", "--signal", signal, &id]).await {
                     return true;
                 }
             }
@@ -42,25 +37,34 @@ impl Machine {
         .await;
     }
 
+    /// Kills the freezer of one container, if it has one at this moment. `kubectl exec` cannot do
+    /// that, since its command might be frozen too.
+    pub(crate) async fn kill_freezer(&self, pod: &Value, container: &str) {
+        let script = r#"for file in $(grep -ls 'hold-deadlin[e]' /proc/[0-9]*/cmdline); do
+            process=${file%/cmdline}
+            if grep -qs "$0" "$process/cgroup"; then kill -KILL "${process#/proc/}"; fi
+            done; true"#;
+        for id in self.container_ids(pod, container).await {
+            self.run("sh", &["-c", script, &id]).await;
+        }
+    }
+
+    /// Those of the container's earlier runs are among them.
+    async fn container_ids(&self, pod: &Value, container: &str) -> Vec<String> {
+        let filter = format!(
+            r#"labels."io.kubernetes.pod.uid"=={},labels."io.kubernetes.container.name"=={container}"#,
+            pod["metadata"]["uid"],
+        );
+        let ids = self.run("ctr", &["containers", "list", "--quiet", &filter]).await;
+        ids.lines().map(str::to_owned).collect()
+    }
+
     async fn drop_packets(&self, table: &str, source: &str) {
         let rule = format!("{source} ip daddr {ADDRESS} tcp dport 6443 drop");
         let table = format!(
             "table ip {table} {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}"
         );
         self.run("nft", &[&table]).await;
-    }
-}
-
-impl Node {
-    /// Kills the freezer of one container, if it has one at this moment.
-    pub(crate) async fn kill_freezer(&self, pod: &Value, container: &str) {
-        let script = r#"for process in /proc/[0-9]*; do
-            busybox cmp -s $process/cgroup /proc/self/cgroup &&
-                busybox grep -q 'hold-deadlin[e]' $process/cmdline && kill -KILL ${process#/proc/}
-            done"#;
-        // The command fails when it succeeds, since the whole container is killed.
-        let args = ["exec", name(pod), "-c", container, "--", "sh", "-c", script];
-        let _ = self.machine.try_run("kubectl", &args).await;
     }
 }
 
