@@ -1,5 +1,8 @@
 //! The command lines of both binaries. Not part of the library's supported API.
 
+mod check;
+mod cluster;
+mod drill;
 mod freezer;
 mod frontend;
 mod inject;
@@ -11,9 +14,12 @@ pub(crate) mod proxy;
 mod run;
 mod status;
 
-use std::process::{ExitCode, Termination};
+use std::{
+    io::Write,
+    process::{ExitCode, Termination},
+};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{BoxError, support::telemetry::ErrorChain};
 
@@ -33,14 +39,20 @@ enum Command {
     Run(Box<run::Options>),
     #[command(subcommand, hide = true)]
     Freezer(freezer::Command),
-    /// Show a running sidecar's state
+    /// Show the state of one sidecar, or with -A or -n of those in a cluster
     Status(status::Options),
+    /// Find what is wrong in a cluster, or what would be with a manifest
+    Check(check::Options),
+    /// Cut a leading sidecar off from the apiserver for a while, and report how its controller fares
+    Drill(drill::Options),
+    /// Print a script with which a shell completes this command's arguments
+    Completions { shell: clap_complete::Shell },
     /// An injected sidecar's exec probe
     #[command(hide = true)]
     Probe {
         path: String,
         #[command(flatten)]
-        options: status::Options,
+        address: status::AdminAddress,
     },
     /// Stand between a kubelet and the apiserver, to switch its Lease heartbeats off
     KubeletProxy(kubelet_proxy::Options),
@@ -54,10 +66,13 @@ enum Command {
 pub fn writegate() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(options) => return finish(block_on(run::run(*options))),
+        Command::Check(options) => return finish(block_on(check::run(options))),
+        Command::Drill(options) => return finish(block_on(drill::run(options))),
         Command::Freezer(command) => return finish(command.run()),
         Command::Proxy(options) => block_on(proxy::run(*options)),
         Command::Status(options) => block_on(status::run(options)),
-        Command::Probe { path, options } => block_on(status::probe(options, &path)),
+        Command::Probe { path, address } => block_on(status::probe(address, &path)),
+        Command::Completions { shell } => print_completions(shell),
         Command::KubeletProxy(options) => block_on(kubelet_proxy::run(options)),
         Command::Inject(command) => command.run(),
         Command::Injector(options) => block_on(injector::run(options)),
@@ -68,6 +83,12 @@ pub fn writegate() -> ExitCode {
 /// Runs `writegate-node-lifecycle`.
 pub fn node_lifecycle() -> ExitCode {
     finish(node_lifecycle::Cli::parse().run())
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<(), BoxError> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "writegate", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 /// Runs a command on one thread, and returns without waiting for a DNS lookup that is still blocked.

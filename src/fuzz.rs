@@ -77,6 +77,8 @@ pub fn injection(input: &[u8]) {
         image: "i:1".to_owned(),
         image_pull_policy: "IfNotPresent".to_owned(),
         resources: json!({"requests": {"cpu": "10m", "memory": "16Mi"}}),
+        args: Vec::new(),
+        env: Vec::new(),
         check_proxy_args: crate::cli::proxy::check_args,
     };
     let inject_and_check = |pod: &Value| {

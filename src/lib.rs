@@ -27,6 +27,7 @@ pub mod fuzz;
 pub mod pause;
 
 mod election;
+mod fleet;
 mod freeze;
 mod gate;
 mod inject;

@@ -1,18 +1,23 @@
 //! `writegate proxy`: the proxy and the elections, joined by the gate.
 
 mod admin;
+mod drill;
 mod freeze_metrics;
 mod leader_status;
 
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, thread, time::Duration};
 
+use futures::future::Either;
 use prometheus::Registry;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use self::admin::Admin;
-pub(crate) use self::leader_status::{LeaderStatus, LeaseStatus};
+use self::{admin::Admin, drill::Drills};
+pub(crate) use self::{
+    drill::{DrillStatus, MAX_DRILL},
+    leader_status::{LeaderStatus, LeaseStatus},
+};
 use crate::{
     BoxError,
     election::{
@@ -49,6 +54,7 @@ pub(crate) struct Sidecar {
     frontend: BoundFrontend,
     proxy: Proxy,
     admin: Admin,
+    drills: Drills,
     handle: SidecarHandle,
     election: Runner,
     freezer_listener: Option<FreezerListener>,
@@ -99,6 +105,12 @@ impl Sidecar {
             }
         };
         let observer = Arc::new(observer);
+        let drills = Drills {
+            partition: upstream.partition().clone(),
+            local_token: frontend.token().to_owned(),
+            observer: observer.clone(),
+            traffic: elections.traffic.clone(),
+        };
         let audit = config.writes.audit;
         let metrics = proxy::Metrics::new(&registry)?;
         let write_gate =
@@ -119,7 +131,7 @@ impl Sidecar {
             freezer: elections.freezer.clone(),
         };
         let admin = Admin::new(elections, observer, metrics, audit, registry)?;
-        Ok(Self { frontend, proxy, admin, handle, election, freezer_listener, audit })
+        Ok(Self { frontend, proxy, admin, drills, handle, election, freezer_listener, audit })
     }
 
     pub(crate) fn handle(&self) -> SidecarHandle {
@@ -131,11 +143,12 @@ impl Sidecar {
         let mut supervisor = Supervisor::default();
         let admin = Arc::new(self.admin);
         let warnings = admin.clone();
-        self.frontend.serve(
-            self.proxy,
-            move |request| admin.clone().handle(request),
-            &mut supervisor,
-        );
+        let drills = Arc::new(self.drills);
+        let admin_routes = move |request: http::Request<_>| match request.uri().path() {
+            "/drill" => Either::Left(std::future::ready(drills.handle(&request))),
+            _ => Either::Right(admin.clone().handle(request)),
+        };
+        self.frontend.serve(self.proxy, admin_routes, &mut supervisor);
         supervisor.spawn("the gate's timer", self.handle.gate.enforce_deadline());
         if let Some((listener, freezer)) = self.freezer_listener.zip(self.handle.freezer) {
             supervisor.spawn("the connection to the freezer", listener.serve(freezer));

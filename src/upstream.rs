@@ -10,6 +10,7 @@ mod endpoint;
 mod exec;
 mod handshake;
 mod health;
+mod partition;
 mod payload;
 mod pool;
 mod read_health;
@@ -44,6 +45,7 @@ pub(crate) use self::{
     endpoint::Endpoint,
     handshake::Windows,
     health::{CheckTimings, HealthChecker, is_useful_answer},
+    partition::Partition,
     payload::{MAX_BODY, Payload},
     pool::Pool,
     read_health::ReadHealth,
@@ -133,6 +135,10 @@ impl Upstream {
             round_trip: RoundTrip::default(),
             read_health: ReadHealth::default(),
         })
+    }
+
+    pub(crate) fn partition(&self) -> &Partition {
+        &self.dialer.partition
     }
 
     pub(crate) fn endpoint(&self) -> &Endpoint {

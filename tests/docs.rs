@@ -50,15 +50,21 @@ fn every_flag_is_listed_with_its_default() {
     let writegate = env!("CARGO_BIN_EXE_writegate");
     let with_common =
         |heading| [heading, "Common flags"].map(|h| table("reference.md", h)).concat();
+    let with_cluster =
+        |heading| [heading, "Cluster flags"].map(|h| table("reference.md", h)).concat();
     for (program, command, rows) in [
         (writegate, Some("proxy"), with_common("`writegate proxy`")),
         (writegate, Some("kubelet-proxy"), with_common("`writegate kubelet-proxy`")),
-        (writegate, Some("status"), table("reference.md", "`writegate status`")),
+        (writegate, Some("status"), with_cluster("`writegate status`")),
+        (writegate, Some("check"), with_cluster("`writegate check`")),
+        (writegate, Some("drill"), table("reference.md", "`writegate drill`")),
         (env!("CARGO_BIN_EXE_writegate-node-lifecycle"), None, table("node-lifecycle.md", "Flags")),
     ] {
         let mut help = Command::new(program);
         let help = help.args(command).arg("--help").env_clear().env("COLUMNS", "1000").output();
         let help = String::from_utf8(help.unwrap().stdout).unwrap();
+        let short_forms = ["  -A, --", "  -n, --", "  -o, --", "  -w, --"];
+        let help = short_forms.iter().fold(help, |help, short| help.replace(short, "      --"));
         let mut flags = BTreeSet::new();
         for entry in help.split("\n      --").skip(1) {
             let flag = format!("--{}", entry.split([' ', '[', '\n']).next().unwrap());

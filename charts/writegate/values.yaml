@@ -24,7 +24,33 @@ injector:
     requests:
       cpu: 10m
       memory: 32Mi
-  # As in a pod's spec. Replicas prefer separate nodes whatever is set here.
+  # The webhook's port in its pods.
+  port: 8443
+  # For an apiserver that cannot reach the pod network. Each replica then needs a node of its own.
+  hostNetwork: false
+  # With Ignore, a labelled pod starts without a sidecar while no replica answers. A pod with the
+  # annotation writegate.io/lease then writes whether it leads or not.
+  failurePolicy: Fail
+  timeoutSeconds: 10
+  # Pods in other namespaces get no sidecar, even if they are labelled.
+  namespaceSelector: {}
+  networkPolicy:
+    # Allows only the webhook's port in, and only `egress` out.
+    enabled: false
+    # The sources, as in a NetworkPolicy. If empty, any: an apiserver has no pod to select.
+    from: []
+    # It must let the injector reach the apiserver.
+    egress:
+      - ports: [{port: 443}, {port: 6443}]
+  # Added to its pods' metadata.
+  podLabels: {}
+  podAnnotations: {}
+  # Merged over the defaults, which meet the restricted Pod Security level.
+  podSecurityContext: {}
+  securityContext: {}
+  # If empty, replicas prefer separate nodes. An entry with no labelSelector gets that of the pods.
+  topologySpreadConstraints: []
+  # As in a pod's spec.
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -37,6 +63,11 @@ sidecar:
     requests:
       cpu: 10m
       memory: 16Mi
+  # Flags for every injected sidecar, each as one word: --log-format=json. A flag of the same name in
+  # a pod's writegate.io/args wins.
+  args: []
+  # Variables for every injected sidecar, as in a container's spec.
+  env: []
 
 flowSchema:
   # Service accounts, as NAMESPACE/NAME or NAMESPACE/*, whose Lease requests get the apiserver's
@@ -69,6 +100,14 @@ nodeLifecycle:
     requests:
       cpu: 20m
       memory: 64Mi
+  # Added to its pods' metadata.
+  podLabels: {}
+  podAnnotations: {}
+  # Merged over the defaults, which meet the restricted Pod Security level.
+  podSecurityContext: {}
+  securityContext: {}
+  # If empty, replicas prefer separate nodes. An entry with no labelSelector gets that of the pods.
+  topologySpreadConstraints: []
   # As in a pod's spec.
   nodeSelector: {}
   tolerations: []

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use k8s_openapi::api::core::v1::ResourceRequirements;
+use k8s_openapi::api::core::v1::{EnvVar, ResourceRequirements};
 use serde_json::Value;
 
 use crate::{
@@ -17,6 +17,8 @@ use crate::{
     },
     support::telemetry::ErrorChain,
 };
+
+pub(super) const DEFAULT_RESOURCES: &str = r#"{"requests":{"cpu":"10m","memory":"16Mi"}}"#;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -52,17 +54,28 @@ pub(super) struct SidecarOptions {
 
     /// The sidecar's requests and limits
     #[arg(long, value_name = "JSON", value_parser = parse_resources)]
-    #[arg(default_value = r#"{"requests":{"cpu":"10m","memory":"16Mi"}}"#)]
+    #[arg(default_value = DEFAULT_RESOURCES)]
     resources: Value,
+
+    /// A flag for every sidecar, such as --sidecar-arg=--pause-writes. Repeat it for more
+    #[arg(long, value_name = "FLAG", require_equals = true, allow_hyphen_values = true)]
+    #[arg(value_parser = parse_sidecar_arg)]
+    sidecar_arg: Vec<String>,
+
+    /// An entry for every sidecar's env, such as {"name":"A","value":"b"}. Repeat it for more
+    #[arg(long, value_name = "JSON", value_parser = parse_sidecar_env)]
+    sidecar_env: Vec<Value>,
 }
 
 impl SidecarOptions {
     pub(super) fn into_settings(self) -> Settings {
-        let Self { image, image_pull_policy, resources } = self;
+        let Self { image, image_pull_policy, resources, sidecar_arg, sidecar_env } = self;
         Settings {
             image,
             image_pull_policy,
             resources,
+            args: sidecar_arg,
+            env: sidecar_env,
             check_proxy_args: crate::cli::proxy::check_args,
         }
     }
@@ -73,6 +86,42 @@ fn parse_image(image: &str) -> Result<String, &'static str> {
         return Err("write an image such as registry.example.com/writegate:0.2.0");
     }
     Ok(image.to_owned())
+}
+
+fn parse_sidecar_arg(arg: &str) -> Result<String, String> {
+    if pod::is_reserved_flag(arg) {
+        return Err("the injection sets that flag for each pod; remove it".to_owned());
+    }
+    let check = crate::cli::proxy::check_args(&[arg.to_owned()]);
+    let is_timing = arg.starts_with("--leader-elect-") && arg.contains('=');
+    // One timing may be valid only together with the others, which each pod's injection checks.
+    match check {
+        Err(reason) if !is_timing => {
+            Err(format!("{reason}; write one flag of `writegate proxy`, as --name=value"))
+        }
+        _ => Ok(arg.to_owned()),
+    }
+}
+
+fn parse_sidecar_env(json: &str) -> Result<Value, String> {
+    const HINT: &str = r#"write JSON such as {"name":"A","value":"b"}"#;
+    let variable: EnvVar =
+        serde_json::from_str(json).map_err(|error| format!("{error}; {HINT}"))?;
+    if variable.name.is_empty() {
+        return Err(format!("it has no name; {HINT}"));
+    }
+    let is_cluster_address = ["KUBECONFIG", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"];
+    if is_cluster_address.contains(&variable.name.as_str()) {
+        return Err(
+            "each sidecar must reach the cluster as its controller does; remove it".to_owned()
+        );
+    }
+    if variable.name.starts_with("WRITEGATE_") {
+        return Err(
+            "a variable that stands for a flag would not be checked; pass the flag".to_owned()
+        );
+    }
+    Ok(serde_json::json!(variable))
 }
 
 fn parse_resources(text: &str) -> Result<Value, String> {

@@ -3,16 +3,22 @@
 use std::{
     io::Write as _,
     net::{Ipv4Addr, SocketAddr},
+    path::Path,
     time::Duration,
 };
 
 use http::Response;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
+use serde_json::{Value, json};
 
-use super::frontend::DEFAULT_ADMIN;
+use super::{
+    cluster::{ClusterOptions, DefaultNamespaces, Format},
+    frontend::DEFAULT_ADMIN,
+};
 use crate::{
     BoxError,
+    fleet::{self, Cluster},
     sidecar::{LeaderStatus, LeaseStatus},
     support::{http_client, telemetry::ErrorChain},
 };
@@ -20,45 +26,117 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Room for thousands of Leases.
 const MAX_BODY: usize = 16 << 20;
+const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
-pub(super) struct Options {
-    /// The sidecar's admin address
+pub(super) struct AdminAddress {
+    /// The admin address of one sidecar
     #[arg(long, env = "WRITEGATE_ADMIN_LISTEN", default_value = DEFAULT_ADMIN, value_name = "IP:PORT")]
     admin_listen: SocketAddr,
 }
 
-/// Succeeds whenever the sidecar answers, whatever its state.
-pub(super) async fn run(Options { admin_listen }: Options) -> Result<(), BoxError> {
-    let status = fetch(admin_listen).await.map_err(|error| {
-        let error = ErrorChain(&*error);
-        format!("no sidecar answers at {admin_listen} ({error}); pass its --admin-listen")
-    })?;
-    Ok(std::io::stdout().write_all(describe(&status).as_bytes())?)
+#[derive(clap::Args)]
+pub(super) struct Options {
+    #[command(flatten)]
+    address: AdminAddress,
+
+    /// How to print the state
+    #[arg(long, short, value_enum, value_name = "FORMAT", default_value_t = Format::Text)]
+    output: Format,
+
+    /// Go on, and print the state again whenever it has changed
+    #[arg(long, short)]
+    watch: bool,
+
+    #[command(flatten)]
+    cluster: ClusterOptions,
+}
+
+/// Succeeds whenever the sidecar or the apiserver answers, whatever the state.
+pub(super) async fn run(options: Options) -> Result<(), BoxError> {
+    let is_for_cluster = options.cluster.is_any_given() || is_kubectl_plugin();
+    let cluster = is_for_cluster.then(|| options.cluster.cluster(DefaultNamespaces::OfContext));
+    let cluster = cluster.transpose()?;
+    let mut last_text: Option<String> = None;
+    loop {
+        let state = match &cluster {
+            Some(cluster) => of_cluster(cluster).await,
+            None => of_one_sidecar(options.address.reachable()).await,
+        };
+        match state {
+            Ok((text, _)) if last_text.as_ref() == Some(&text) => {}
+            Ok((text, json)) => {
+                let mut stdout = std::io::stdout();
+                match options.output {
+                    Format::Text if last_text.is_some() => write!(stdout, "\n{text}")?,
+                    Format::Text => write!(stdout, "{text}")?,
+                    Format::Json => writeln!(stdout, "{json:#}")?,
+                }
+                last_text = Some(text);
+            }
+            // A watch is most useful in an outage, so it outlasts one.
+            Err(error) if last_text.is_some() => eprintln!("warning: {}", ErrorChain(&*error)),
+            Err(error) => return Err(error),
+        }
+        if !options.watch {
+            return Ok(());
+        }
+        tokio::time::sleep(WATCH_INTERVAL).await;
+    }
+}
+
+/// kubectl runs a program with this name for `kubectl writegate`.
+fn is_kubectl_plugin() -> bool {
+    let program = std::env::args_os().next().unwrap_or_default();
+    Path::new(&program).ends_with("kubectl-writegate")
+}
+
+/// The state as text, and as JSON.
+async fn of_cluster(cluster: &Cluster) -> Result<(String, Value), BoxError> {
+    let reports = fleet::survey(cluster).await?;
+    Ok((fleet::table::render(&reports), json!({"sidecars": reports})))
+}
+
+async fn of_one_sidecar(address: SocketAddr) -> Result<(String, Value), BoxError> {
+    let status = fetch(address).await?;
+    Ok((describe(&status), json!(status)))
 }
 
 /// An injected sidecar's exec probe. It succeeds if `path` answers with 2xx.
-pub(super) async fn probe(Options { admin_listen }: Options, path: &str) -> Result<(), BoxError> {
-    let status = get(admin_listen, path).await?.status();
+pub(super) async fn probe(address: AdminAddress, path: &str) -> Result<(), BoxError> {
+    let status = get(address.reachable(), path).await?.status();
     if !status.is_success() {
         return Err(format!("{path} answers {status}").into());
     }
     Ok(())
 }
 
-async fn get(mut address: SocketAddr, path: &str) -> Result<Response<Incoming>, BoxError> {
-    // A sidecar on `[::]` serves IPv4 too, and a pod may have no `::1`.
-    if address.ip().is_unspecified() {
-        address.set_ip(Ipv4Addr::LOCALHOST.into());
+impl AdminAddress {
+    pub(super) fn reachable(&self) -> SocketAddr {
+        let mut address = self.admin_listen;
+        // A sidecar on `[::]` serves IPv4 too, and a pod may have no `::1`.
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        address
     }
+}
+
+async fn get(address: SocketAddr, path: &str) -> Result<Response<Incoming>, BoxError> {
     http_client::get(format!("http://{address}{path}").parse()?, TIMEOUT).await
 }
 
-async fn fetch(address: SocketAddr) -> Result<LeaderStatus, BoxError> {
-    let response = get(address, "/leader").await?;
-    let body = Limited::new(response.into_body(), MAX_BODY).collect();
-    let body = tokio::time::timeout(TIMEOUT, body).await??;
-    Ok(serde_json::from_slice(&body.to_bytes())?)
+pub(super) async fn fetch(address: SocketAddr) -> Result<LeaderStatus, BoxError> {
+    let status = async {
+        let response = get(address, "/leader").await?;
+        let body = Limited::new(response.into_body(), MAX_BODY).collect();
+        let body = tokio::time::timeout(TIMEOUT, body).await??;
+        Ok(serde_json::from_slice(&body.to_bytes())?)
+    };
+    status.await.map_err(|error: BoxError| {
+        let error = ErrorChain(&*error);
+        format!("no sidecar answers at {address} ({error}); pass its --admin-listen").into()
+    })
 }
 
 fn describe(status: &LeaderStatus) -> String {
@@ -90,8 +168,7 @@ struct Rows(String);
 
 impl Rows {
     fn add(&mut self, label: &str, value: &str) {
-        // Anybody may choose a holder's name, so it must not send control codes to the terminal.
-        let value = value.replace(char::is_control, "\u{fffd}");
+        let value = fleet::printable(value);
         self.0 += &format!("{label:<11}{value}\n");
     }
 

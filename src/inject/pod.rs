@@ -32,11 +32,12 @@ use serde_json::{Value, json};
 pub(crate) use self::{
     annotations::is_writegate_key,
     error::Error,
-    names::LABEL,
+    names::{LABEL, STATE_DIR},
+    request::is_reserved_flag,
     resources::NamespaceLimits,
     service_account::link as link_service_account,
     settings::{Settings, Stage},
-    warnings::warnings,
+    warnings::{describe, warnings},
 };
 use self::{
     controller::Controller,
@@ -73,10 +74,9 @@ pub(crate) fn inject_within(
     let added_token_before = earlier.as_ref().is_some_and(Record::added_token);
     let may_add_token = stage == Stage::Manifest || added_token_before;
 
-    let check_args = settings.check_proxy_args;
     let is_static = stage == Stage::Manifest && platform::looks_static(&pod);
     let gets_token = may_add_token && !is_static;
-    let requests = match request::sidecar_requests(&pod, earlier.as_ref(), gets_token, check_args) {
+    let requests = match request::sidecar_requests(&pod, earlier.as_ref(), gets_token, settings) {
         Err(Error::NoController) if is_static => return Err(Error::StaticPod),
         requests => requests?,
     };

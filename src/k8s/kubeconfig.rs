@@ -25,6 +25,8 @@ pub(crate) enum Error {
          (KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT are not both set)"
     )]
     NoCluster,
+    #[error("--context needs a kubeconfig; pass --kubeconfig, or set KUBECONFIG")]
+    NoKubeconfig,
     #[error("cannot read the kubeconfig {path:?}; check --kubeconfig and KUBECONFIG")]
     Read { path: PathBuf, source: io::Error },
     /// Omits the parser's error, because that quotes the file and the file holds secrets.
@@ -83,8 +85,17 @@ impl Source {
 
     /// Reads the current context from the files, on every call.
     pub(crate) fn profile(&self) -> Result<Profile, Error> {
+        self.profile_of(None)
+    }
+
+    fn profile_of(&self, context: Option<&str>) -> Result<Profile, Error> {
         match self {
-            Self::Files(paths) => current_context(merge(paths)?),
+            Self::Files(paths) => {
+                let mut config = merge(paths)?;
+                config.current_context = context.map(str::to_owned).or(config.current_context);
+                current_context(config)
+            }
+            Self::InCluster { .. } if context.is_some() => Err(Error::NoKubeconfig),
             Self::InCluster { server } => Ok(Profile {
                 cluster: Cluster {
                     server: Some(server.clone()),
@@ -103,7 +114,12 @@ impl Source {
     /// Settings for a kube-rs client. kube-rs could make them from a kubeconfig, but it would read
     /// `NO_PROXY` by rules of its own, and fail on values that client-go accepts.
     pub(crate) fn client_config(&self) -> Result<kube::Config, Error> {
-        let Profile { cluster, mut user, namespace } = self.profile()?;
+        self.client_config_of(None)
+    }
+
+    /// The same for `context`, if that is given, in place of the current one.
+    pub(crate) fn client_config_of(&self, context: Option<&str>) -> Result<kube::Config, Error> {
+        let Profile { cluster, mut user, namespace } = self.profile_of(context)?;
         if let Some(exec) = &mut user.exec
             && exec.provide_cluster_info
         {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::Full;
-use prometheus::{IntGauge, Registry};
+use prometheus::{IntGauge, Opts, Registry};
 use tokio::runtime::Handle;
 
 use crate::support::{
@@ -19,6 +19,9 @@ pub(crate) struct CommonRoutes {
 impl CommonRoutes {
     pub(crate) fn new(registry: Registry) -> prometheus::Result<Self> {
         let tasks = IntGauge::new("writegate_tasks", "Tasks serving connections and requests.");
+        let build = Opts::new("writegate_build_info", "Always 1. Its label has the version.");
+        let build = build.const_label("version", env!("CARGO_PKG_VERSION"));
+        register(&registry, IntGauge::with_opts(build))?.set(1);
         Ok(Self { tasks: register(&registry, tasks)?, registry })
     }
 

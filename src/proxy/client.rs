@@ -111,16 +111,17 @@ impl Client {
             AuthenticateAs::Sidecar => None,
             _ => request.headers().get(AUTHORIZATION).cloned(),
         };
+        let is_list = info.is_list(&uri);
         let exchange = Exchange {
             request,
             authenticate_as,
             upgrade: info.upgrade,
-            is_list: info.is_list(&uri),
+            is_list,
             needs_etcd: info.needs_etcd(&uri),
             is_part_of_election,
             guards,
         };
-        if exchange.is_list {
+        if is_list {
             self.caches.wait_if_about_to_expire().await;
         }
         let response = match (automatic, info.lease()) {
@@ -134,6 +135,9 @@ impl Client {
             }
             _ => proxy.forward(exchange, &info).await?,
         };
+        if response.status().is_success() {
+            proxy.observer.saw_success(&info, is_list);
+        }
         if let Some(token) = callers_token {
             proxy.refused_tokens.note_answer(token, response.status());
         }

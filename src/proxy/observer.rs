@@ -4,17 +4,20 @@ use std::{
     collections::BTreeSet,
     sync::{
         Mutex, OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use http::{HeaderMap, header::USER_AGENT, request::Parts};
+use http::{HeaderMap, Method, StatusCode, header::USER_AGENT, request::Parts};
 use tracing::warn;
 
 use super::Rules;
 use crate::{
-    k8s::{lease::LeaseName, request::RequestInfo},
+    k8s::{
+        lease::LeaseName,
+        request::{Class, RequestInfo},
+    },
     support::{
         clock::{self, Instant},
         sync::lock,
@@ -23,6 +26,8 @@ use crate::{
 
 /// This many calls in a row on another Lease, with none on the expected one, suggest an election.
 const ELECTION_CALLS: u32 = 3;
+/// An elector repeats a forbidden call well within this time.
+const FORBIDDEN_CALL_MEMORY: Duration = Duration::from_secs(120);
 const MAX_RULES: usize = 256;
 const NO_TRAFFIC: &str = "no traffic has arrived from the controller; if it is running, it \
                           bypasses the gate: point it at the generated kubeconfig";
@@ -35,12 +40,23 @@ pub(crate) struct Observer {
     is_automatic: bool,
     /// In automatic mode, a Lease on which an elector calls with other credentials than ours.
     lease_with_other_credentials: OnceLock<LeaseName>,
+    /// In automatic mode, the last Lease call that was forbidden, until one like it succeeds.
+    forbidden_call: Mutex<Option<ForbiddenCall>>,
     /// When to warn if there has been no traffic.
     traffic_due: Instant,
+    answered_lists: AtomicU64,
+    answered_writes: AtomicU64,
     saw_traffic: AtomicBool,
     saw_expected_lease: AtomicBool,
     other_leases: Mutex<OtherLeases>,
     needed_rules: Mutex<BTreeSet<String>>,
+}
+
+#[derive(Clone)]
+struct ForbiddenCall {
+    lease: LeaseName,
+    method: Method,
+    at: Instant,
 }
 
 /// The calls on Leases other than the expected one.
@@ -87,6 +103,13 @@ impl Observer {
             warnings.push(self.other_election_warning(lease));
         }
         warnings.extend(self.lease_with_other_credentials.get().map(other_credentials_warning));
+        if let Some(ForbiddenCall { lease, method, .. }) = self.recent_forbidden_call() {
+            warnings.push(format!(
+                "the controller's {method} on the Lease {lease} is forbidden; give its service \
+                 account get, create and update on leases in {}",
+                lease.namespace
+            ));
+        }
         warnings
     }
 
@@ -115,6 +138,19 @@ impl Observer {
         }
     }
 
+    /// How many lists have succeeded, and how many writes to anything but a Lease.
+    pub(crate) fn lists_and_writes(&self) -> (u64, u64) {
+        (self.answered_lists.load(Relaxed), self.answered_writes.load(Relaxed))
+    }
+
+    pub(super) fn saw_success(&self, info: &RequestInfo<'_>, is_list: bool) {
+        if is_list {
+            self.answered_lists.fetch_add(1, Relaxed);
+        } else if info.class == Class::Write && info.lease().is_none() {
+            self.answered_writes.fetch_add(1, Relaxed);
+        }
+    }
+
     pub(super) fn saw_expected_lease(&self) {
         self.saw_expected_lease.store(true, Relaxed);
     }
@@ -124,6 +160,24 @@ impl Observer {
         {
             warn!("{}", other_credentials_warning(lease));
         }
+    }
+
+    pub(crate) fn is_election_forbidden(&self) -> bool {
+        self.recent_forbidden_call().is_some()
+    }
+
+    /// Takes note of the answer to a call on a Lease that is not adopted.
+    pub(super) fn saw_lease_answer(&self, lease: &LeaseName, method: Method, status: StatusCode) {
+        let mut forbidden = lock(&self.forbidden_call);
+        if status == StatusCode::FORBIDDEN {
+            *forbidden = Some(ForbiddenCall { lease: lease.clone(), method, at: Instant::now() });
+        } else if !status.is_server_error() {
+            forbidden.take_if(|call| call.lease == *lease && call.method == method);
+        }
+    }
+
+    fn recent_forbidden_call(&self) -> Option<ForbiddenCall> {
+        lock(&self.forbidden_call).clone().filter(|call| call.at.elapsed() < FORBIDDEN_CALL_MEMORY)
     }
 
     pub(super) fn would_block(&self, info: &RequestInfo<'_>) {

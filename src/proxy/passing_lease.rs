@@ -95,8 +95,10 @@ impl Client {
             self.proxy.connect_ahead_for_writes(exchange.authenticate_as);
         }
         let call = PassingCall { automatic, lease, sent: Instant::now(), is_settled: false };
+        let method = exchange.request.method().clone();
         let (head, body) = body::collect(self.proxy.forward(exchange, info).await?).await?;
         let lease = call.lease.clone();
+        self.proxy.observer.saw_lease_answer(&lease, method, head.status);
         if let Some(won) = call.settle(write, interpret(&head, &body)) {
             if !automatic.adopt(lease.clone(), won).await && must_adopt {
                 return Err(not_adopted(&lease, "the sidecar cannot take it up now"));

@@ -66,7 +66,10 @@ impl Drop for OpenConnection {
         let left_watch_open =
             state.watch_abandoned_at.is_some_and(|at| at.elapsed() < CLOSING_TIME);
         if state.open_connections == 0 && left_watch_open {
-            self.0.traffic.send_modify(|traffic| traffic.hung_up_at = Some(Instant::now()));
+            self.0.traffic.send_modify(|traffic| {
+                traffic.hung_up_at = Some(Instant::now());
+                traffic.hang_ups += 1;
+            });
         }
     }
 }

@@ -32,8 +32,7 @@ use crate::{
     },
 };
 
-pub(super) const AUDIT_WARNING: &str =
-    "--audit is on: NO WRITE IS BLOCKED, so two replicas can write at once";
+pub(super) const AUDIT_WARNING: &str = "--audit is on: NO WRITE IS BLOCKED, so two replicas can write at once; remove it once the --allow rules are known";
 const NO_ELECTION: &str = "the program has not campaigned for any Lease, so it gains nothing from \
                            the sidecar; switch its leader election on, or pass --lease";
 /// `/leader?wait=` is answered after this time, whether the gate has moved or not.
@@ -185,6 +184,7 @@ impl Admin {
             warnings: self.warnings(),
             needed_rules: self.observer.needed_rules(),
             leases,
+            version: Some(env!("CARGO_PKG_VERSION").to_owned()),
             freeze,
         };
         let code = if is_open { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
@@ -193,7 +193,10 @@ impl Admin {
 
     fn warnings(&self) -> Vec<String> {
         let mut warnings = self.observer.warnings();
-        warnings.extend(self.elections.all().iter().filter_map(|lease| lease.report().warning));
+        for report in self.elections.all().iter().map(LeaseHandle::report) {
+            warnings.extend(report.warning);
+            warnings.extend(report.missing_rights);
+        }
         warnings.dedup();
         if self.has_found_no_election() {
             warnings.push(NO_ELECTION.to_owned());
@@ -201,7 +204,7 @@ impl Admin {
         if self.elections.automatic().is_some_and(|automatic| automatic.is_full()) {
             warnings.push(format!(
                 "{MAX_ADOPTED} Leases are adopted, which is the limit; any further election runs \
-                 as it would without the sidecar"
+                 as it would without the sidecar, so split the controller"
             ));
         }
         if self.audit {
@@ -209,7 +212,7 @@ impl Admin {
         }
         if self.traffic.upstream_up.get() == 0 {
             let waiting = self.traffic.watches_waiting.get();
-            warnings.push(format!("the last read got no answer, and {waiting} watches wait"));
+            warnings.push(format!("the last read got no answer, and {waiting} watches wait; check the network to the apiserver"));
         }
         warnings
     }
@@ -218,7 +221,9 @@ impl Admin {
         self.elections.automatic().is_some_and(|automatic| {
             let has_election = !automatic.adopted.borrow().is_empty()
                 || lock(&automatic.unadopted).has_seen_election();
-            !has_election && self.observer.has_had_time_to_campaign()
+            !has_election
+                && self.observer.has_had_time_to_campaign()
+                && !self.observer.is_election_forbidden()
         })
     }
 }

@@ -21,6 +21,9 @@ pub(crate) struct LeaderStatus {
     /// Sidecars of earlier releases do not send this.
     #[serde(default)]
     pub(crate) leases: Vec<LeaseStatus>,
+    /// Sidecars of version 0.1.0 do not send this.
+    #[serde(default)]
+    pub(crate) version: Option<String>,
     /// Only with `--freeze`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) freeze: Option<Freeze>,
@@ -32,6 +35,16 @@ pub(crate) struct Freeze {
     /// Why the controller cannot be frozen.
     pub(crate) reason: Option<String>,
     pub(crate) freezes: u64,
+}
+
+impl LeaderStatus {
+    /// The warnings, and why the controller cannot be frozen.
+    pub(crate) fn all_warnings(&self) -> Vec<String> {
+        let reason = self.freeze.as_ref().and_then(|freeze| freeze.reason.as_ref());
+        let freeze_problem =
+            reason.map(|reason| format!("the controller cannot be frozen: {reason}"));
+        self.warnings.iter().cloned().chain(freeze_problem).collect()
+    }
 }
 
 impl From<FreezeStatus> for Freeze {

@@ -86,6 +86,7 @@ impl ConnectionSpec {
         let protocols: &[&[u8]] =
             if self.is_tunnel { &[b"http/1.1"] } else { &[b"h2", b"http/1.1"] };
         let io = self.policy.apply(socket, self.is_tunnel).map_err(|e| DialError::new(&e))?;
+        let io = upstream.partition().apply(io);
 
         let began = Instant::now();
         let io = upstream.endpoint().handshake(io, &tls, self.authenticate_as, protocols).await;

@@ -8,7 +8,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::resolver::Resolver;
+use super::{Partition, resolver::Resolver};
 use crate::support::{sync::lock, telemetry::ErrorChain};
 
 /// client-go's limit.
@@ -49,6 +49,7 @@ impl DialError {
 
 pub(super) struct Dialer {
     pub(super) resolver: Resolver,
+    pub(super) partition: Partition,
     /// `None` if the last dial succeeded.
     last_failure: Mutex<Option<Failure>>,
     /// After a failure, only the holder of this lock dials.
@@ -63,7 +64,12 @@ struct Failure {
 
 impl Dialer {
     pub(super) fn new(resolver: Resolver) -> Self {
-        Self { resolver, last_failure: Mutex::default(), redial_lock: Default::default() }
+        Self {
+            resolver,
+            partition: Partition::default(),
+            last_failure: Mutex::default(),
+            redial_lock: Default::default(),
+        }
     }
 
     /// Makes TCP connections and runs `handshake` on each, until one handshake ends. Cancel safe.
@@ -114,6 +120,7 @@ impl Dialer {
                 sleep(HANDSHAKE_INTERVAL).await;
                 self.resolver.avoid(stalled);
             }
+            self.partition.over().await;
             self.connect().await
         };
         let mut connecting = pin!(next_socket(None));

@@ -51,6 +51,74 @@ fn two_renders_are_identical_and_hold_no_key() {
     }
 }
 
+#[tokio::test]
+async fn the_usual_platform_settings_reach_objects_that_the_apiserver_accepts() {
+    let cluster = Cluster::shared().await;
+    let namespace = cluster.namespace().await;
+    let values = [
+        "podLabels.team=a,podLabels.app\\.kubernetes\\.io/name=other,podAnnotations.note=a: $(B)",
+        "podSecurityContext.runAsUser=1000,securityContext.readOnlyRootFilesystem=false",
+        "topologySpreadConstraints[0].maxSkew=2,topologySpreadConstraints[0].topologyKey=zone",
+        "topologySpreadConstraints[0].whenUnsatisfiable=DoNotSchedule",
+    ];
+    let for_component = |name| {
+        values.iter().flat_map(|line| line.split(',')).map(move |value| format!("{name}.{value}"))
+    };
+    let mut values: Vec<_> =
+        for_component("injector").chain(for_component("nodeLifecycle")).collect();
+    values.extend([
+        "nodeLifecycle.enabled=true,injector.hostNetwork=true,injector.port=9443".to_owned(),
+        "injector.failurePolicy=Ignore,injector.timeoutSeconds=4,injector.networkPolicy.enabled=true".to_owned(),
+        "injector.namespaceSelector.matchLabels.gated=all".to_owned(),
+        "sidecar.args={--pause-writes},sidecar.env[0].name=A,sidecar.env[0].value=$(B)".to_owned(),
+    ]);
+    let objects = render(&namespace, &values.iter().map(String::as_str).collect::<Vec<_>>());
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+    let file = cluster.sandbox.write(lab::unique("chart"), list.to_string());
+    let admin = cluster.kubeconfig(&cluster.admin(), cluster.address());
+    succeeded(
+        cluster.program("kubectl", &admin).args(["create", "--dry-run=server", "-f"]).arg(file),
+    );
+
+    let deployments: Vec<_> = objects.iter().filter(|it| it["kind"] == "Deployment").collect();
+    assert_eq!(deployments.len(), 2);
+    for deployment in &deployments {
+        let Value::Object(template) = &deployment["spec"]["template"] else { panic!() };
+        let (metadata, spec) = (&template["metadata"], &template["spec"]);
+        assert_eq!(metadata["labels"]["team"], "a");
+        assert_eq!(metadata["labels"]["app.kubernetes.io/name"], "writegate");
+        assert_eq!(metadata["annotations"]["note"], "a: $(B)");
+        assert_eq!(spec["securityContext"]["runAsUser"], 1000);
+        assert_eq!(spec["securityContext"]["runAsNonRoot"], true);
+        assert_eq!(spec["containers"][0]["securityContext"]["readOnlyRootFilesystem"], false);
+        let spread = &spec["topologySpreadConstraints"][0];
+        assert_eq!(
+            (&spread["maxSkew"], &spread["labelSelector"]),
+            (&json!(2), &deployment["spec"]["selector"])
+        );
+    }
+    let injector = &deployments[0]["spec"]["template"]["spec"];
+    assert_eq!(injector["hostNetwork"], true);
+    let args = injector["containers"][0]["args"].as_array().unwrap();
+    for arg in [
+        "--listen=[::]:9443",
+        "--sidecar-arg=--pause-writes",
+        r#"--sidecar-env={"name":"A","value":"$$(B)"}"#,
+    ] {
+        assert!(args.contains(&json!(arg)), "{arg} is not among {args:?}");
+    }
+    let webhook = &only_of_kind(&objects, "MutatingWebhookConfiguration")["webhooks"][0];
+    assert_eq!(
+        (&webhook["failurePolicy"], &webhook["timeoutSeconds"]),
+        (&json!("Ignore"), &json!(4))
+    );
+    assert_eq!(webhook["namespaceSelector"]["matchLabels"]["gated"], "all");
+    assert_eq!(
+        only_of_kind(&objects, "NetworkPolicy")["spec"]["ingress"][0]["ports"][0]["port"],
+        9443
+    );
+}
+
 #[test]
 fn a_wrong_value_is_named() {
     for (value, name) in [

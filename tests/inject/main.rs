@@ -1,6 +1,7 @@
 //! `writegate inject`, the webhook and the chart, against a real apiserver but with no node.
 
 mod chart;
+mod check;
 mod cli;
 mod limits;
 mod namespaces;

@@ -4,6 +4,7 @@
 //! `cargo test --test pods -- --ignored --test-threads=2`.
 
 mod clients;
+mod fleet;
 mod freeze;
 mod heartbeats;
 mod images;

@@ -31,7 +31,7 @@ async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
     let lease = async || node.get(&["leases"]).await["items"].take();
     let stock = lease().await;
 
-    helm(&node, "install", &[]).await;
+    node.helm("install", &[]).await;
     // The first injected pod must write it anew, while a stock pod leads.
     node.kubectl(&["delete", "secret", "operator-webhook"]).await;
     let leader = restart_rollout(&node).await;
@@ -155,7 +155,7 @@ async fn upgrade(node: &Node) {
     let before = ca().await;
     let done = Cell::new(false);
     let upgrade = async {
-        helm(node, "upgrade", &["--set=sidecar.resources.requests.cpu=11m"]).await;
+        node.helm("upgrade", &["--set=sidecar.resources.requests.cpu=11m"]).await;
         until("the old injectors are gone", async || {
             node.get(&["-n=writegate", "pods"]).await["items"].as_array().unwrap().len() == 2
         })
@@ -170,19 +170,6 @@ async fn upgrade(node: &Node) {
     tokio::join!(upgrade, probes);
     assert_eq!(probe().await, "11m");
     assert!(before["ca.crt"].is_string() && ca().await == before, "the upgrade changed the CA");
-}
-
-async fn helm(node: &Node, verb: &str, more: &[&str]) {
-    let packaged = node
-        .machine
-        .run("helm", &["package", &format!("{}/charts/writegate", images::SOURCE)])
-        .await;
-    let chart = packaged.split_once(": ").unwrap().1.trim();
-    let (repository, tag) = images::WRITEGATE.split_once(':').unwrap();
-    let image =
-        format!("--set=image.repository={repository},image.tag={tag},image.pullPolicy=Never");
-    let args = [verb, "writegate", chart, "-n=writegate", "--wait", &image];
-    node.machine.run("helm", &[&args, more].concat()).await;
 }
 
 async fn pods(node: &Node) -> Vec<Value> {

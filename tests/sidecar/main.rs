@@ -5,6 +5,7 @@ mod automatic;
 mod backends;
 mod controller_lease;
 mod credentials;
+mod drill;
 mod election;
 mod freeze;
 mod gate;

@@ -28,18 +28,28 @@ helm.sh/chart: {{ printf "%s-%s" .root.Chart.Name .root.Chart.Version | replace 
 {{ required $hint .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
-{{/* No user is named: the image has a numeric one, and some platforms assign their own. */}}
+{{/*
+No user is named: the image has a numeric one, and some platforms assign their own.
+This and the next take a component's values.
+*/}}
 {{- define "writegate.podSecurityContext" -}}
-runAsNonRoot: true
-seccompProfile:
-  type: RuntimeDefault
+{{- $defaults := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- mergeOverwrite $defaults (.podSecurityContext | default dict) | toYaml }}
 {{- end }}
 
 {{- define "writegate.containerSecurityContext" -}}
-allowPrivilegeEscalation: false
-readOnlyRootFilesystem: true
-capabilities:
-  drop: [ALL]
+{{- $defaults := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
+{{- mergeOverwrite $defaults (.securityContext | default dict) | toYaml }}
+{{- end }}
+
+{{/* A pod template's metadata. Takes the same as writegate.podSpec. Our own labels win. */}}
+{{- define "writegate.podMetadata" -}}
+labels:
+  {{- merge (include "writegate.labels" . | fromYaml) (.values.podLabels | default dict) | toYaml | nindent 2 }}
+{{- with .values.podAnnotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- end }}
 
 {{/*
@@ -49,14 +59,13 @@ Takes (dict "root" $ "component" NAME "values" THE_COMPONENT'S_VALUES).
 {{- define "writegate.podSpec" -}}
 enableServiceLinks: false
 securityContext:
-  {{- include "writegate.podSecurityContext" . | nindent 2 }}
+  {{- include "writegate.podSecurityContext" .values | nindent 2 }}
+{{- $selector := dict "matchLabels" (include "writegate.selectorLabels" . | fromYaml) }}
+{{- $byNode := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway" }}
 topologySpreadConstraints:
-  - maxSkew: 1
-    topologyKey: kubernetes.io/hostname
-    whenUnsatisfiable: ScheduleAnyway
-    labelSelector:
-      matchLabels:
-        {{- include "writegate.selectorLabels" . | nindent 8 }}
+  {{- range .values.topologySpreadConstraints | default (list $byNode) }}
+  - {{ set (deepCopy .) "labelSelector" (.labelSelector | default $selector) | toJson }}
+  {{- end }}
 nodeSelector:
   {{- merge (dict) (.values.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 2 }}
 {{- with .root.Values.imagePullSecrets }}

@@ -1,6 +1,7 @@
 {{- if .Values.injector.enabled }}
 {{- $name := include "writegate.injector.name" . }}
 {{- $component := dict "root" . "component" "injector" "values" .Values.injector }}
+{{- $port := .Values.injector.port | default 8443 | int }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -10,28 +11,39 @@ spec:
   replicas: {{ .Values.injector.replicaCount }}
   strategy:
     rollingUpdate:
-      maxUnavailable: 0
+      {{- /* On the host's network, a new replica may find no node with its port free. */}}
+      maxUnavailable: {{ ternary 1 0 (.Values.injector.hostNetwork | default false) }}
       maxSurge: 1
   selector:
     matchLabels:
       {{- include "writegate.selectorLabels" $component | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "writegate.labels" $component | nindent 8 }}
+      {{- include "writegate.podMetadata" $component | nindent 6 }}
     spec:
       {{- include "writegate.podSpec" $component | nindent 6 }}
       serviceAccountName: {{ $name }}
       automountServiceAccountToken: true
+      {{- if .Values.injector.hostNetwork }}
+      hostNetwork: true
+      {{- end }}
       containers:
         - name: injector
           image: {{ include "writegate.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - injector
+            - "--listen=[::]:{{ $port }}"
             - {{ print "--image=" (include "writegate.image" .) | quote }}
             - --image-pull-policy={{ .Values.image.pullPolicy }}
             - {{ print "--resources=" (.Values.sidecar.resources | default dict | toJson) | quote }}
+            {{- /* `$` is doubled, or the kubelet would expand $(NAME) in these. */}}
+            {{- range .Values.sidecar.args }}
+            - {{ print "--sidecar-arg=" . | replace "$" "$$" | quote }}
+            {{- end }}
+            {{- range .Values.sidecar.env }}
+            - {{ print "--sidecar-env=" (toJson .) | replace "$" "$$" | quote }}
+            {{- end }}
             {{- if .Values.injector.certManager }}
             - --tls-dir=/var/run/tls
             {{- else }}
@@ -41,14 +53,14 @@ spec:
             {{- end }}
           ports:
             - name: https
-              containerPort: 8443
+              containerPort: {{ $port }}
           # It answers once it has a certificate that the apiserver trusts.
           readinessProbe:
             httpGet: {path: /readyz, port: https, scheme: HTTPS}
             periodSeconds: 2
             timeoutSeconds: 5
           securityContext:
-            {{- include "writegate.containerSecurityContext" . | nindent 12 }}
+            {{- include "writegate.containerSecurityContext" .Values.injector | nindent 12 }}
           resources:
             {{- .Values.injector.resources | default dict | toYaml | nindent 12 }}
           {{- if .Values.injector.certManager }}
@@ -70,6 +82,26 @@ spec:
     {{- include "writegate.selectorLabels" $component | nindent 4 }}
   ports:
     - {name: https, port: 443, targetPort: https}
+{{- $policy := .Values.injector.networkPolicy | default dict }}
+{{- if $policy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "writegate.injector.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "writegate.selectorLabels" $component | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: {{ $port }}}]
+      {{- with $policy.from }}
+      from: {{ toJson . }}
+      {{- end }}
+  egress: {{ $policy.egress | default list | toJson }}
+{{- end }}
 {{- if gt (int .Values.injector.replicaCount) 1 }}
 ---
 apiVersion: policy/v1

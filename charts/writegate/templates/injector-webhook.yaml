@@ -16,7 +16,7 @@ webhooks:
       - name: not-cert-manager
         expression: {{ print "!" $isCertManager | quote }}
       {{- end }}
-    failurePolicy: Fail
+    failurePolicy: {{ .Values.injector.failurePolicy | default "Fail" }}
   {{- if .Values.injector.certManager }}
   # The injector cannot start before cert-manager has issued its certificate. So while the injector
   # is down, cert-manager's own pods start without a sidecar, and elect as they would without one.
@@ -53,12 +53,15 @@ clientConfig:
     path: /inject
 sideEffects: None
 admissionReviewVersions: [v1]
+{{- with .Values.injector.namespaceSelector }}
+namespaceSelector: {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{- /* It ends with the list of matchConditions, so that more can follow. */}}
 {{- define "writegate.injector.podWebhook" -}}
 {{ include "writegate.injector.call" . }}
-timeoutSeconds: 10
+timeoutSeconds: {{ .Values.injector.timeoutSeconds | default 10 }}
 # A later webhook may set KUBERNETES_SERVICE_HOST, which then has to become the upstream.
 reinvocationPolicy: IfNeeded
 rules:

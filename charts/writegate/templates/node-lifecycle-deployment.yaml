@@ -19,8 +19,7 @@ spec:
       {{- include "writegate.selectorLabels" $component | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "writegate.labels" $component | nindent 8 }}
+      {{- include "writegate.podMetadata" $component | nindent 6 }}
     spec:
       serviceAccountName: {{ $name }}
       {{- /*
@@ -57,7 +56,7 @@ spec:
           resources:
             {{- toYaml .Values.sidecar.resources | nindent 12 }}
           securityContext:
-            {{- include "writegate.containerSecurityContext" . | nindent 12 }}
+            {{- include "writegate.containerSecurityContext" $values | nindent 12 }}
           volumeMounts:
             - name: writegate
               mountPath: /var/run/writegate
@@ -91,7 +90,7 @@ spec:
           resources:
             {{- toYaml $values.resources | nindent 12 }}
           securityContext:
-            {{- include "writegate.containerSecurityContext" . | nindent 12 }}
+            {{- include "writegate.containerSecurityContext" $values | nindent 12 }}
           volumeMounts:
             - name: writegate
               mountPath: /var/run/writegate

@@ -31,6 +31,7 @@ pub(crate) struct Report {
     /// The controller's next renewal would resume a term from before a restart of the sidecar.
     pub(crate) is_term_resumable: bool,
     pub(crate) warning: Option<String>,
+    pub(crate) missing_rights: Option<String>,
     /// When the last successful renewal was sent.
     pub(crate) renewed_at: Option<Instant>,
     /// When the Lease was last seen.
@@ -47,6 +48,8 @@ pub(super) struct Reporter {
     last_problem: Option<String>,
     /// Why the last write failed. It is kept apart, since reads may work while writes do not.
     last_write_problem: Option<String>,
+    /// A read or a write was forbidden, and none of that kind has succeeded since.
+    missing_rights: Option<MissingRights>,
     logged_state: Option<gate::State>,
     logged_warning: Option<String>,
     /// RBAC errors are throttled separately, or an earlier outage would suppress them.
@@ -55,6 +58,11 @@ pub(super) struct Reporter {
     slow_paths: IntCounter,
     terms: IntCounter,
     recoveries: IntCounter,
+}
+
+struct MissingRights {
+    is_for_writes: bool,
+    message: String,
 }
 
 /// The counters of all Leases, each by its name.
@@ -97,6 +105,7 @@ impl Reporter {
             attempt_is_write: false,
             last_problem: None,
             last_write_problem: None,
+            missing_rights: None,
             logged_state: None,
             logged_warning: None,
             rbac_log: LogThrottle::default(),
@@ -120,6 +129,17 @@ impl Reporter {
         self.last_problem = problem.as_ref().map(Problem::to_string);
         if self.attempt_is_write {
             self.last_write_problem.clone_from(&self.last_problem);
+        }
+        let is_for_writes = self.attempt_is_write;
+        match &problem {
+            Some(problem @ Problem::Forbidden { .. }) => {
+                let message = problem.to_string();
+                self.missing_rights = Some(MissingRights { is_for_writes, message });
+            }
+            None => {
+                _ = self.missing_rights.take_if(|missing| is_for_writes || !missing.is_for_writes)
+            }
+            Some(_) => {}
         }
         let throttle = match problem {
             None => return,
@@ -152,6 +172,8 @@ impl Reporter {
             report.reason = reason;
             report.is_term_resumable = elector.is_term_resumable();
             report.warning = warning.map(str::to_owned);
+            report.missing_rights =
+                self.missing_rights.as_ref().map(|missing| missing.message.clone());
             report.renewed_at = elector.renewed_at().or(report.renewed_at);
             report.contact_at = election.last_contact();
             if let State::Ended { reason, .. } = election.state() {

@@ -4,7 +4,7 @@
 pub(crate) const LABEL: &str = "writegate.io/inject";
 
 /// Where the sidecar's state folder is mounted, in both the sidecar and the controller.
-pub(super) const STATE_DIR: &str = "/var/run/secrets/writegate.io/state";
+pub(crate) const STATE_DIR: &str = "/var/run/secrets/writegate.io/state";
 /// The kubeconfig in [`STATE_DIR`] that leads to the sidecar.
 pub(super) const GENERATED_KUBECONFIG: &str = "/var/run/secrets/writegate.io/state/kubeconfig";
 

@@ -14,7 +14,7 @@ use super::{
     json::{list, name},
     known_programs::{self, Role},
     record::Record,
-    settings::CheckProxyArgs,
+    settings::Settings,
 };
 use crate::k8s::quantity::Quantity;
 
@@ -84,7 +84,7 @@ pub(super) fn sidecar_requests(
     pod: &Value,
     earlier: Option<&Record>,
     may_add_token: bool,
-    check_args: CheckProxyArgs,
+    settings: &Settings,
 ) -> Result<Vec<SidecarRequest>, Error> {
     let containers: Vec<_> = list(&pod["spec"], "containers").iter().map(name).collect();
     let Annotations { mut pod_wide, mut by_container } = Annotations::read(pod, &containers)?;
@@ -128,7 +128,7 @@ pub(super) fn sidecar_requests(
     let mut requests = Vec::new();
     for container in list(&pod["spec"], "containers") {
         let Some(own) = by_container.remove(name(container)) else { continue };
-        requests.push(sidecar_request(container, &own, &pod_wide, check_args)?);
+        requests.push(sidecar_request(container, &own, &pod_wide, settings)?);
         if requests.len() > MAX_SIDECARS {
             let problem = format!("is past the limit of {MAX_SIDECARS} gates a pod; split the pod");
             return Err(Error::Container { name: name(container).to_owned(), problem });
@@ -171,8 +171,9 @@ fn sidecar_request(
     container: &Value,
     own: &AnnotationsByName,
     pod_wide: &AnnotationsByName,
-    check_args: CheckProxyArgs,
+    settings: &Settings,
 ) -> Result<SidecarRequest, Error> {
+    let check_args = settings.check_proxy_args;
     let get = |name| own.get(name).or_else(|| pod_wide.get(name));
     let check = |command_line: &[String], source: &Annotation| {
         check_args(command_line).map_err(|reason| source.error(format!("is not valid: {reason}")))
@@ -201,6 +202,15 @@ fn sidecar_request(
         check(&command_line, annotation)?;
     }
     args.extend(default_arg(container, lease.as_ref(), &args).map(str::to_owned));
+    let common_args = common_args(settings, lease.is_some(), &args);
+    if !common_args.is_empty() {
+        command_line.extend_from_slice(&common_args);
+        check_args(&command_line).map_err(|reason| Error::Container {
+            name: name(container).to_owned(),
+            problem: format!("cannot have the chart's sidecar.args: {reason}"),
+        })?;
+        args.extend(common_args);
+    }
 
     let mut resources = BTreeMap::new();
     for name in QUANTITIES {
@@ -224,6 +234,25 @@ fn sidecar_request(
         trust_cluster_ca: trust_cluster_ca.transpose()?,
         resources,
     })
+}
+
+/// The flags for all sidecars, without those that this one has already or has no use for.
+fn common_args(settings: &Settings, names_lease: bool, own_args: &[String]) -> Vec<String> {
+    let applies = |arg: &&String| match flag_name(arg) {
+        "--allow" => true,
+        "--ignore-lease" => !names_lease,
+        flag => own_args.iter().all(|own| flag_name(own) != flag),
+    };
+    settings.args.iter().filter(applies).cloned().collect()
+}
+
+fn flag_name(arg: &str) -> &str {
+    arg.split('=').next().unwrap_or(arg)
+}
+
+/// Whether `arg` is a flag that only the injection may set.
+pub(crate) fn is_reserved_flag(arg: &str) -> bool {
+    RESERVED_FLAGS.contains(&flag_name(arg)) || flag_name(arg) == FREEZE_FLAG
 }
 
 /// The argument that a sidecar gets unless its `args` decide the same thing.
@@ -261,7 +290,7 @@ fn lease_annotation(own: &AnnotationsByName) -> Result<Option<(&'static str, &An
 fn split_args(annotation: &Annotation) -> Result<Vec<String>, Error> {
     let mut args = Vec::new();
     for arg in annotation.value.split_whitespace() {
-        let flag = arg.split('=').next().unwrap_or(arg);
+        let flag = flag_name(arg);
         if flag == FREEZE_FLAG {
             return Err(annotation.error(format!("may not set {flag}; use {DOMAIN}/{FREEZE}")));
         }

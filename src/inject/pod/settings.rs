@@ -9,6 +9,10 @@ pub(crate) struct Settings {
     pub(crate) image_pull_policy: String,
     /// A container's `resources`.
     pub(crate) resources: Value,
+    /// Flags of `writegate proxy`, each in one word. A pod's own flag of the same name wins.
+    pub(crate) args: Vec<String>,
+    /// Entries for a container's `env`.
+    pub(crate) env: Vec<Value>,
     pub(crate) check_proxy_args: CheckProxyArgs,
 }
 

@@ -45,7 +45,7 @@ pub(super) fn container(
         // This is what makes an init container a sidecar: started first, and stopped last.
         "restartPolicy": "Always",
         "args": args(request, controller, ports)?,
-        "env": env(controller, ports),
+        "env": env(settings, controller, ports),
         "ports": declared_ports(name, ports),
         "volumeMounts": mounts(name, controller),
         // A mesh may redirect the kubelet's requests to a proxy that starts only after this passes.
@@ -130,14 +130,18 @@ fn trusts_cluster_ca(request: &SidecarRequest, controller: &Controller) -> Resul
     }
 }
 
-fn env(controller: &Controller, ports: Ports) -> Vec<Value> {
+fn env(settings: &Settings, controller: &Controller, ports: Ports) -> Vec<Value> {
     let namespace = json!({"fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.namespace"}});
     // On the host's network, any address but loopback would be open to all who can reach the node.
     let admin_host = if ports.host_network { "127.0.0.1" } else { "[::]" };
     let admin_address = format!("{admin_host}:{}", ports.admin);
 
     let mut env = vec![json!({"name": NAMESPACE_VARIABLE, "valueFrom": namespace})];
-    env.extend(copied_variables(controller));
+    let copied = copied_variables(controller);
+    let is_copied =
+        |variable: &Value| copied.iter().any(|it| json::name(it) == json::name(variable));
+    env.extend(settings.env.iter().filter(|variable| !is_copied(variable)).cloned());
+    env.extend(copied);
     // The address is a variable and not a flag, so that `writegate status` in this container sees it.
     env.push(json!({"name": ADMIN_VARIABLE, "value": admin_address}));
     env

@@ -18,6 +18,8 @@ fn settings() -> Settings {
         image: "wg:1".into(),
         image_pull_policy: "Never".into(),
         resources: json!({}),
+        args: Vec::new(),
+        env: Vec::new(),
         check_proxy_args: crate::cli::proxy::check_args,
     }
 }
@@ -122,6 +124,27 @@ fn a_bad_annotation_is_named() {
     }
     assert_refused(&annotated(json!({"writegate.io/args": ["--audit"]})), "writegate.io/args");
     assert_refused(&annotated(json!({"writegate.io/controller-lease": 8})), "quoted string");
+}
+
+#[test]
+fn a_pods_own_flags_and_variables_win_over_those_for_all_sidecars() {
+    let args = ["--log-level=debug", "--log-format=json", "--allow=events", "--ignore-lease=a/b"];
+    let env = ["HTTPS_PROXY", "A"].map(|name| json!({"name": name, "value": "common"}));
+    let settings = Settings { args: args.map(String::from).into(), env: env.into(), ..settings() };
+    let mut pod = with_container(json!({"env": [{"name": "HTTPS_PROXY", "value": "own"}]}));
+    pod["metadata"]["annotations"]["writegate.io/args"] = "--log-level=warn --allow=reviews".into();
+    let injected = inject(&pod, &settings, Stage::Manifest).unwrap();
+    let sidecar = sidecar(&injected);
+    let expected = ["--log-level=warn", "--allow=reviews", "--log-format=json", "--allow=events"];
+    assert!(list(sidecar, "args").ends_with(&expected.map(Value::from)), "{sidecar}");
+    assert_eq!(
+        (variable(sidecar, "HTTPS_PROXY"), variable(sidecar, "A")),
+        (Some("own"), Some("common"))
+    );
+
+    let settings = Settings { args: vec!["--leader-elect-lease-duration=1s".into()], ..settings };
+    let error = inject(&pod, &settings, Stage::Manifest).unwrap_err().to_string();
+    assert!(error.contains("sidecar.args"), "{error}");
 }
 
 #[test]

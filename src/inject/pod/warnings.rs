@@ -8,7 +8,7 @@ use super::{
     json::{list, name, text},
     known_programs::{self, KnownProgram},
     names::{GENERATED_KUBECONFIG, KUBECONFIG_VARIABLE},
-    record::Record,
+    record::{ContainerChanges, Record},
     request::{FREEZE_FLAG, RECOVERY_OFF},
 };
 
@@ -58,6 +58,24 @@ pub(crate) fn warnings(pod: &Value) -> Vec<String> {
     warnings
 }
 
+/// What the injection has done to a pod, in one sentence for each sidecar.
+pub(crate) fn describe(pod: &Value) -> Vec<String> {
+    let changes = Record::read(pod).map_or_else(Vec::new, |record| record.containers);
+    let describe = |changes: &ContainerChanges| {
+        let mut sidecars = list(&pod["spec"], "initContainers").iter();
+        let sidecar = sidecars.find(|found| name(found) == changes.sidecar)?;
+        let lease = |flag| command_line::flag(sidecar, flag).and_then(|it| it.rsplit('/').next());
+        let mode = match (lease("controller-lease"), lease("lease")) {
+            (Some(lease), _) => format!("runs its election on the Lease {lease}"),
+            (None, Some(lease)) => format!("campaigns for the Lease {lease}"),
+            (None, None) => "finds its elections in its traffic".to_owned(),
+        };
+        let freezing = if is_frozen(sidecar) { ", and freezes it while it is cut off" } else { "" };
+        Some(format!("the container {:?} gets a sidecar that {mode}{freezing}.", changes.container))
+    };
+    changes.iter().filter_map(describe).collect()
+}
+
 fn ways_round_the_sidecar(container: &Value) -> Vec<String> {
     let not_gated = |setting: String| {
         format!(
@@ -103,10 +121,12 @@ fn known_problems(program: &KnownProgram, sidecar: &Value) -> Vec<String> {
     let name = &program.name;
     let mut problems = Vec::new();
     if let Some(reason) = &program.gains_nothing {
-        problems.push(format!("runs {name}, which gains nothing from the sidecar: {reason}"));
+        problems.push(format!(
+            "runs {name}, which gains nothing from the sidecar: {reason}; remove the label"
+        ));
     }
     if program.serves_traffic && is_frozen(sidecar) {
-        problems.push(format!("runs {name}, which serves requests, and serves none while frozen"));
+        problems.push(format!("runs {name}, which serves requests, and serves none while frozen; do not freeze it if it must"));
     }
     if let Some(target) = program.acts_on.as_ref().filter(|_| !is_frozen(sidecar)) {
         let names_lease = ["lease", "controller-lease"]

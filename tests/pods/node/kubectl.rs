@@ -38,6 +38,20 @@ impl Node {
         self.machine.try_run(lab::writegate().to_str().unwrap(), &args).await
     }
 
+    /// Runs `helm install` or `helm upgrade` on the packaged chart, in the namespace `writegate`.
+    pub(crate) async fn helm(&self, verb: &str, more: &[&str]) {
+        let packaged = self
+            .machine
+            .run("helm", &["package", &format!("{}/charts/writegate", images::SOURCE)])
+            .await;
+        let chart = packaged.split_once(": ").unwrap().1.trim();
+        let (repository, tag) = images::WRITEGATE.split_once(':').unwrap();
+        let image =
+            format!("--set=image.repository={repository},image.tag={tag},image.pullPolicy=Never");
+        let args = [verb, "writegate", chart, "-n=writegate", "--wait", &image];
+        self.machine.run("helm", &[&args, more].concat()).await;
+    }
+
     /// Lets the default service account of `namespace` do anything.
     pub(crate) async fn grant_everything(&self, namespace: &str) {
         let account = format!("--serviceaccount={namespace}:default");

@@ -1,0 +1,239 @@
+//! `writegate drill`.
+
+use std::{
+    io::{self, Write},
+    net::SocketAddr,
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use http::{Method, Request, header::AUTHORIZATION};
+use http_body_util::{BodyExt, Empty, Limited};
+use secrecy::{ExposeSecret, SecretString};
+
+use super::status::{self, AdminAddress};
+use crate::{
+    BoxError,
+    fleet::printable,
+    freeze::FreezeState,
+    gate::State,
+    inject::pod::STATE_DIR,
+    k8s::{duration, kubeconfig::Source},
+    sidecar::{DrillStatus, LeaderStatus, MAX_DRILL},
+    support::{http_client, telemetry::ErrorChain},
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_BODY: usize = 64 << 10;
+/// How long after the outage the sidecar may take to find out whether its term goes on.
+const RECOVERY_WAIT: Duration = Duration::from_secs(60);
+/// How long the controller is watched after that, for its first write, its lists and its exit.
+const WATCH_TIME: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// How long to cut the sidecar off from the apiserver
+    #[arg(long, default_value = "30s", value_parser = parse_duration)]
+    duration: Duration,
+
+    /// The sidecar's state folder. The default is that of an injected sidecar
+    #[arg(long, env = "WRITEGATE_STATE_DIR", value_name = "DIR", default_value = STATE_DIR)]
+    state_dir: PathBuf,
+
+    #[command(flatten)]
+    address: AdminAddress,
+}
+
+struct Drill {
+    address: SocketAddr,
+    token: SecretString,
+    began: Instant,
+    /// The line of progress that was printed last, without its time.
+    shown: String,
+}
+
+fn parse_duration(text: &str) -> Result<Duration, String> {
+    let duration = duration::parse(text)?;
+    if duration.is_zero() || duration > MAX_DRILL {
+        return Err(format!("it must be more than zero, and {MAX_DRILL:?} at most"));
+    }
+    Ok(duration)
+}
+
+/// Fails if the controller does not keep its term.
+pub(super) async fn run(options: Options) -> Result<ExitCode, BoxError> {
+    let Options { duration, state_dir, address } = options;
+    let address = address.reachable();
+    if !address.ip().is_loopback() {
+        return Err("the token would be sent without TLS; run this beside the sidecar".into());
+    }
+    let profile = Source::Files(vec![state_dir.join("kubeconfig")]).profile();
+    let token = profile.ok().and_then(|profile| profile.user.token).ok_or_else(|| {
+        format!("cannot read a sidecar's kubeconfig in {state_dir:?}; pass its --state-dir")
+    })?;
+    let mut drill = Drill { address, token, began: Instant::now(), shown: String::new() };
+    let first = status::fetch(address).await?;
+    if first.main.state != State::Leading || !first.open {
+        let holder = printable(first.main.holder.as_deref().unwrap_or("nobody"));
+        return Err(
+            format!("this sidecar does not lead, and {holder} does; drill the leader").into()
+        );
+    }
+    let before = drill.call(Method::GET, "/drill").await?;
+
+    let mut out = io::stdout();
+    writeln!(
+        out,
+        "Cutting the sidecar of {} off from the apiserver for {duration:?}.",
+        first.main.lease
+    )?;
+    writeln!(
+        out,
+        "Standbys are not cut off. If there is one, it may take over, and this controller then restarts."
+    )?;
+    writeln!(out, "The outage ends by itself, even if this command is interrupted.\n")?;
+    drill.call(Method::POST, &format!("/drill?duration={}ms", duration.as_millis())).await?;
+    drill.began = Instant::now();
+    let report = drill.follow(&first, before).await.map_err(|error| {
+        format!("the sidecar has stopped answering ({}); see its log", ErrorChain(&*error))
+    })?;
+    write!(out, "\n{report}")?;
+    Ok(if report.has_passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl Drill {
+    async fn follow(
+        &mut self,
+        first: &LeaderStatus,
+        before: DrillStatus,
+    ) -> Result<Report, BoxError> {
+        let mut report = Report::default();
+        // When the outage ended, and the count of writes until then.
+        let mut end: Option<(Instant, u64)> = None;
+        let mut decided_at = None;
+        let mut writes = before.writes;
+        loop {
+            let counts = self.call(Method::GET, "/drill").await?;
+            let leader = status::fetch(self.address).await?;
+            self.show_progress(&leader, counts.seconds_left > 0.0)?;
+            report.has_gate_closed |= !leader.open;
+            report.lists = counts.lists.saturating_sub(before.lists);
+            report.has_exited = counts.hang_ups > before.hang_ups;
+            report.term_end = report.term_end.or_else(|| why_term_ended(first, &leader));
+            if counts.seconds_left > 0.0 {
+                writes = counts.writes;
+            } else {
+                let (ended_at, writes) = *end.get_or_insert((Instant::now(), writes));
+                if counts.writes > writes {
+                    report.first_write_after.get_or_insert(ended_at.elapsed());
+                }
+                if leader.open || report.term_end.is_some() {
+                    decided_at.get_or_insert(Instant::now());
+                } else if ended_at.elapsed() > RECOVERY_WAIT {
+                    report.term_end = Some(format!("it was not renewed within {RECOVERY_WAIT:?}"));
+                }
+            }
+            if decided_at.is_some_and(|at| at.elapsed() > WATCH_TIME) {
+                return Ok(report);
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    fn show_progress(&mut self, leader: &LeaderStatus, is_cut_off: bool) -> io::Result<()> {
+        let is_frozen = leader.freeze.as_ref().is_some_and(|it| it.state == FreezeState::Frozen);
+        let line = format!(
+            "{}; {}; the gate is {}{}",
+            if is_cut_off { "cut off" } else { "connected" },
+            leader.main.state,
+            if leader.open { "open" } else { "closed" },
+            if is_frozen { "; the controller is frozen" } else { "" },
+        );
+        if line != self.shown {
+            writeln!(io::stdout(), "{:>6.1}s  {line}", self.began.elapsed().as_secs_f64())?;
+            self.shown = line;
+        }
+        Ok(())
+    }
+
+    async fn call(&self, method: Method, path: &str) -> Result<DrillStatus, BoxError> {
+        let request =
+            Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let request =
+            request.header(AUTHORIZATION, format!("Bearer {}", self.token.expose_secret()));
+        let exchange = async {
+            let (head, body) = http_client::send(request.body(Empty::new())?).await?.into_parts();
+            Ok::<_, BoxError>((
+                head.status,
+                Limited::new(body, MAX_BODY).collect().await?.to_bytes(),
+            ))
+        };
+        let (status, body) = tokio::time::timeout(REQUEST_TIMEOUT, exchange).await??;
+        if !status.is_success() {
+            let answer = printable(str::from_utf8(&body)?.trim());
+            return Err(format!("the sidecar answers {status}: {answer}").into());
+        }
+        Ok(serde_json::from_slice(&body)?)
+    }
+}
+
+/// `None` while every Lease that the controller held at first is in the same term.
+fn why_term_ended(first: &LeaderStatus, now: &LeaderStatus) -> Option<String> {
+    let mut held = first.leases.iter().filter(|lease| lease.state == State::Leading);
+    held.find_map(|before| {
+        let lease = now.leases.iter().find(|lease| lease.lease == before.lease);
+        let goes_on = lease.is_some_and(|lease| {
+            matches!(lease.state, State::Leading | State::Recovering)
+                && lease.lease_transitions == before.lease_transitions
+        });
+        let reason = lease.and_then(|lease| lease.last_term_ended.clone());
+        (!goes_on).then(|| reason.unwrap_or_else(|| "the controller no longer holds it".to_owned()))
+    })
+}
+
+#[derive(Default)]
+struct Report {
+    has_gate_closed: bool,
+    term_end: Option<String>,
+    has_exited: bool,
+    lists: u64,
+    first_write_after: Option<Duration>,
+}
+
+impl Report {
+    fn has_passed(&self) -> bool {
+        self.has_gate_closed && self.term_end.is_none() && !self.has_exited
+    }
+}
+
+impl std::fmt::Display for Report {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.term_end {
+            None => writeln!(f, "Term:      kept")?,
+            Some(reason) => writeln!(f, "Term:      ended, because {reason}")?,
+        }
+        let restarted = match (self.has_exited, &self.term_end) {
+            (true, _) => "yes",
+            (false, Some(_)) => "not yet; a controller that exits when it loses its Lease will",
+            (false, None) => "no",
+        };
+        writeln!(f, "Restarted: {restarted}")?;
+        match self.lists {
+            0 => writeln!(f, "Relisted:  no")?,
+            lists => writeln!(f, "Relisted:  lists since the drill began: {lists}")?,
+        }
+        match self.first_write_after {
+            Some(time) => writeln!(f, "Wrote:     {:.2}s after the outage", time.as_secs_f64())?,
+            None => writeln!(f, "Wrote:     nothing in {WATCH_TIME:?}; it may have had no work")?,
+        }
+        if self.has_passed() {
+            writeln!(f, "The drill has passed.")
+        } else if self.term_end.is_none() && !self.has_gate_closed {
+            writeln!(f, "The gate never closed, so this shows nothing; make --duration longer.")
+        } else {
+            writeln!(f, "The drill has failed.")
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! `/drill` on the admin port: begins a drill, and shows what the controller has done since it started.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode, header::AUTHORIZATION};
+use http_body_util::Full;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tracing::warn;
+
+use crate::{
+    election::driver::ControllerTraffic,
+    k8s::{duration, request},
+    proxy::Observer,
+    support::{
+        server::{self, text},
+        tls,
+    },
+    upstream::Partition,
+};
+
+pub(crate) const MAX_DRILL: Duration = Duration::from_secs(600);
+
+/// The body of `/drill`. The counts are from the start of the sidecar.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct DrillStatus {
+    pub(crate) seconds_left: f64,
+    /// Lists that the apiserver has answered.
+    pub(crate) lists: u64,
+    /// The same for writes, other than to Leases.
+    pub(crate) writes: u64,
+    /// How often the controller has closed all of its connections with a watch open, as at its exit.
+    pub(crate) hang_ups: u64,
+}
+
+pub(super) struct Drills {
+    pub(super) partition: Partition,
+    /// The token in the generated kubeconfig, which shows that a caller can read the state folder.
+    pub(super) local_token: String,
+    pub(super) observer: Arc<Observer>,
+    pub(super) traffic: watch::Sender<ControllerTraffic>,
+}
+
+impl Drills {
+    pub(super) fn handle<B>(&self, request: &Request<B>) -> Response<Full<Bytes>> {
+        let authorization = request.headers().get(AUTHORIZATION).map(|value| value.as_bytes());
+        let token = authorization.and_then(|value| value.strip_prefix(b"Bearer "));
+        if !token.is_some_and(|token| tls::same_secret(token, self.local_token.as_bytes())) {
+            let line = "a drill needs the token in this sidecar's state folder; check --state-dir";
+            return text(StatusCode::UNAUTHORIZED, line);
+        }
+        if request.method() == Method::POST {
+            let wanted = request::parameter(request.uri(), "duration");
+            let wanted = wanted.and_then(|text| duration::parse(&text).ok());
+            let Some(duration) = wanted.filter(|&duration| duration <= MAX_DRILL) else {
+                return text(
+                    StatusCode::BAD_REQUEST,
+                    format!("use ?duration=30s, up to {MAX_DRILL:?}"),
+                );
+            };
+            if !self.partition.begin(duration) {
+                return text(
+                    StatusCode::CONFLICT,
+                    "a drill is in progress; wait until it has ended",
+                );
+            }
+            warn!(?duration, "a drill has cut this sidecar off from the apiserver");
+        }
+        let (lists, writes) = self.observer.lists_and_writes();
+        let status = DrillStatus {
+            seconds_left: self.partition.time_left().as_secs_f64(),
+            lists,
+            writes,
+            hang_ups: self.traffic.borrow().hang_ups,
+        };
+        server::respond(
+            StatusCode::OK,
+            "application/json",
+            serde_json::json!(status).to_string() + "\n",
+        )
+    }
+}

@@ -1,0 +1,164 @@
+//! `writegate check` on manifests, and `writegate status` where no sidecar can be reached.
+//! `tests/pods` has both with running sidecars.
+
+use std::{path::Path, process::Command};
+
+use futures::{StreamExt, stream};
+use lab::{Cluster, Sandbox, binaries, until};
+use serde_json::{Value, json};
+
+use crate::{cli, objects, succeeded};
+
+fn writegate(cluster: &Cluster, args: &[&str]) -> Command {
+    let mut command = cluster.sandbox.command(lab::writegate());
+    command.args(args).env("KUBECONFIG", cluster.kubeconfig(&cluster.admin(), cluster.address()));
+    command
+}
+
+/// The causes of the faults that `check` finds in a manifest of `objects`.
+fn faults(cluster: &Cluster, namespace: &str, objects: &[Value]) -> String {
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+    let file = cluster.sandbox.write(lab::unique("manifest"), list.to_string());
+    let output =
+        writegate(cluster, &["check", "-o=json", "-n", namespace]).arg(file).output().unwrap();
+    let outcome: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let findings = outcome["findings"].as_array().unwrap();
+    assert!(findings.iter().all(|finding| finding["remedy"] != ""), "{outcome}");
+    let causes =
+        findings.iter().map(|finding| format!("{}: {}", finding["severity"], finding["cause"]));
+    let causes: String = causes.collect();
+    assert_eq!(output.status.code(), Some(causes.contains("\"fault\"").into()), "{outcome}");
+    causes
+}
+
+fn deployment(annotations: Value) -> Value {
+    let labels = json!({"app": "a", "writegate.io/inject": "true"});
+    let spec =
+        json!({"serviceAccountName": "app", "containers": [{"name": "app", "image": "app"}]});
+    json!({
+        "apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "app"},
+        "spec": {"template": {"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}},
+    })
+}
+
+/// The cluster is its own, since another test's injector would be taken for the installation.
+#[tokio::test]
+async fn a_manifests_faults_are_found_and_a_thousand_pods_are_listed() {
+    let cluster = Cluster::start().await;
+    let (api, namespace) = (cluster.api(), cluster.namespace().await);
+    let accounts = format!("/api/v1/namespaces/{namespace}/serviceaccounts");
+    api.post(&accounts, &json!({"metadata": {"name": "default"}})).await;
+    let account =
+        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "app"}});
+    let check = |objects: &[Value]| {
+        faults(&cluster, &namespace, &[objects, std::slice::from_ref(&account)].concat())
+    };
+    let plain = [deployment(json!({}))];
+    assert_eq!(check(&plain), "");
+    assert!(check(&[]).contains("no pod in it"));
+    assert!(check(&[deployment(json!({"writegate.io/leas": "a"}))]).contains("is unknown"));
+    let mut known = deployment(json!({}));
+    known["spec"]["template"]["spec"]["containers"][0]["image"] = "cert-manager-controller".into();
+    assert!(check(&[known]).starts_with(r#""warning": "the container \"app\" runs cert-manager"#));
+
+    let named = deployment(json!({"writegate.io/lease": "lock"}));
+    assert!(check(std::slice::from_ref(&named)).contains("may not get, create, update"));
+    let mut role = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "metadata": {"name": "app"},
+        "rules": [{
+            "apiGroups": ["coordination.k8s.io"], "resources": ["leases"],
+            "resourceNames": ["lock"], "verbs": ["get", "create", "patch"],
+        }],
+    });
+    let binding = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "RoleBinding", "metadata": {"name": "app"},
+        "roleRef": {"kind": "Role", "name": "app"}, "subjects": [{"kind": "ServiceAccount", "name": "app"}],
+    });
+    assert!(check(&[named.clone(), role.clone(), binding.clone()]).contains("may not create the"));
+    role["rules"][0]["resourceNames"] = json!([]);
+    assert_eq!(check(&[named, role, binding]), "");
+
+    a_thousand_pods_are_listed(&cluster, &namespace).await;
+
+    let level =
+        json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+    api.patch(&format!("/api/v1/namespaces/{namespace}"), &level).await.ok();
+    until("Pod Security refuses it", async || check(&plain).contains("violates PodSecurity")).await;
+
+    let namespace = cluster.namespace().await;
+    api.post(
+        &format!("/api/v1/namespaces/{namespace}/serviceaccounts"),
+        &json!({"metadata": {"name": "default"}}),
+    )
+    .await;
+    let quotas = format!("/api/v1/namespaces/{namespace}/resourcequotas");
+    let hard = json!({"hard": {"pods": "0"}});
+    api.post(&quotas, &json!({"metadata": {"name": "none"}, "spec": hard})).await.ok();
+    let status = json!({"status": {"hard": {"pods": "0"}, "used": {"pods": "0"}}});
+    api.patch(&format!("{quotas}/none/status"), &status).await.ok();
+    let objects = [plain[0].clone(), account.clone()];
+    until("the quota refuses it", async || {
+        faults(&cluster, &namespace, &objects).contains("exceeded quota")
+    })
+    .await;
+}
+
+async fn a_thousand_pods_are_listed(cluster: &Cluster, namespace: &str) {
+    let metadata = json!({"generateName": "pod-", "labels": {"writegate.io/inject": "true"}});
+    let spec =
+        json!({"serviceAccountName": "app", "containers": [{"name": "app", "image": "app"}]});
+    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec});
+    let pod = objects(&cli::inject(pod.to_string())).remove(0);
+    let (api, pods) = (cluster.api(), format!("/api/v1/namespaces/{namespace}/pods"));
+    let created = stream::iter(0..1001).map(async |_| api.post(&pods, &pod).await.ok());
+    created.buffer_unordered(16).count().await;
+
+    let table = succeeded(&mut writegate(cluster, &["status", "-A"]));
+    assert_eq!(table.lines().filter(|row| row.contains("unreachable")).count(), 1001);
+    assert_eq!(succeeded(&mut writegate(cluster, &["status", "-n=default"])).lines().count(), 1);
+
+    // As a plugin it looks at the namespace of kubectl's context, which it finds in the home folder.
+    let home = Sandbox::new();
+    let mut kubeconfig = cluster.kubeconfig_json(&cluster.admin(), cluster.address());
+    let mut context = kubeconfig["contexts"][0].clone();
+    context["name"] = "other".into();
+    context["context"]["namespace"] = namespace.into();
+    kubeconfig["contexts"].as_array_mut().unwrap().push(context);
+    home.write(".kube/config", kubeconfig.to_string());
+    std::os::unix::fs::symlink(lab::writegate(), home.path("kubectl-writegate")).unwrap();
+    let sidecars = |args: &[&str]| {
+        let mut kubectl = home.command(binaries::find("kubectl"));
+        kubectl
+            .args(["writegate", "status", "-o=json"])
+            .args(args)
+            .env("PATH", home.path(Path::new("")));
+        serde_json::from_str::<Value>(&succeeded(&mut kubectl)).unwrap()["sidecars"]
+            .as_array()
+            .unwrap()
+            .len()
+    };
+    assert_eq!((sidecars(&[]), sidecars(&["--context=other"])), (0, 1001));
+}
+
+#[test]
+fn with_no_cluster_a_manifest_is_still_explained() {
+    let sandbox = Sandbox::new();
+    let annotations =
+        json!({"writegate.io/controller-lease": "lock", "writegate.io/freeze": "true"});
+    let file = sandbox.write("manifest", deployment(annotations).to_string());
+    let text = succeeded(sandbox.command(lab::writegate()).arg("check").arg(file));
+    for part in
+        ["on the Lease lock, and freezes it", "no cluster is configured", "Faults: 0. Warnings: 1."]
+    {
+        assert!(text.contains(part), "{text}");
+    }
+}
+
+#[test]
+fn bash_completes_the_commands() {
+    let sandbox = Sandbox::new();
+    let script = succeeded(sandbox.command(lab::writegate()).args(["completions", "bash"]));
+    sandbox.write("script", script);
+    let complete = r#". ./script; COMP_WORDS=(writegate dr) COMP_CWORD=1; _writegate writegate dr writegate; echo "${COMPREPLY[@]}""#;
+    assert_eq!(succeeded(sandbox.command("bash").args(["-c", complete])), "drill\n");
+}

@@ -1,0 +1,69 @@
+//! `writegate drill`.
+
+use std::path::Path;
+
+use lab::{Fixture, Process, Replica, controllers::Work, http::Api};
+use serde_json::json;
+
+fn drill(fixture: &Fixture<'_>, sidecar: &Replica, state_dir: &Path, duration: &str) -> Process {
+    let mut command = fixture.cluster.sandbox.command(lab::writegate());
+    command.args(["drill", "--duration", duration, "--state-dir"]).arg(state_dir);
+    command.arg(format!("--admin-listen={}", sidecar.admin()));
+    fixture.cluster.sandbox.spawn("drill", command)
+}
+
+async fn fails(drill: Process, text: &str) {
+    assert_eq!(drill.exited().await.code(), Some(1));
+    assert!(drill.log().contains(text), "{}", drill.log());
+}
+
+#[tokio::test]
+async fn a_real_controller_passes() {
+    let fixture = Fixture::shared().await;
+    let sidecar = fixture.automatic_sidecar(&[]).await;
+    let args = [&lab::controllers::TIMINGS[..], &["--controllers=replicaset-controller"]].concat();
+    let manager = fixture.controller_manager(&sidecar.kubeconfig(), &args);
+    fixture.reconciles(Work::ReplicaSet).await;
+    let term = fixture.term().await;
+
+    let running = drill(&fixture, &sidecar, &sidecar.state_dir, "12s");
+    running.logged("the gate is closed").await;
+    let work = fixture.assign(Work::ReplicaSet).await;
+    assert!(running.log().contains("may take over"));
+    assert!(running.exited().await.success(), "{}", running.log());
+    for line in ["Term:      kept", "Restarted: no", "Relisted:  no", "s after the outage"] {
+        assert!(running.log().contains(line), "{}", running.log());
+    }
+    assert!(fixture.is_done(&work).await && manager.is_running());
+    assert_eq!(fixture.term().await, term);
+}
+
+#[tokio::test]
+async fn a_takeover_fails_the_drill_and_a_standby_cannot_be_drilled() {
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&["--on-loss=standby"]).await;
+    let standby = fixture.standby(&[]).await;
+    fails(drill(&fixture, &standby, &standby.state_dir, "1s"), "drill the leader").await;
+    let running = drill(&fixture, &leader, &leader.state_dir, "14s");
+    standby.reaches("leading").await;
+    fixture.cannot_write(&leader).await;
+    fails(running, "ended, because the Lease changed hands").await;
+}
+
+#[tokio::test]
+async fn it_needs_the_state_folder_and_ends_although_its_command_is_killed() {
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&[]).await;
+    let other = fixture.standby(&[]).await;
+    other.process.kill();
+    fails(drill(&fixture, &leader, &other.state_dir, "1s"), "needs the token").await;
+    fails(drill(&fixture, &leader, Path::new("missing"), "1s"), "pass its --state-dir").await;
+    let admin = Api::new(leader.admin(), &fixture.cluster.ca.pem.cert, None).http1().plain();
+    assert_eq!(admin.post("/drill?duration=1s", &json!({})).await.status, 401);
+
+    let running = drill(&fixture, &leader, &leader.state_dir, "8s");
+    leader.reaches("recovering").await;
+    running.kill();
+    leader.reaches("leading").await;
+    fixture.can_write(&leader).await;
+}
