@@ -50,6 +50,7 @@ impl KubeletProxy {
     pub(crate) async fn bind(config: Config) -> Result<Self, BoxError> {
         let frontend = Frontend::prepare(config.frontend, "kubelet").await?;
         let registry = Registry::new();
+        frontend.upstream.metrics.register(&registry)?;
         let help = "Writes to the node's Lease that were answered locally.";
         let writes = IntCounter::new("writegate_node_heartbeats_absorbed_total", help);
         let writes = register(&registry, writes)?;

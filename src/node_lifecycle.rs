@@ -7,10 +7,8 @@ mod config;
 mod driver;
 mod machine;
 mod objects;
-mod token_bucket;
 
 pub(crate) use self::{
     config::{Config, LivenessSource},
     driver::run,
-    token_bucket::TokenBucket,
 };

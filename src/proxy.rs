@@ -27,6 +27,7 @@ mod repeats;
 mod sending;
 mod stale_caches;
 mod version;
+mod warning;
 mod watch;
 mod write;
 
@@ -41,6 +42,7 @@ pub(crate) use self::{
     local_lease::LocalLeases,
     metrics::Metrics,
     observer::Observer,
+    warning::{Warning, WarningKind},
 };
 use self::{
     body::{Body, RequestGuards},

@@ -2,8 +2,11 @@
 
 mod admin;
 mod drill;
+mod events;
 mod freeze_metrics;
 mod leader_status;
+mod recoveries;
+mod warnings;
 
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, thread, time::Duration};
 
@@ -11,11 +14,17 @@ use futures::future::Either;
 use prometheus::Registry;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
-use tracing::warn;
 
-use self::{admin::Admin, drill::Drills};
+use self::{
+    admin::Admin,
+    drill::Drills,
+    events::{EventSender, Recorder},
+    recoveries::Recoveries,
+    warnings::Warnings,
+};
 pub(crate) use self::{
     drill::{DrillStatus, MAX_DRILL},
+    events::PodReference,
     leader_status::{LeaderStatus, LeaseStatus},
 };
 use crate::{
@@ -47,6 +56,8 @@ pub(crate) struct Config {
     pub(crate) frontend: frontend::Config,
     /// False if the program may not have been started, so that its silence is no cause for a warning.
     pub(crate) expects_traffic: bool,
+    /// Where to record Events, if anywhere.
+    pub(crate) pod: Option<PodReference>,
 }
 
 /// A sidecar whose ports are bound, but that neither serves nor campaigns yet.
@@ -58,7 +69,9 @@ pub(crate) struct Sidecar {
     handle: SidecarHandle,
     election: Runner,
     freezer_listener: Option<FreezerListener>,
-    audit: bool,
+    warnings: Warnings,
+    recoveries: Recoveries,
+    event_sender: Option<EventSender>,
 }
 
 /// What `writegate run` needs of a sidecar while that serves.
@@ -86,6 +99,8 @@ impl Sidecar {
         };
         let upstream = frontend.upstream.clone();
         let registry = Registry::new();
+        upstream.metrics.register(&registry)?;
+        let event_sender = config.pod.map(|pod| EventSender { pod, upstream: upstream.clone() });
         let (election, elections) =
             Runner::new(config.elections, upstream.clone(), state_dir.clone(), &registry)?;
 
@@ -130,8 +145,21 @@ impl Sidecar {
             gate: elections.gate.clone(),
             freezer: elections.freezer.clone(),
         };
-        let admin = Admin::new(elections, observer, metrics, audit, registry)?;
-        Ok(Self { frontend, proxy, admin, drills, handle, election, freezer_listener, audit })
+        let recoveries = Recoveries::new(elections.gate.clone(), &registry)?;
+        let warnings = Warnings { elections, observer, traffic: metrics, audit };
+        let admin = Admin::new(warnings.clone(), registry)?;
+        Ok(Self {
+            frontend,
+            proxy,
+            admin,
+            drills,
+            handle,
+            election,
+            freezer_listener,
+            warnings,
+            recoveries,
+            event_sender,
+        })
     }
 
     pub(crate) fn handle(&self) -> SidecarHandle {
@@ -142,7 +170,6 @@ impl Sidecar {
     pub(crate) async fn serve(self, termination: impl Future<Output = ()>) -> Result<(), BoxError> {
         let mut supervisor = Supervisor::default();
         let admin = Arc::new(self.admin);
-        let warnings = admin.clone();
         let drills = Arc::new(self.drills);
         let admin_routes = move |request: http::Request<_>| match request.uri().path() {
             "/drill" => Either::Left(std::future::ready(drills.handle(&request))),
@@ -153,13 +180,7 @@ impl Sidecar {
         if let Some((listener, freezer)) = self.freezer_listener.zip(self.handle.freezer) {
             supervisor.spawn("the connection to the freezer", listener.serve(freezer));
         }
-        supervisor.spawn("the traffic warning", async move {
-            warnings.warn_if_idle().await;
-            std::future::pending().await
-        });
-        if self.audit {
-            warn!("{}", admin::AUDIT_WARNING);
-        }
+        spawn_reporting(self.warnings, self.recoveries, self.event_sender, &mut supervisor);
 
         let shutdown = CancellationToken::new();
         let mut election = spawn_election(self.election, shutdown.clone())?;
@@ -174,6 +195,27 @@ impl Sidecar {
         tokio::time::sleep(RESPONSE_FLUSH_TIME).await;
         Ok(result?)
     }
+}
+
+/// Starts the tasks that only listen: to time recoveries, log warnings and record Events.
+fn spawn_reporting(
+    warnings: Warnings,
+    recoveries: Recoveries,
+    event_sender: Option<EventSender>,
+    supervisor: &mut Supervisor,
+) {
+    let (events, queue) = Recorder::new();
+    supervisor.spawn("the timing of recoveries", recoveries.observe(events.clone()));
+    if let Some(sender) = event_sender {
+        let ended_terms = warnings.elections.ended_terms.subscribe();
+        supervisor.spawn("the Events for terms", events.clone().record_ended_terms(ended_terms));
+        supervisor.spawn("the Events for warnings", events.record_warnings(warnings.clone()));
+        supervisor.spawn("the sending of Events", sender.run(queue));
+    }
+    supervisor.spawn("the logging of warnings", async move {
+        warnings.log_at_start().await;
+        std::future::pending().await
+    });
 }
 
 /// In a pod, the controller's container runs the freezer from the shared state folder.

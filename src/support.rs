@@ -10,3 +10,4 @@ pub(crate) mod sync;
 pub(crate) mod tcp;
 pub(crate) mod telemetry;
 pub(crate) mod tls;
+pub(crate) mod token_bucket;

@@ -10,6 +10,7 @@ mod endpoint;
 mod exec;
 mod handshake;
 mod health;
+mod metrics;
 mod partition;
 mod payload;
 mod pool;
@@ -56,6 +57,7 @@ use self::{
     credentials::{CredentialLoader, Credentials},
     dial::Dialer,
     endpoint::{host, port},
+    metrics::UpstreamMetrics,
     registry::Registry,
     resolver::Resolver,
     round_trip::RoundTrip,
@@ -83,6 +85,8 @@ pub(crate) enum Error {
     Exec { command: String, problem: String },
     #[error("the kubeconfig now names another server; restart the sidecar to move to it")]
     Moved,
+    #[error(transparent)]
+    Metrics(#[from] prometheus::Error),
 }
 
 impl Error {
@@ -114,6 +118,7 @@ pub(crate) struct Upstream {
     connections: Registry,
     pub(crate) round_trip: RoundTrip,
     pub(crate) read_health: ReadHealth,
+    pub(crate) metrics: UpstreamMetrics,
 }
 
 impl Upstream {
@@ -134,6 +139,7 @@ impl Upstream {
             connections: Registry::default(),
             round_trip: RoundTrip::default(),
             read_health: ReadHealth::default(),
+            metrics: UpstreamMetrics::new()?,
         })
     }
 

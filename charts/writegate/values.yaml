@@ -38,6 +38,7 @@ injector:
     # Allows only the webhook's port in, and only `egress` out.
     enabled: false
     # The sources, as in a NetworkPolicy. If empty, any: an apiserver has no pod to select.
+    # Prometheus scrapes the same port.
     from: []
     # It must let the injector reach the apiserver.
     egress:
@@ -75,13 +76,14 @@ flowSchema:
   serviceAccounts: []
 
 monitoring:
-  # A PodMonitor for the sidecars of all namespaces. Needs the Prometheus Operator.
+  # PodMonitors for the sidecars of all namespaces, and for this chart's pods.
+  # Needs the Prometheus Operator.
   podMonitor: false
-  # A PrometheusRule: no leader, long recovery, lasting rejections. Needs the Prometheus Operator.
+  # A PrometheusRule with the alerts in files/alerts.yaml. Needs the Prometheus Operator.
   alerts: false
   # A ConfigMap with a Grafana dashboard, labelled grafana_dashboard: "1".
   dashboard: false
-  # Added to those three objects, for your Prometheus or Grafana to select them by.
+  # Added to those objects, for your Prometheus or Grafana to select them by.
   labels: {}
 
 # writegate-node-lifecycle, which takes the place of kube-controller-manager's node lifecycle

@@ -12,7 +12,7 @@ use crate::{
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("certificate").required(true))]
 pub(super) struct Options {
-    /// Where to serve /inject and /readyz over TLS [default: port 8443 of every address]
+    /// Where to serve /inject, /readyz and /metrics over TLS [default: port 8443 of every address]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
 

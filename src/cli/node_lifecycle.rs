@@ -13,9 +13,9 @@ use super::log::LogOptions;
 use crate::{
     BoxError,
     k8s::{duration, feature_gates::FeatureGates, kubeconfig},
-    node_lifecycle::{self, Config, LivenessSource, TokenBucket},
+    node_lifecycle::{self, Config, LivenessSource},
     pause::Gate,
-    support::{server::Server, signals},
+    support::{server::Server, signals, token_bucket::TokenBucket},
 };
 
 const USER_AGENT_VALUE: &str = concat!("writegate-node-lifecycle/", env!("CARGO_PKG_VERSION"));

@@ -16,7 +16,7 @@ use crate::{
     freeze::Enforcement,
     k8s::{duration, feature_gates::FeatureGates, lease::LeaseName},
     proxy::{Rules, WritePolicy},
-    sidecar::{Config, Sidecar},
+    sidecar::{Config, PodReference, Sidecar},
     support::signals,
 };
 
@@ -125,6 +125,14 @@ pub(super) struct Options {
     #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
     cap_write_timeout: bool,
 
+    // The downward API gives a pod's identity only as variables, so the flags are hidden.
+    #[arg(long, env = "WRITEGATE_POD_NAMESPACE", hide = true)]
+    pod_namespace: Option<String>,
+    #[arg(long, env = "WRITEGATE_POD_NAME", hide = true)]
+    pod_name: Option<String>,
+    #[arg(long, env = "WRITEGATE_POD_UID", hide = true)]
+    pod_uid: Option<String>,
+
     #[command(flatten)]
     pub(super) frontend: FrontendOptions,
 }
@@ -188,7 +196,21 @@ impl Options {
             writes,
             frontend,
             expects_traffic: true,
+            pod: self.pod()?,
         })
+    }
+
+    fn pod(&self) -> Result<Option<PodReference>, &'static str> {
+        let Some(name) = self.pod_name.as_ref().filter(|name| !name.is_empty()) else {
+            return Ok(None);
+        };
+        // A pod's name follows the same rules as a Lease's.
+        let namespace = self.pod_namespace.as_deref().unwrap_or_default();
+        let LeaseName { namespace, name } = format!("{namespace}/{name}").parse().map_err(|_| {
+            "WRITEGATE_POD_NAMESPACE and WRITEGATE_POD_NAME do not name a pod; set both from the \
+             downward API, or neither"
+        })?;
+        Ok(Some(PodReference { namespace, name, uid: self.pod_uid.clone() }))
     }
 
     fn timings(&self) -> Result<Timings, String> {

@@ -1,6 +1,7 @@
 //! Runs an [`Elector`]: sends its requests, stores its term, and moves the gate at its events.
 
 mod app_health;
+mod ended_terms;
 mod freezer_link;
 mod lease_client;
 mod lease_request;
@@ -17,7 +18,11 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 pub(super) use self::term_file::AdoptedTerm;
-pub(crate) use self::{app_health::HealthUrl, reporter::Report};
+pub(crate) use self::{
+    app_health::HealthUrl,
+    ended_terms::{EndedTerm, EndedTerms},
+    reporter::Report,
+};
 use self::{
     freezer_link::FreezerLink,
     lease_client::{LeaseClient, Performed},

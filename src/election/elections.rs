@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use super::{
     automatic::AutomaticHandle,
-    driver::{ControllerTraffic, LeaseHandle},
+    driver::{ControllerTraffic, EndedTerms, LeaseHandle},
     machine::Timings,
 };
 use crate::{freeze::FreezeControl, gate::Gate};
@@ -20,6 +20,7 @@ pub(crate) struct Elections {
     pub(crate) traffic: watch::Sender<ControllerTraffic>,
     /// Changes each time that a term ends because etcd was restored.
     pub(crate) restores: watch::Receiver<()>,
+    pub(crate) ended_terms: EndedTerms,
     /// With `--freeze`, and under `writegate run`.
     pub(crate) freezer: Option<FreezeControl>,
     pub(super) configured_timings: Timings,
@@ -101,6 +102,7 @@ impl Elections {
             leases: Leases::Named(lease),
             traffic: watch::Sender::default(),
             restores: watch::channel(()).1,
+            ended_terms: EndedTerms::new(&prometheus::Registry::new()).unwrap(),
             freezer: None,
         }
     }

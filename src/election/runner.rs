@@ -53,6 +53,7 @@ impl Runner {
         let context = Context::new(config.timings, upstream, state_dir, freezer.clone(), registry)?;
         let context = Arc::new(context);
         let (traffic, restores) = (context.traffic.clone(), context.restores.subscribe());
+        let ended_terms = context.counters.ended_terms.clone();
         let (drivers, gate, leases) = match config.leases {
             LeaseChoice::Named(name, mode) => {
                 let (driver, lease) = Driver::for_named(name, mode, context.clone())?;
@@ -66,7 +67,7 @@ impl Runner {
         let configured_timings = config.timings;
         Ok((
             Self(drivers),
-            Elections { gate, leases, traffic, restores, freezer, configured_timings },
+            Elections { gate, leases, traffic, restores, ended_terms, freezer, configured_timings },
         ))
     }
 

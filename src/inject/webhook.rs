@@ -3,6 +3,7 @@
 mod admission;
 mod authority;
 mod certificate;
+mod metrics;
 mod namespace_limits;
 mod rotation;
 mod secret;
@@ -20,6 +21,7 @@ use self::{
     admission::Admission,
     authority::Authority,
     certificate::{CertificateFiles, ServedCertificate},
+    metrics::Metrics,
 };
 use crate::{
     BoxError,
@@ -66,7 +68,8 @@ enum Renewal {
 impl Webhook {
     /// Does all that can fail because of `config`. Nothing is served yet.
     pub(crate) fn bind(config: Config) -> Result<Self, BoxError> {
-        let certificate = Arc::new(ServedCertificate::default());
+        let metrics = Metrics::new()?;
+        let certificate = Arc::new(ServedCertificate::new(metrics.certificate_expiry.clone()));
         let address = config.listen.unwrap_or((Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into());
         let server = Server::bind("--listen", address)?
             .tls(tls::server_config(certificate.clone())?)
@@ -87,7 +90,7 @@ impl Webhook {
                 Renewal::OwnCa(Box::new(authority))
             }
         };
-        let admission = Arc::new(Admission::new(config.settings, client));
+        let admission = Arc::new(Admission::new(config.settings, client, metrics));
         Ok(Self { server, admission, renewal })
     }
 

@@ -30,7 +30,6 @@ use self::{client::Client, events::Recorder, metrics::Metrics};
 use super::{
     config::Config,
     machine::{Call, Failure, Machine, Reply, Report},
-    token_bucket::TokenBucket,
 };
 use crate::{
     pause::Gate,
@@ -38,6 +37,7 @@ use crate::{
         clock::{self, Instant, Now},
         server::Server,
         telemetry::{ErrorChain, LogThrottle},
+        token_bucket::TokenBucket,
     },
 };
 

@@ -3,12 +3,12 @@
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::Full;
-use prometheus::{IntGauge, Opts, Registry};
+use prometheus::{IntGauge, Registry};
 use tokio::runtime::Handle;
 
 use crate::support::{
     server::{self, text},
-    telemetry::register,
+    telemetry::{register, register_build_info},
 };
 
 pub(crate) struct CommonRoutes {
@@ -19,9 +19,7 @@ pub(crate) struct CommonRoutes {
 impl CommonRoutes {
     pub(crate) fn new(registry: Registry) -> prometheus::Result<Self> {
         let tasks = IntGauge::new("writegate_tasks", "Tasks serving connections and requests.");
-        let build = Opts::new("writegate_build_info", "Always 1. Its label has the version.");
-        let build = build.const_label("version", env!("CARGO_PKG_VERSION"));
-        register(&registry, IntGauge::with_opts(build))?.set(1);
+        register_build_info(&registry)?;
         Ok(Self { tasks: register(&registry, tasks)?, registry })
     }
 

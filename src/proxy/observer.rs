@@ -12,7 +12,7 @@ use std::{
 use http::{HeaderMap, Method, StatusCode, header::USER_AGENT, request::Parts};
 use tracing::warn;
 
-use super::Rules;
+use super::{Rules, Warning, WarningKind};
 use crate::{
     k8s::{
         lease::LeaseName,
@@ -92,23 +92,25 @@ impl Observer {
     }
 
     /// The warnings that apply at present.
-    pub(crate) fn warnings(&self) -> Vec<String> {
+    pub(crate) fn warnings(&self) -> Vec<Warning> {
         let mut warnings = Vec::new();
         if self.is_traffic_overdue() {
-            warnings.push(NO_TRAFFIC.to_owned());
+            warnings.push(WarningKind::NoTraffic.with(NO_TRAFFIC));
         }
         if let Some((lease, evidence)) = &lock(&self.other_leases).election
             && (*evidence == Evidence::UserAgent || !self.saw_expected_lease.load(Relaxed))
         {
-            warnings.push(self.other_election_warning(lease));
+            warnings.push(WarningKind::WrongLease.with(self.other_election_warning(lease)));
         }
-        warnings.extend(self.lease_with_other_credentials.get().map(other_credentials_warning));
+        if let Some(lease) = self.lease_with_other_credentials.get() {
+            warnings.push(WarningKind::OtherCredentials.with(other_credentials_warning(lease)));
+        }
         if let Some(ForbiddenCall { lease, method, .. }) = self.recent_forbidden_call() {
-            warnings.push(format!(
+            warnings.push(WarningKind::MissingRights.with(format!(
                 "the controller's {method} on the Lease {lease} is forbidden; give its service \
                  account get, create and update on leases in {}",
                 lease.namespace
-            ));
+            )));
         }
         warnings
     }

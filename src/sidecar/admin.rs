@@ -7,22 +7,22 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use http_body_util::Full;
 use prometheus::{IntGaugeVec, Opts, Registry};
-use tracing::warn;
+use strum::VariantArray;
 
 use super::{
     freeze_metrics::FreezeMetrics,
     leader_status::{Freeze, LeaderStatus, LeaseStatus},
+    warnings::Warnings,
 };
 use crate::{
     election::{
-        automatic::MAX_ADOPTED,
         driver::LeaseHandle,
         elections::{Elections, Leases},
     },
     gate::{GateStatus, State},
     k8s::request,
     proxy::{
-        self, Observer,
+        WarningKind,
         admin::{CommonRoutes, is_get},
     },
     support::{
@@ -32,47 +32,38 @@ use crate::{
     },
 };
 
-pub(super) const AUDIT_WARNING: &str = "--audit is on: NO WRITE IS BLOCKED, so two replicas can write at once; remove it once the --allow rules are known";
-const NO_ELECTION: &str = "the program has not campaigned for any Lease, so it gains nothing from \
-                           the sidecar; switch its leader election on, or pass --lease";
 /// `/leader?wait=` is answered after this time, whether the gate has moved or not.
 const LONG_POLL: Duration = Duration::from_secs(30);
 
 pub(super) struct Admin {
     elections: Elections,
-    observer: Arc<Observer>,
-    traffic: proxy::Metrics,
-    audit: bool,
+    warnings: Warnings,
     master_status: IntGaugeVec,
     states: IntGaugeVec,
+    warning_kinds: IntGaugeVec,
     freeze_metrics: Option<FreezeMetrics>,
     common: CommonRoutes,
 }
 
 impl Admin {
-    pub(super) fn new(
-        elections: Elections,
-        observer: Arc<Observer>,
-        traffic: proxy::Metrics,
-        audit: bool,
-        registry: Registry,
-    ) -> prometheus::Result<Self> {
+    pub(super) fn new(warnings: Warnings, registry: Registry) -> prometheus::Result<Self> {
+        let elections = warnings.elections.clone();
         let gauge = |name, help, labels: &[&str]| {
             register(&registry, IntGaugeVec::new(Opts::new(name, help), labels))
         };
         let master_status = gauge("leader_election_master_status", "1 while leading.", &["name"])?;
         let states = gauge("writegate_state", "1 for the present state.", &["name", "state"])?;
+        let warning_kinds = gauge("writegate_warnings", "1 while a warning stands.", &["kind"])?;
         let freeze_metrics =
             elections.freezing().map(|freezer| FreezeMetrics::new(freezer.clone(), &registry));
         let freeze_metrics = freeze_metrics.transpose()?;
         let common = CommonRoutes::new(registry)?;
         Ok(Self {
             elections,
-            observer,
-            traffic,
-            audit,
+            warnings,
             master_status,
             states,
+            warning_kinds,
             freeze_metrics,
             common,
         })
@@ -98,17 +89,14 @@ impl Admin {
         }
     }
 
-    /// Waits until the controller has had time to start, and logs it if the sidecar has nothing to do.
-    pub(super) async fn warn_if_idle(&self) {
-        self.observer.warn_if_no_traffic().await;
-        if self.has_found_no_election() {
-            warn!("{NO_ELECTION}");
-        }
-    }
-
     fn update_gauges(&self) {
         if let Some(metrics) = &self.freeze_metrics {
             metrics.update();
+        }
+        let warnings = self.warnings.standing();
+        for kind in WarningKind::VARIANTS {
+            let stands = warnings.iter().any(|warning| warning.kind == *kind);
+            self.warning_kinds.with_label_values::<&str>(&[kind.into()]).set(stands.into());
         }
         self.master_status.reset();
         self.states.reset();
@@ -181,8 +169,8 @@ impl Admin {
         let body = LeaderStatus {
             main,
             open: is_open,
-            warnings: self.warnings(),
-            needed_rules: self.observer.needed_rules(),
+            warnings: self.warning_messages(),
+            needed_rules: self.warnings.observer.needed_rules(),
             leases,
             version: Some(env!("CARGO_PKG_VERSION").to_owned()),
             freeze,
@@ -191,40 +179,11 @@ impl Admin {
         server::respond(code, "application/json", serde_json::json!(body).to_string() + "\n")
     }
 
-    fn warnings(&self) -> Vec<String> {
-        let mut warnings = self.observer.warnings();
-        for report in self.elections.all().iter().map(LeaseHandle::report) {
-            warnings.extend(report.warning);
-            warnings.extend(report.missing_rights);
-        }
-        warnings.dedup();
-        if self.has_found_no_election() {
-            warnings.push(NO_ELECTION.to_owned());
-        }
-        if self.elections.automatic().is_some_and(|automatic| automatic.is_full()) {
-            warnings.push(format!(
-                "{MAX_ADOPTED} Leases are adopted, which is the limit; any further election runs \
-                 as it would without the sidecar, so split the controller"
-            ));
-        }
-        if self.audit {
-            warnings.push(AUDIT_WARNING.to_owned());
-        }
-        if self.traffic.upstream_up.get() == 0 {
-            let waiting = self.traffic.watches_waiting.get();
-            warnings.push(format!("the last read got no answer, and {waiting} watches wait; check the network to the apiserver"));
-        }
-        warnings
-    }
-
-    fn has_found_no_election(&self) -> bool {
-        self.elections.automatic().is_some_and(|automatic| {
-            let has_election = !automatic.adopted.borrow().is_empty()
-                || lock(&automatic.unadopted).has_seen_election();
-            !has_election
-                && self.observer.has_had_time_to_campaign()
-                && !self.observer.is_election_forbidden()
-        })
+    /// `/leader` has a field of its own for a problem with freezing.
+    fn warning_messages(&self) -> Vec<String> {
+        let warnings = self.warnings.standing().into_iter();
+        let warnings = warnings.filter(|warning| warning.kind != WarningKind::CannotFreeze);
+        warnings.map(|warning| warning.message).collect()
     }
 }
 
@@ -243,10 +202,10 @@ mod tests {
         let timings = Timings::new(lease, renew, retry, Recovery::Unlimited).unwrap();
         let (mut control, lease) = LeaseHandle::without_election(timings);
         let registry = Registry::new();
-        let traffic = proxy::Metrics::new(&registry).unwrap();
-        let admin = Arc::new(
-            Admin::new(Elections::of(lease), Arc::default(), traffic, false, registry).unwrap(),
-        );
+        let traffic = crate::proxy::Metrics::new(&registry).unwrap();
+        let elections = Elections::of(lease);
+        let warnings = Warnings { elections, observer: Arc::default(), traffic, audit: false };
+        let admin = Arc::new(Admin::new(warnings, registry).unwrap());
         let get =
             async |path| admin.clone().handle(Request::get(path).body(()).unwrap()).await.status();
 

@@ -2,7 +2,7 @@
 
 use std::{error::Error, fmt, sync::Mutex, time::Duration};
 
-use prometheus::{Registry, core::Collector};
+use prometheus::{IntGauge, Opts, Registry, core::Collector};
 
 use crate::support::{clock::Instant, sync::lock};
 
@@ -48,6 +48,13 @@ impl LogThrottle {
         *suppressed = Suppressed { until: now + Self::PERIOD, count: 0 };
         Some(count)
     }
+}
+
+pub(crate) fn register_build_info(registry: &Registry) -> prometheus::Result<()> {
+    let build = Opts::new("writegate_build_info", "Always 1. Its label has the version.");
+    let build = build.const_label("version", env!("CARGO_PKG_VERSION"));
+    register(registry, IntGauge::with_opts(build))?.set(1);
+    Ok(())
 }
 
 /// Registers a freshly built metric and hands it back.

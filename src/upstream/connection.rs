@@ -208,6 +208,9 @@ impl Connection {
 
     /// Sends no more requests on it, and tells those in progress. It closes when they have ended.
     pub(super) fn retire(&self) {
+        if !self.retired.is_cancelled() {
+            self.spec.upstream.metrics.retired_connections.inc();
+        }
         self.retired.cancel();
     }
 
@@ -262,6 +265,8 @@ impl Stream {
         if *authenticate_as == AuthenticateAs::Sidecar {
             upstream.authorize(request.headers_mut());
         }
+        let is_read = request.method().is_safe();
+        let sent = Instant::now();
         let result = match &connection.sender {
             Sender::Http2 { sender, .. } => sender.clone().try_send_request(request).await,
             Sender::Http1(sender) => {
@@ -278,6 +283,7 @@ impl Stream {
                 SendError::Broken(error.into_error().into())
             }
         })?;
+        upstream.metrics.observe_latency(is_read, sent.elapsed());
         if response.status() == StatusCode::UNAUTHORIZED {
             match authenticate_as {
                 AuthenticateAs::Sidecar => {

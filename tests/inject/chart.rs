@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::{objects, succeeded};
 
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/writegate");
-const MONITORING: &str =
+pub(crate) const MONITORING: &str =
     "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true";
 
 fn template(sandbox: &Sandbox, name: &str, values: &[&str]) -> Command {
@@ -23,7 +23,7 @@ pub(crate) fn render(name: &str, values: &[&str]) -> Vec<Value> {
     objects(&succeeded(&mut template(&Sandbox::new(), name, values)))
 }
 
-fn only_of_kind<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
+pub(crate) fn only_of_kind<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
     let found: Vec<_> = objects.iter().filter(|object| object["kind"] == kind).collect();
     assert_eq!(found.len(), 1, "{kind}");
     found[0]
@@ -173,36 +173,43 @@ async fn the_flow_schema_gives_lease_requests_their_own_priority() {
     assert!(!matches("/api/v1/namespaces/default/pods/a").await);
 }
 
-/// Every query of the rendered dashboard, as a recording rule.
-fn dashboard_rules(objects: &[Value]) -> Value {
-    let map = only_of_kind(objects, "ConfigMap");
-    assert_eq!(map["metadata"]["labels"]["grafana_dashboard"], "1");
-    let dashboard: Value =
-        serde_json::from_str(map["data"]["writegate.json"].as_str().unwrap()).unwrap();
-    let rule = |panel: &Value| {
-        let query = panel["targets"][0]["expr"].as_str().unwrap();
-        let query = query.replace("$__rate_interval", "5m").replace("$__range", "5m");
-        let query = query.replace("$namespace", ".*").replace("$lease", ".*");
-        json!({"record": format!("panel:{}", panel["id"]), "expr": query})
-    };
-    let rules: Vec<_> = dashboard["panels"].as_array().unwrap().iter().map(rule).collect();
-    json!({"groups": [{"name": "dashboard", "rules": rules}]})
-}
+#[tokio::test]
+#[ignore = "needs kustomize"]
+async fn applying_the_kustomized_chart_again_changes_nothing_that_the_injector_wrote() {
+    let release = crate::webhook::Release::install(1, &[]).await;
+    let (cluster, name) = (release.cluster, &release.namespace);
+    let chart = json!({
+        "name": "writegate", "releaseName": name, "namespace": name,
+        "valuesInline": {"image": {"repository": "writegate"}},
+    });
+    let folder = cluster.sandbox.path(lab::unique("kustomization"));
+    let kustomization = json!({"helmCharts": [chart]}).to_string();
+    cluster.sandbox.write(folder.join("kustomization.yaml"), kustomization);
+    fs::create_dir(folder.join("charts")).unwrap();
+    succeeded(Command::new("cp").args(["-r", CHART]).arg(folder.join("charts")));
+    let mut kustomize = cluster.sandbox.command(binaries::find("kustomize"));
+    kustomize.args(["build", "--enable-helm", "--helm-command"]).arg(binaries::find("helm"));
+    let mut built = objects(&succeeded(kustomize.arg(&folder)));
+    let mut rendered = render(name, &[]);
+    for objects in [&mut built, &mut rendered] {
+        objects.sort_by_key(|object| object["kind"].to_string());
+    }
+    assert_eq!(built, rendered);
 
-#[test]
-#[ignore = "needs promtool"]
-fn alerts_and_dashboard_queries_give_the_right_answers() {
-    let sandbox = Sandbox::new();
-    let objects = render("gate", &[MONITORING]);
-    sandbox.write("alerts.json", only_of_kind(&objects, "PrometheusRule")["spec"].to_string());
-    sandbox.write("dashboard.json", dashboard_rules(&objects).to_string());
-    let cases = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/inject/fixtures/alerts.test.yaml");
-    sandbox.write("test.yaml", fs::read(cases).unwrap());
-    succeeded(sandbox.command("promtool").args([
-        "check",
-        "rules",
-        "alerts.json",
-        "dashboard.json",
-    ]));
-    succeeded(sandbox.command("promtool").args(["test", "rules", "test.yaml"]));
+    // The webhooks are those of the running injector, without the bundle that it has published.
+    let mut webhooks = cluster.api().get(&release.configuration).await.ok()["webhooks"].take();
+    for webhook in webhooks.as_array_mut().unwrap() {
+        webhook["clientConfig"].as_object_mut().unwrap().remove("caBundle").unwrap();
+    }
+    *built.iter_mut().find_map(|object| object.get_mut("webhooks")).unwrap() = webhooks;
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": built});
+    let file = cluster.sandbox.write(lab::unique("chart"), list.to_string());
+    let admin = cluster.kubeconfig(&cluster.admin(), cluster.address());
+    let written = (release.ca().await, release.bundle().await);
+    release.replicas[0].1.kill();
+    for flags in [&[][..], &["--server-side", "--force-conflicts"]] {
+        succeeded(cluster.program("kubectl", &admin).arg("apply").args(flags).arg("-f").arg(&file));
+        assert_eq!((release.ca().await, release.bundle().await), written);
+        succeeded(cluster.program("kubectl", &admin).arg("diff").args(flags).arg("-f").arg(&file));
+    }
 }

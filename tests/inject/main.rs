@@ -4,6 +4,7 @@ mod chart;
 mod check;
 mod cli;
 mod limits;
+mod monitoring;
 mod namespaces;
 mod webhook;
 

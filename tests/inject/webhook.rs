@@ -13,8 +13,8 @@ pub(crate) struct Release {
     pub(crate) cluster: &'static Cluster,
     pub(crate) namespace: String,
     secret: String,
-    configuration: String,
-    replicas: Vec<(Port, Process)>,
+    pub(crate) configuration: String,
+    pub(crate) replicas: Vec<(Port, Process)>,
 }
 
 impl Release {
@@ -86,11 +86,11 @@ impl Release {
         created["spec"]["initContainers"][0]["name"] == "writegate"
     }
 
-    async fn ca(&self) -> String {
+    pub(crate) async fn ca(&self) -> String {
         decode(&self.cluster.api().get(&self.secret).await.ok()["data"]["ca.crt"])
     }
 
-    async fn bundle(&self) -> String {
+    pub(crate) async fn bundle(&self) -> String {
         let configuration = self.cluster.api().get(&self.configuration).await.ok();
         decode(&configuration["webhooks"][0]["clientConfig"]["caBundle"])
     }

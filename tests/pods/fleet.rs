@@ -78,6 +78,10 @@ async fn each_misconfiguration_is_named_and_its_remedy_leaves_no_finding() {
 
     let drill = ["exec", "idle", "-c=writegate", "--", "writegate", "drill", "--duration=12s"];
     assert!(node.kubectl(&drill).await.contains("The drill has passed."));
+    until("the pod has an Event for its recovery", async || {
+        node.kubectl(&["describe", "pod", "idle"]).await.contains("LeaseRecovered")
+    })
+    .await;
     a_broken_injector_is_named(&node).await;
 }
 

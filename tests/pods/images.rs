@@ -28,7 +28,7 @@ pub(crate) fn detector() -> PathBuf {
 
 /// Runs a command that calls Cargo, without the package variables that Cargo set for this test.
 /// Build scripts track those, and would otherwise rerun both here and in the next `cargo test`.
-fn run_cargo(command: &mut Command) {
+pub(crate) fn run_cargo(command: &mut Command) {
     let describes_package =
         |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for (name, _) in env::vars_os() {

@@ -27,6 +27,7 @@ async fn a_leader_that_renews_but_cannot_read_resigns_and_waits_until_it_can() {
     until("it releases the Lease", async || fixture.holder().await.is_empty()).await;
     assert!(leader.leader().await["lastTermEnded"].to_string().contains("reads keep failing"));
     leader.reaches("standby").await;
+    assert_eq!(leader.metric(r#"writegate_terms_ended_total{reason="cannot_read"}"#).await, 1.0);
     holds_for(Duration::from_secs(2), "it does not campaign", async || leader.is("standby").await)
         .await;
     assert!(leader.leader().await["reason"].to_string().contains("reads keep failing"));

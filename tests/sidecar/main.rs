@@ -7,6 +7,7 @@ mod controller_lease;
 mod credentials;
 mod drill;
 mod election;
+mod events;
 mod freeze;
 mod gate;
 mod kubelet;

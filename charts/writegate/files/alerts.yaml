@@ -1,3 +1,4 @@
+# docs/monitoring.md has a runbook entry for each alert, under its name.
 groups:
   - name: writegate
     rules:
@@ -23,13 +24,54 @@ groups:
           description: >-
             Its writes are blocked, and its term ends at the recovery deadline. Check the apiserver,
             etcd and the network from {{ $labels.namespace }}/{{ $labels.pod }}.
+      # A standby's writes are meant to be rejected.
       - alert: WritegateRejectingWrites
-        expr: sum by (namespace, pod, name) (rate(leader_election_write_gate_rejections_total[5m])) > 0
+        expr: >-
+          sum by (namespace, pod, name) (
+            rate(leader_election_write_gate_rejections_total[5m])
+            unless on (job, instance) writegate_state{state="standby"} == 1
+          ) > 0
         for: 15m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.pod }} keeps writing while its gate is closed."
           description: >-
-            The sidecar's log in {{ $labels.namespace }}/{{ $labels.pod }} names the requests. If a
-            standby needs them, let them pass with --allow.
+            The sidecar's log in {{ $labels.namespace }}/{{ $labels.pod }} names the requests, and
+            `writegate status` says why the gate is closed.
+      - alert: WritegateMisconfigured
+        expr: max by (namespace, pod, kind) (writegate_warnings{kind!="ReadsFailing"}) == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The sidecar of {{ $labels.pod }} has the warning {{ $labels.kind }}."
+          description: >-
+            The controller may be stopped, or not be gated. `writegate check` gives the cause and the
+            remedy for {{ $labels.namespace }}/{{ $labels.pod }}.
+      # A leader that cannot read soon resigns, so the second half keeps the alert firing.
+      - alert: WritegateLeaderCannotRead
+        expr: >-
+          count by (namespace, pod) (
+            (writegate_upstream_up == 0 and on (job, instance) writegate_state{state="leading"} == 1)
+            or increase(writegate_terms_ended_total{reason="cannot_read"}[15m]) > 0
+          )
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.pod }} can renew its Lease, but cannot read from the apiserver."
+          description: >-
+            Its controller's caches are stale. Check the load balancer, and limits on connections
+            from {{ $labels.namespace }}/{{ $labels.pod }}.
+      - alert: WritegateCertificateExpiring
+        expr: >-
+          (writegate_injector_certificate_expiration_timestamp_seconds > 0) - time() < 7 * 24 * 3600
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The certificate of the injector {{ $labels.pod }} expires within a week."
+          description: >-
+            Labelled pods cannot be created after that. The log of
+            {{ $labels.namespace }}/{{ $labels.pod }} says why it has not been replaced.

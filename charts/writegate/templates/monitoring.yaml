@@ -15,6 +15,23 @@ spec:
         - action: keep
           sourceLabels: [__meta_kubernetes_pod_container_port_name]
           regex: writegate(-[0-9]+)?
+{{- if .Values.injector.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- $metadata := include "writegate.monitoring.metadata" . | fromYaml }}
+  {{- set $metadata "name" (printf "%s-injector" $metadata.name) | toYaml | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "writegate.selectorLabels" (dict "root" . "component" "injector") | nindent 6 }}
+  podMetricsEndpoints:
+    - port: https
+      scheme: https
+      # The metrics hold no secret, and are needed most when the certificate is bad.
+      tlsConfig: {insecureSkipVerify: true}
+{{- end }}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---

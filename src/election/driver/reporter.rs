@@ -5,7 +5,10 @@ use prometheus::{IntCounter, IntCounterVec, Opts, Registry};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::lease_client::Problem;
+use super::{
+    ended_terms::{EndedTerm, EndedTerms},
+    lease_client::Problem,
+};
 use crate::{
     election::machine::{Elector, EndReason, Event, Outgoing, Request, State},
     gate,
@@ -58,6 +61,7 @@ pub(super) struct Reporter {
     slow_paths: IntCounter,
     terms: IntCounter,
     recoveries: IntCounter,
+    ended_terms: EndedTerms,
 }
 
 struct MissingRights {
@@ -71,6 +75,7 @@ pub(in crate::election) struct Counters {
     slow_paths: IntCounterVec,
     terms: IntCounterVec,
     recoveries: IntCounterVec,
+    pub(in crate::election) ended_terms: EndedTerms,
 }
 
 impl Counters {
@@ -84,6 +89,7 @@ impl Counters {
             )?,
             terms: counter("writegate_terms_total", "Terms begun.")?,
             recoveries: counter("writegate_recoveries_total", "Reopenings within a term.")?,
+            ended_terms: EndedTerms::new(registry)?,
         })
     }
 
@@ -113,6 +119,7 @@ impl Reporter {
             slow_paths: counters.slow_paths.with_label_values(&[&lease.name]),
             terms: counters.terms.with_label_values(&[&lease.name]),
             recoveries: counters.recoveries.with_label_values(&[&lease.name]),
+            ended_terms: counters.ended_terms.clone(),
         };
         (reporter, receiver)
     }
@@ -211,12 +218,15 @@ impl Reporter {
             State::Standby { .. } => (gate::State::Standby, true),
             State::Leading { .. } => (gate::State::Leading, true),
             State::Recovering { .. } => (gate::State::Recovering, false),
-            State::Ended { reason, .. } => {
-                (gate::State::Ended, matches!(reason, EndReason::Shutdown | EndReason::Released))
-            }
+            State::Ended { reason, .. } => (gate::State::Ended, reason.is_routine()),
         };
         if self.logged_state == Some(state) {
             return;
+        }
+        let was_in_term =
+            matches!(self.logged_state, Some(gate::State::Leading | gate::State::Recovering));
+        if let Some(reason) = elector.end_reason().filter(|_| was_in_term) {
+            self.ended_terms.add(EndedTerm { lease: lease.clone(), reason });
         }
         let message = match state {
             // Whether the gate is open after an adopted Lease's term depends on the other Leases too.

@@ -43,8 +43,19 @@ pub(crate) fn gate_move(event: Event) -> GateMove {
     }
 }
 
-/// Why a term ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+/// Why a term ended. The variants' names are values of a metric's label, and so must not change.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    thiserror::Error,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
 pub(crate) enum EndReason {
     #[error("the Lease changed hands")]
     Taken,
@@ -76,4 +87,11 @@ pub(crate) enum EndReason {
     ControllerDisconnected,
     #[error("the claim was withdrawn before it succeeded")]
     Withdrawn,
+}
+
+impl EndReason {
+    /// Whether the term ended because its holder wanted that.
+    pub(crate) fn is_routine(self) -> bool {
+        matches!(self, Self::Shutdown | Self::Released)
+    }
 }

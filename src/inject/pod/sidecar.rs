@@ -18,7 +18,11 @@ use super::{
 };
 
 const NAMESPACE_VARIABLE: &str = "WRITEGATE_POD_NAMESPACE";
+const NAME_VARIABLE: &str = "WRITEGATE_POD_NAME";
+const UID_VARIABLE: &str = "WRITEGATE_POD_UID";
 const ADMIN_VARIABLE: &str = "WRITEGATE_ADMIN_LISTEN";
+/// A sidecar of version 0.1.0 lacks these variables, or has another value for them.
+const CHANGED_VARIABLES: [&str; 3] = [NAME_VARIABLE, UID_VARIABLE, ADMIN_VARIABLE];
 const ROOT: u64 = 0;
 /// The user that the sidecar's image runs as by default.
 const IMAGE_USER: u64 = 65532;
@@ -75,9 +79,9 @@ pub(super) fn container(
 pub(super) fn find_equivalent(pod_spec: &Value, wanted: &Value) -> Option<Value> {
     let is_equivalent = |existing: &&Value| {
         let is_equal = |key| existing[key] == wanted[key];
-        // The admin address is not compared, since a sidecar of version 0.1.0 has another.
-        let has =
-            |key, item| list(existing, key).contains(item) || json::name(item) == ADMIN_VARIABLE;
+        let has = |key, item| {
+            list(existing, key).contains(item) || CHANGED_VARIABLES.contains(&json::name(item))
+        };
         let has_all = |key| list(wanted, key).iter().all(|item| has(key, item));
         ["name", "args", "restartPolicy"].into_iter().all(is_equal)
             && ["env", "envFrom", "volumeMounts"].into_iter().all(has_all)
@@ -131,12 +135,15 @@ fn trusts_cluster_ca(request: &SidecarRequest, controller: &Controller) -> Resul
 }
 
 fn env(settings: &Settings, controller: &Controller, ports: Ports) -> Vec<Value> {
-    let namespace = json!({"fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.namespace"}});
     // On the host's network, any address but loopback would be open to all who can reach the node.
     let admin_host = if ports.host_network { "127.0.0.1" } else { "[::]" };
     let admin_address = format!("{admin_host}:{}", ports.admin);
 
-    let mut env = vec![json!({"name": NAMESPACE_VARIABLE, "valueFrom": namespace})];
+    let mut env = vec![
+        pod_field_variable(NAMESPACE_VARIABLE, "metadata.namespace"),
+        pod_field_variable(NAME_VARIABLE, "metadata.name"),
+        pod_field_variable(UID_VARIABLE, "metadata.uid"),
+    ];
     let copied = copied_variables(controller);
     let is_copied =
         |variable: &Value| copied.iter().any(|it| json::name(it) == json::name(variable));
@@ -145,6 +152,10 @@ fn env(settings: &Settings, controller: &Controller, ports: Ports) -> Vec<Value>
     // The address is a variable and not a flag, so that `writegate status` in this container sees it.
     env.push(json!({"name": ADMIN_VARIABLE, "value": admin_address}));
     env
+}
+
+fn pod_field_variable(name: &str, path: &str) -> Value {
+    json!({"name": name, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": path}}})
 }
 
 /// The controller's variables that say how to reach the cluster, and those that they refer to.

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::{sync::Semaphore, time::timeout};
 use tracing::{info, warn};
 
-use super::namespace_limits;
+use super::{metrics::Metrics, namespace_limits};
 use crate::{
     BoxError,
     inject::{
@@ -26,7 +26,7 @@ use crate::{
         pod::{self, NamespaceLimits, Settings, Stage},
     },
     support::{
-        server::{respond, text},
+        server::{self, respond, text},
         telemetry::ErrorChain,
     },
 };
@@ -49,6 +49,7 @@ pub(super) struct Admission {
     client: Option<kube::Client>,
     review_permits: Semaphore,
     draining: AtomicBool,
+    metrics: Metrics,
 }
 
 #[derive(Deserialize)]
@@ -68,12 +69,13 @@ struct AdmissionRequest {
 }
 
 impl Admission {
-    pub(super) fn new(settings: Settings, client: Option<kube::Client>) -> Self {
+    pub(super) fn new(settings: Settings, client: Option<kube::Client>, metrics: Metrics) -> Self {
         Self {
             settings,
             client,
             review_permits: Semaphore::new(MAX_REVIEWS),
             draining: AtomicBool::new(false),
+            metrics,
         }
     }
 
@@ -92,7 +94,11 @@ impl Admission {
         let mut response = match (request.method(), request.uri().path()) {
             (&Method::POST, "/inject") => self.review(request.into_body()).await,
             (&Method::GET, "/readyz") => text(StatusCode::OK, "ok"),
-            _ => text(StatusCode::NOT_FOUND, "the paths are POST /inject and GET /readyz"),
+            (&Method::GET, "/metrics") => server::metrics(&self.metrics.registry),
+            _ => text(
+                StatusCode::NOT_FOUND,
+                "the paths are POST /inject, GET /readyz and GET /metrics",
+            ),
         };
         if is_http1 && self.draining.load(Ordering::Relaxed) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -162,11 +168,15 @@ impl Admission {
             Err(error) => {
                 let reason = error.to_string();
                 warn!(namespace, pod, reason, "refused a pod");
+                self.metrics.refused.inc();
                 return json!({"allowed": false, "status": {"code": 400, "message": reason}});
             }
         };
         let mut response = json!({"allowed": true, "warnings": prefixed(pod::warnings(&injected))});
-        if injected != *object {
+        if injected == *object {
+            self.metrics.unchanged.inc();
+        } else {
+            self.metrics.injected.inc();
             info!(namespace, pod, "injected a pod");
             let patch = json!(json_patch::diff(object, &injected)).to_string();
             response["patchType"] = "JSONPatch".into();

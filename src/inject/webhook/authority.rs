@@ -226,7 +226,9 @@ mod tests {
         drop(runtime);
 
         let lifetime = Duration::from_secs(600);
-        let authority = Authority::new(client, "a".into(), "b".into(), lifetime, Arc::default());
+        let expiry = prometheus::IntGauge::new("expiry", "Unused.").unwrap();
+        let served = Arc::new(ServedCertificate::new(expiry));
+        let authority = Authority::new(client, "a".into(), "b".into(), lifetime, served);
         let maintain = async { timeout(Duration::from_secs(5), authority.maintain()).await };
         let result = Runtime::new().unwrap().block_on(maintain);
         assert!(matches!(result, Ok(Error::ClientStopped)), "{result:?}");

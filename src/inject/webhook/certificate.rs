@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use prometheus::IntGauge;
 use rustls::{
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
@@ -26,13 +27,23 @@ use crate::{
 const RELOAD_PERIOD: Duration = Duration::from_secs(1);
 
 /// Until a certificate is set, every TLS handshake fails, and so does the pod's readiness probe.
-#[derive(Debug, Default)]
-pub(super) struct ServedCertificate(Mutex<Option<Arc<CertifiedKey>>>);
+#[derive(Debug)]
+pub(super) struct ServedCertificate {
+    key: Mutex<Option<Arc<CertifiedKey>>>,
+    expiry: IntGauge,
+}
 
 impl ServedCertificate {
+    pub(super) fn new(expiry: IntGauge) -> Self {
+        Self { key: Mutex::default(), expiry }
+    }
+
     pub(super) fn set(&self, pair: &PemPair) -> Result<(), tls::Error> {
         let key = Arc::new(pair.certified_key()?);
-        *lock(&self.0) = Some(key);
+        if let Some(leaf) = key.cert.first().and_then(|der| tls::x509::parse(der).ok()) {
+            self.expiry.set(leaf.validity().not_after.timestamp());
+        }
+        *lock(&self.key) = Some(key);
         info!("serving a new certificate");
         Ok(())
     }
@@ -40,7 +51,7 @@ impl ServedCertificate {
 
 impl ResolvesServerCert for ServedCertificate {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        lock(&self.0).clone()
+        lock(&self.key).clone()
     }
 }
 

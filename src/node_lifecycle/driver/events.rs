@@ -14,12 +14,12 @@ use crate::{
     node_lifecycle::{
         machine::{Event, EventKind, Failure},
         objects::Time,
-        token_bucket::TokenBucket,
     },
     pause::Gate,
     support::{
         clock::{self, Instant, Now},
         telemetry::{ErrorChain, LogThrottle},
+        token_bucket::TokenBucket,
     },
 };
 

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use tracing::{info, warn};
 
 use crate::{
-    node_lifecycle::{config::Config, objects::Name, token_bucket::TokenBucket},
-    support::clock::Instant,
+    node_lifecycle::{config::Config, objects::Name},
+    support::{clock::Instant, token_bucket::TokenBucket},
 };
 
 /// A zone with fewer unhealthy nodes than this is never partly disrupted.

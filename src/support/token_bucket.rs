@@ -20,24 +20,24 @@ impl TokenBucket {
         Some(Self::every(interval, capacity))
     }
 
-    pub(super) fn every(interval: Duration, capacity: u32) -> Self {
+    pub(crate) fn every(interval: Duration, capacity: u32) -> Self {
         Self { interval, capacity, full_at: Instant::ZERO }
     }
 
     /// When the next token is available, which may be in the past.
-    pub(super) fn ready_at(&self) -> Instant {
+    pub(crate) fn ready_at(&self) -> Instant {
         // The first token is back this long before the last one.
         let time_to_fill = self.interval.saturating_mul(self.capacity.saturating_sub(1));
         let full_after = self.full_at - Instant::ZERO;
         Instant::ZERO + full_after.saturating_sub(time_to_fill)
     }
 
-    pub(super) fn is_ready(&self, now: Instant) -> bool {
+    pub(crate) fn is_ready(&self, now: Instant) -> bool {
         self.ready_at() <= now
     }
 
     /// Takes a token. If there is none, the next one is delayed instead.
-    pub(super) fn take(&mut self, now: Instant) {
+    pub(crate) fn take(&mut self, now: Instant) {
         self.full_at = self.full_at.max(now) + self.interval;
     }
 }

@@ -1,0 +1,84 @@
+//! Collects the warnings that stand at present, for `/leader`, the metrics and the Events.
+
+use std::sync::Arc;
+
+use tracing::warn;
+
+use crate::{
+    election::{automatic::MAX_ADOPTED, driver::LeaseHandle, elections::Elections},
+    proxy::{self, Observer, Warning, WarningKind},
+    support::sync::lock,
+};
+
+const AUDIT: &str = "--audit is on: NO WRITE IS BLOCKED, so two replicas can write at once; remove \
+                     it once the --allow rules are known";
+const NO_ELECTION: &str = "the program has not campaigned for any Lease, so it gains nothing from \
+                           the sidecar; switch its leader election on, or pass --lease";
+
+#[derive(Clone)]
+pub(super) struct Warnings {
+    pub(super) elections: Elections,
+    pub(super) observer: Arc<Observer>,
+    pub(super) traffic: proxy::Metrics,
+    pub(super) audit: bool,
+}
+
+impl Warnings {
+    pub(super) fn standing(&self) -> Vec<Warning> {
+        let mut warnings = self.observer.warnings();
+        for report in self.elections.all().iter().map(LeaseHandle::report) {
+            warnings.extend(report.warning.map(|text| WarningKind::ElectionSettings.with(text)));
+            warnings
+                .extend(report.missing_rights.map(|text| WarningKind::MissingRights.with(text)));
+        }
+        warnings.dedup();
+        if self.has_found_no_election() {
+            warnings.push(WarningKind::NoElection.with(NO_ELECTION));
+        }
+        if self.elections.automatic().is_some_and(|automatic| automatic.is_full()) {
+            warnings.push(WarningKind::TooManyLeases.with(format!(
+                "{MAX_ADOPTED} Leases are adopted, which is the limit; any further election runs \
+                 as it would without the sidecar, so split the controller"
+            )));
+        }
+        if self.audit {
+            warnings.push(WarningKind::AuditMode.with(AUDIT));
+        }
+        if self.traffic.upstream_up.get() == 0 {
+            let waiting = self.traffic.watches_waiting.get();
+            warnings.push(WarningKind::ReadsFailing.with(format!(
+                "the last read got no answer, and {waiting} watches wait; check the network to the \
+                 apiserver"
+            )));
+        }
+        if let Some(freezer) = self.elections.freezing()
+            && let Some(problem) = freezer.status().why_unavailable()
+        {
+            let message = format!("the controller cannot be frozen: {problem}");
+            warnings.push(WarningKind::CannotFreeze.with(message));
+        }
+        warnings
+    }
+
+    /// Logs the warnings that nothing else does: `--audit` at once, and that the sidecar has nothing
+    /// to do once the controller has had time to start.
+    pub(super) async fn log_at_start(&self) {
+        if self.audit {
+            warn!("{AUDIT}");
+        }
+        self.observer.warn_if_no_traffic().await;
+        if self.has_found_no_election() {
+            warn!("{NO_ELECTION}");
+        }
+    }
+
+    fn has_found_no_election(&self) -> bool {
+        self.elections.automatic().is_some_and(|automatic| {
+            let has_election = !automatic.adopted.borrow().is_empty()
+                || lock(&automatic.unadopted).has_seen_election();
+            !has_election
+                && self.observer.has_had_time_to_campaign()
+                && !self.observer.is_election_forbidden()
+        })
+    }
+}
