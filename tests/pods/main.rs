@@ -12,4 +12,5 @@ mod label_alone;
 mod ledger;
 mod node;
 mod operator;
+mod release;
 mod static_pod;
