@@ -93,12 +93,16 @@ pub(super) async fn run(options: Options) -> Result<ExitCode, BoxError> {
         out,
         "Standbys are not cut off. If there is one, it may take over, and this controller then restarts."
     )?;
+    writeln!(out, "It also restarts if its sidecar has recovery switched off.")?;
     writeln!(out, "The outage ends by itself, even if this command is interrupted.\n")?;
     drill.call(Method::POST, &format!("/drill?duration={}ms", duration.as_millis())).await?;
     drill.began = Instant::now();
-    let report = drill.follow(&first, before).await.map_err(|error| {
-        format!("the sidecar has stopped answering ({}); see its log", ErrorChain(&*error))
-    })?;
+    let mut report = Report::default();
+    // With `--lease`, the sidecar exits when its term ends.
+    if let Err(error) = drill.follow(&first, before, &mut report).await {
+        let silence = format!("the sidecar has stopped answering ({})", ErrorChain(&*error));
+        report.term_end.get_or_insert(silence);
+    }
     write!(out, "\n{report}")?;
     Ok(if report.has_passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -108,8 +112,8 @@ impl Drill {
         &mut self,
         first: &LeaderStatus,
         before: DrillStatus,
-    ) -> Result<Report, BoxError> {
-        let mut report = Report::default();
+        report: &mut Report,
+    ) -> Result<(), BoxError> {
         // When the outage ended, and the count of writes until then.
         let mut end: Option<(Instant, u64)> = None;
         let mut decided_at = None;
@@ -120,8 +124,14 @@ impl Drill {
             self.show_progress(&leader, counts.seconds_left > 0.0)?;
             report.has_gate_closed |= !leader.open;
             report.lists = counts.lists.saturating_sub(before.lists);
-            report.has_exited = counts.hang_ups > before.hang_ups;
-            report.term_end = report.term_end.or_else(|| why_term_ended(first, &leader));
+            report.has_exited = counts.disconnects > before.disconnects;
+            if report.term_end.is_none()
+                && let Some(reason) = why_term_ended(first, &leader)
+            {
+                // Printed now, since this command ends with the sidecar's container.
+                writeln!(io::stdout(), "{:>9}the term has ended, because {reason}", "")?;
+                report.term_end = Some(reason);
+            }
             if counts.seconds_left > 0.0 {
                 writes = counts.writes;
             } else {
@@ -136,7 +146,7 @@ impl Drill {
                 }
             }
             if decided_at.is_some_and(|at| at.elapsed() > WATCH_TIME) {
-                return Ok(report);
+                return Ok(());
             }
             tokio::time::sleep(POLL_INTERVAL).await;
         }

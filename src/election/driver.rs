@@ -68,7 +68,7 @@ pub(crate) struct ControllerTraffic {
     /// When it closed its last connection with a watch open, if it has made none since.
     pub(crate) hung_up_at: Option<Instant>,
     /// How often it has hung up in that way.
-    pub(crate) hang_ups: u64,
+    pub(crate) disconnects: u64,
     /// It has begun a watch that includes its Lease.
     pub(crate) watches_lease: bool,
     /// It has written the ConfigMap of a `configmapsleases` lock.

@@ -37,6 +37,7 @@ enum Severity {
 }
 
 pub(crate) async fn check_cluster(cluster: &Cluster) -> Result<Outcome, BoxError> {
+    cluster.require_namespace().await?;
     let mut outcome = Outcome::default();
     let injector_image = installation::check(cluster, &mut outcome).await;
     pods::check(cluster, injector_image.as_deref(), &mut outcome).await?;

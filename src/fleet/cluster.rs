@@ -2,7 +2,7 @@
 
 use std::{fmt::Debug, time::Duration};
 
-use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::{NamespaceResourceScope, api::core::v1::Namespace};
 use kube::{Api, Client, Resource, api::ListParams};
 use serde::de::DeserializeOwned;
 
@@ -27,6 +27,16 @@ impl Cluster {
         config.connect_timeout = Some(REQUEST_TIMEOUT);
         config.read_timeout = Some(REQUEST_TIMEOUT);
         Ok(Self { client: Client::try_from(config)?, namespace })
+    }
+
+    /// A list in a namespace that does not exist is empty, which would look like a healthy one.
+    pub(super) async fn require_namespace(&self) -> Result<(), BoxError> {
+        let Some(name) = &self.namespace else { return Ok(()) };
+        match Api::<Namespace>::all(self.client.clone()).get_metadata_opt(name).await {
+            Ok(None) => Err(format!("there is no namespace {name:?}; check -n").into()),
+            // The user may have rights only inside the namespace.
+            Ok(Some(_)) | Err(_) => Ok(()),
+        }
     }
 
     /// Lists one page at a time, so that only the objects which are wanted stay in memory.

@@ -41,6 +41,9 @@ pub(crate) struct SidecarReport {
 /// The state of each sidecar, in the order of namespaces and pods.
 pub(crate) async fn survey(cluster: &Cluster) -> Result<Vec<SidecarReport>, BoxError> {
     let pods = cluster.list(|pod| is_active(pod) && sidecars(pod).next().is_some()).await?;
+    if pods.is_empty() {
+        cluster.require_namespace().await?;
+    }
     Ok(ask_all(&cluster.client, &pods).await)
 }
 
@@ -60,7 +63,7 @@ pub(super) fn is_active(pod: &Pod) -> bool {
     !matches!(phase, Some("Succeeded" | "Failed"))
 }
 
-/// A pod may have a sidecar and no label, so they are told by their name and command.
+/// A pod may have a sidecar and no label, so they are recognised by their name and command.
 pub(super) fn sidecars(pod: &Pod) -> impl Iterator<Item = &Container> {
     let containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
     containers.filter(|container| {

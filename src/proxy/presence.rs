@@ -68,7 +68,7 @@ impl Drop for OpenConnection {
         if state.open_connections == 0 && left_watch_open {
             self.0.traffic.send_modify(|traffic| {
                 traffic.hung_up_at = Some(Instant::now());
-                traffic.hang_ups += 1;
+                traffic.disconnects += 1;
             });
         }
     }

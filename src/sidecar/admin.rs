@@ -53,7 +53,7 @@ impl Admin {
         };
         let master_status = gauge("leader_election_master_status", "1 while leading.", &["name"])?;
         let states = gauge("writegate_state", "1 for the present state.", &["name", "state"])?;
-        let warning_kinds = gauge("writegate_warnings", "1 while a warning stands.", &["kind"])?;
+        let warning_kinds = gauge("writegate_warnings", "1 while a warning is active.", &["kind"])?;
         let freeze_metrics =
             elections.freezing().map(|freezer| FreezeMetrics::new(freezer.clone(), &registry));
         let freeze_metrics = freeze_metrics.transpose()?;
@@ -93,10 +93,10 @@ impl Admin {
         if let Some(metrics) = &self.freeze_metrics {
             metrics.update();
         }
-        let warnings = self.warnings.standing();
+        let warnings = self.warnings.active();
         for kind in WarningKind::VARIANTS {
-            let stands = warnings.iter().any(|warning| warning.kind == *kind);
-            self.warning_kinds.with_label_values::<&str>(&[kind.into()]).set(stands.into());
+            let is_active = warnings.iter().any(|warning| warning.kind == *kind);
+            self.warning_kinds.with_label_values::<&str>(&[kind.into()]).set(is_active.into());
         }
         self.master_status.reset();
         self.states.reset();
@@ -181,7 +181,7 @@ impl Admin {
 
     /// `/leader` has a field of its own for a problem with freezing.
     fn warning_messages(&self) -> Vec<String> {
-        let warnings = self.warnings.standing().into_iter();
+        let warnings = self.warnings.active().into_iter();
         let warnings = warnings.filter(|warning| warning.kind != WarningKind::CannotFreeze);
         warnings.map(|warning| warning.message).collect()
     }

@@ -32,7 +32,7 @@ pub(crate) struct DrillStatus {
     /// The same for writes, other than to Leases.
     pub(crate) writes: u64,
     /// How often the controller has closed all of its connections with a watch open, as at its exit.
-    pub(crate) hang_ups: u64,
+    pub(crate) disconnects: u64,
 }
 
 pub(super) struct Drills {
@@ -73,7 +73,7 @@ impl Drills {
             seconds_left: self.partition.time_left().as_secs_f64(),
             lists,
             writes,
-            hang_ups: self.traffic.borrow().hang_ups,
+            disconnects: self.traffic.borrow().disconnects,
         };
         server::respond(
             StatusCode::OK,

@@ -73,7 +73,7 @@ impl Recorder {
         let mut found_before = HashSet::new();
         let mut recorded = HashSet::new();
         loop {
-            let standing = warnings.standing();
+            let standing = warnings.active();
             let found: HashSet<_> = standing.iter().map(|warning| warning.kind).collect();
             recorded.retain(|kind| found.contains(kind));
             for warning in standing {

@@ -1,4 +1,4 @@
-//! Times the recoveries of the gate that writes meet. One outage is one recovery, however many
+//! Times the recoveries of the combined gate of all Leases. One outage is one recovery, however many
 //! Leases the controller holds.
 
 use std::convert::Infallible;

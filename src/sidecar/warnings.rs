@@ -1,4 +1,4 @@
-//! Collects the warnings that stand at present, for `/leader`, the metrics and the Events.
+//! Collects the warnings that are active, for `/leader`, the metrics and the Events.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub(super) struct Warnings {
 }
 
 impl Warnings {
-    pub(super) fn standing(&self) -> Vec<Warning> {
+    pub(super) fn active(&self) -> Vec<Warning> {
         let mut warnings = self.observer.warnings();
         for report in self.elections.all().iter().map(LeaseHandle::report) {
             warnings.extend(report.warning.map(|text| WarningKind::ElectionSettings.with(text)));

@@ -24,8 +24,12 @@ fn faults(cluster: &Cluster, namespace: &str, objects: &[Value]) -> String {
     let outcome: Value = serde_json::from_slice(&output.stdout).unwrap();
     let findings = outcome["findings"].as_array().unwrap();
     assert!(findings.iter().all(|finding| finding["remedy"] != ""), "{outcome}");
-    let causes =
-        findings.iter().map(|finding| format!("{}: {}", finding["severity"], finding["cause"]));
+    // Every manifest gets this one, since the cluster has no injector.
+    let is_particular = |finding: &&Value| !finding["cause"].to_string().contains("no injector");
+    let causes = findings
+        .iter()
+        .filter(is_particular)
+        .map(|finding| format!("{}: {}", finding["severity"], finding["cause"]));
     let causes: String = causes.collect();
     assert_eq!(output.status.code(), Some(causes.contains("\"fault\"").into()), "{outcome}");
     causes
@@ -47,7 +51,8 @@ async fn a_manifests_faults_are_found_and_a_thousand_pods_are_listed() {
     let cluster = Cluster::start().await;
     let (api, namespace) = (cluster.api(), cluster.namespace().await);
     let accounts = format!("/api/v1/namespaces/{namespace}/serviceaccounts");
-    api.post(&accounts, &json!({"metadata": {"name": "default"}})).await;
+    let hardened = json!({"metadata": {"name": "default"}, "automountServiceAccountToken": false});
+    api.post(&accounts, &hardened).await;
     let account =
         json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "app"}});
     let check = |objects: &[Value]| {
@@ -60,6 +65,25 @@ async fn a_manifests_faults_are_found_and_a_thousand_pods_are_listed() {
     let mut known = deployment(json!({}));
     known["spec"]["template"]["spec"]["containers"][0]["image"] = "cert-manager-controller".into();
     assert!(check(&[known]).starts_with(r#""warning": "the container \"app\" runs cert-manager"#));
+
+    let mut stateful = deployment(json!({}));
+    stateful["kind"] = "StatefulSet".into();
+    stateful["spec"]["volumeClaimTemplates"] = json!([{"metadata": {"name": "data"}}]);
+    let spec = &mut stateful["spec"]["template"]["spec"];
+    spec["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
+    spec["priorityClassName"] = "new".into();
+    let class = json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "new"}});
+    assert_eq!(check(&[stateful.clone(), class.clone()]), "");
+    stateful["spec"]["volumeClaimTemplates"] = json!([]);
+    assert!(check(&[stateful, class]).contains("would be refused"));
+    assert!(faults(&cluster, "new", &plain).contains("were not checked"));
+    let file = cluster.sandbox.write("plain", plain[0].to_string());
+    let text = succeeded(writegate(&cluster, &["check", "-n=new"]).arg(file));
+    assert!(text.contains("no injector is installed"), "{text}");
+    for command in ["check", "status"] {
+        let stderr = writegate(&cluster, &[command, "-n=typo"]).output().unwrap().stderr;
+        assert!(String::from_utf8(stderr).unwrap().contains("there is no namespace"));
+    }
 
     let named = deployment(json!({"writegate.io/lease": "lock"}));
     assert!(check(std::slice::from_ref(&named)).contains("may not get, create, update"));
@@ -78,6 +102,7 @@ async fn a_manifests_faults_are_found_and_a_thousand_pods_are_listed() {
     role["rules"][0]["resourceNames"] = json!([]);
     assert_eq!(check(&[named, role, binding]), "");
 
+    api.post(&accounts, &account).await.ok();
     a_thousand_pods_are_listed(&cluster, &namespace).await;
 
     let level =

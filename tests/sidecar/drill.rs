@@ -67,3 +67,10 @@ async fn it_needs_the_state_folder_and_ends_although_its_command_is_killed() {
     leader.reaches("leading").await;
     fixture.can_write(&leader).await;
 }
+
+#[tokio::test]
+async fn a_sidecar_that_exits_with_its_term_still_gets_a_report() {
+    let fixture = Fixture::shared().await;
+    let leader = fixture.leader(&["--feature-gates=LeaderElectionRecovery=false"]).await;
+    fails(drill(&fixture, &leader, &leader.state_dir, "60s"), "The drill has failed").await;
+}

@@ -100,7 +100,9 @@ spec:
       {{- with $policy.from }}
       from: {{ toJson . }}
       {{- end }}
-  egress: {{ $policy.egress | default list | toJson }}
+  {{- /* `helm upgrade --reuse-values` from an older chart supplies no default. */}}
+  {{- $apiserver := list (dict "ports" (list (dict "port" 443) (dict "port" 6443))) }}
+  egress: {{ $policy.egress | default $apiserver | toJson }}
 {{- end }}
 {{- if gt (int .Values.injector.replicaCount) 1 }}
 ---

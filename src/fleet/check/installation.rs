@@ -117,16 +117,21 @@ async fn inject_test_pod(
     own_namespace: &str,
 ) -> Result<Result<Pod, kube::Error>, BoxError> {
     let selector = Selector::try_from(webhook.namespace_selector.clone().unwrap_or_default())?;
-    let namespace = match &cluster.namespace {
-        Some(namespace) => namespace.clone(),
-        None if selector.selects_all() => own_namespace.to_owned(),
-        None => {
-            let api: Api<Namespace> = Api::all(cluster.client.clone());
-            let selected = api.list(&ListParams::default().labels_from(&selector)).await?;
-            let first = selected.into_iter().find_map(|namespace| namespace.metadata.name);
-            first.ok_or("its namespaceSelector matches no namespace")?
-        }
+    let wanted = cluster.namespace.as_deref();
+    let namespace = if selector.selects_all() {
+        wanted.unwrap_or(own_namespace).to_owned()
+    } else {
+        let api: Api<Namespace> = Api::all(cluster.client.clone());
+        let selected = api.list(&ListParams::default().labels_from(&selector)).await?;
+        let mut names = selected.into_iter().filter_map(|namespace| namespace.metadata.name);
+        let found = names.find(|name| wanted.is_none_or(|wanted| name == wanted));
+        let searched = wanted.unwrap_or("any namespace");
+        found
+            .ok_or_else(|| format!("its namespaceSelector {selector} does not match {searched}"))?
     };
+    // A namespace with a quota may refuse a container that states none.
+    let amounts = json!({"cpu": "100m", "memory": "64Mi"});
+    let resources = json!({"requests": amounts, "limits": amounts});
     let security = json!({
         "runAsNonRoot": true, "allowPrivilegeEscalation": false,
         "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"},
@@ -135,7 +140,10 @@ async fn inject_test_pod(
         "metadata": {"generateName": "writegate-check-", "labels": {LABEL: "true"}},
         "spec": {
             "automountServiceAccountToken": true,
-            "containers": [{"name": "controller", "image": "controller", "securityContext": security}],
+            "containers": [{
+                "name": "controller", "image": "controller",
+                "securityContext": security, "resources": resources,
+            }],
         },
     }))?;
     Ok(dry_run(cluster, &namespace, &pod).await)

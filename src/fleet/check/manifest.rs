@@ -2,7 +2,10 @@
 
 use std::{cell::RefCell, convert::Infallible, io::Read};
 
-use k8s_openapi::api::{authorization::v1::ResourceAttributes, core::v1::Pod};
+use k8s_openapi::api::{
+    authorization::v1::ResourceAttributes,
+    core::v1::{Pod, PodSpec, Volume},
+};
 use serde_json::{Value, json};
 
 use super::{
@@ -28,6 +31,8 @@ struct Workload {
     namespace: String,
     original: Value,
     injected: Value,
+    /// The names of a StatefulSet's `volumeClaimTemplates`.
+    claims: Vec<String>,
 }
 
 /// `cluster` is the reason why there is none, if only the manifest itself can be checked.
@@ -105,7 +110,9 @@ fn inject(
     for warning in pod::warnings(&injected) {
         outcome.add_message(Warning, &title, &warning);
     }
-    (!changes.is_empty()).then_some(Workload { title, namespace, original, injected })
+    let claims = object["spec"]["volumeClaimTemplates"].as_array().into_iter().flatten();
+    let claims = claims.map(|claim| text(&claim["metadata"]["name"])).collect();
+    (!changes.is_empty()).then_some(Workload { title, namespace, original, injected, claims })
 }
 
 /// An error says what could not be checked.
@@ -120,7 +127,13 @@ async fn check_in_cluster(
     let spec = injected.spec.clone().unwrap_or_default();
     let account = spec.service_account_name.as_deref().unwrap_or("default");
     let subject = rights::ServiceAccount { namespace, name: account };
-    for lease in named_leases(&injected, namespace) {
+    let leases = named_leases(&injected, namespace);
+    if leases.is_empty() {
+        outcome
+            .notes
+            .push(format!("{title}: no rights were checked, since its own election's suffice"));
+    }
+    for lease in leases {
         let missing = rights::missing_verbs(cluster, subject, &lease, objects).await;
         let missing = missing.map_err(|error| describe(&error))?.join(", ");
         if !missing.is_empty() {
@@ -140,16 +153,15 @@ async fn check_in_cluster(
     if !rights::may_i(cluster, create_pods).await.map_err(|error| describe(&error))? {
         return Err(format!("you may not create pods in {namespace}"));
     }
-    let has_injector = matches!(installation::find_webhook(cluster).await, Ok(Some(_)));
-    let mut pod = if has_injector { as_pod(&workload.original)? } else { injected };
-    // The apiserver refuses a pod whose service account does not exist yet.
-    let is_account = |object: &Value| {
-        object["kind"] == "ServiceAccount" && object["metadata"]["name"] == account
-    };
-    let existing_account = if objects.iter().any(is_account) { "default" } else { account };
+    let webhook = installation::find_webhook(cluster).await;
+    let original = as_pod(&workload.original)?;
+    if matches!(webhook, Ok(None)) && sidecars(&original).next().is_none() {
+        let remedy = "install the chart, or apply the output of `writegate inject`";
+        outcome.add(Warning, title, "no injector is installed to give it its sidecar", remedy);
+    }
+    let mut pod = if matches!(webhook, Ok(Some(_))) { original } else { injected };
     if let Some(spec) = &mut pod.spec {
-        spec.service_account_name = Some(existing_account.to_owned());
-        spec.service_account = None;
+        replace_what_does_not_exist_yet(spec, &workload.claims, objects);
     }
     match dry_run(cluster, namespace, &pod).await {
         Ok(admitted) if sidecars(&admitted).next().is_none() => {
@@ -157,15 +169,44 @@ async fn check_in_cluster(
             outcome.add(Fault, title, "its pods would be admitted with no sidecar", remedy);
         }
         Ok(_) => {}
-        Err(kube::Error::Api(status)) if matches!(status.code, 400 | 403 | 500) => {
+        Err(kube::Error::Api(status)) if status.code == 404 => {
+            let cause = format!("its quotas and Pod Security were not checked: {}", status.message);
+            outcome.add(Warning, title, cause, "create the namespace alone, and check again");
+        }
+        Err(kube::Error::Api(status)) if matches!(status.code, 400 | 403 | 422 | 500) => {
             let cause = format!("its pods would be refused: {}", status.message);
-            let remedy =
-                "change the pod, or the namespace's quota or Pod Security level, as that says";
+            let remedy = match status.code {
+                500 => "repair that webhook; `writegate check` with no file examines the injector",
+                _ => "change the pod, or the namespace's quota or Pod Security level, as that says",
+            };
             outcome.add(Fault, title, cause, remedy);
         }
         Err(error) => return Err(describe(&error)),
     }
     Ok(())
+}
+
+/// The apiserver refuses a pod that refers to what the manifest, or a StatefulSet, has yet to create.
+fn replace_what_does_not_exist_yet(spec: &mut PodSpec, claims: &[String], objects: &[Value]) {
+    let find = |kind: &str, name: Option<&str>| {
+        let name = name?;
+        objects.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name)
+    };
+    if let Some(account) = find("ServiceAccount", spec.service_account_name.as_deref()) {
+        let mounts_token = account["automountServiceAccountToken"] != false;
+        spec.automount_service_account_token.get_or_insert(mounts_token);
+        spec.service_account_name = Some("default".to_owned());
+        spec.service_account = None;
+    }
+    if find("PriorityClass", spec.priority_class_name.as_deref()).is_some() {
+        spec.priority_class_name = None;
+    }
+    for name in claims {
+        let empty_dir = Some(Default::default());
+        let volumes = spec.volumes.get_or_insert_default();
+        volumes.retain(|volume| volume.name != *name);
+        volumes.push(Volume { name: name.clone(), empty_dir, ..Volume::default() });
+    }
 }
 
 fn as_pod(template: &Value) -> Result<Pod, String> {

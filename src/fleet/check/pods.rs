@@ -1,8 +1,11 @@
-//! Checks the Deployments and pods that are meant to have a sidecar, and asks each sidecar.
+//! Checks the workloads and pods that are meant to have a sidecar, and asks each sidecar.
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
+use k8s_openapi::api::{
+    apps::v1::{DaemonSet, Deployment, StatefulSet},
+    core::v1::{Pod, PodTemplateSpec},
+};
 use kube::ResourceExt;
 
 use super::{
@@ -22,11 +25,18 @@ pub(super) async fn check(
     injector_image: Option<&str>,
     outcome: &mut Outcome,
 ) -> Result<(), BoxError> {
-    let is_meant = |deployment: &Deployment| {
+    let has_label = |deployment: &Deployment| {
         is_labelled(deployment.labels()) || template_labels(deployment).is_some_and(is_labelled)
     };
-    for deployment in cluster.list(is_meant).await? {
+    for deployment in cluster.list(has_label).await? {
         check_deployment(&deployment, outcome);
+    }
+
+    for set in cluster.list(|set: &StatefulSet| is_labelled(set.labels())).await? {
+        check_label_place(&title("statefulset", &set), set.spec.map(|spec| spec.template), outcome);
+    }
+    for set in cluster.list(|set: &DaemonSet| is_labelled(set.labels())).await? {
+        check_label_place(&title("daemonset", &set), set.spec.map(|spec| spec.template), outcome);
     }
 
     let has_sidecar = |pod: &Pod| sidecars::sidecars(pod).next().is_some();
@@ -69,12 +79,18 @@ fn title(kind: &str, object: &impl ResourceExt) -> String {
     format!("{kind} {}/{}", object.namespace().unwrap_or_default(), object.name_any())
 }
 
+/// For a workload that has the label somewhere.
+fn check_label_place(object: &str, template: Option<PodTemplateSpec>, outcome: &mut Outcome) {
+    let labels = template.and_then(|template| template.metadata?.labels);
+    if !labels.is_some_and(|labels| labels.contains_key(LABEL)) {
+        let cause = format!("the label {LABEL} is on the workload, where it has no effect");
+        outcome.add(Fault, object, cause, "move it to spec.template.metadata.labels");
+    }
+}
+
 fn check_deployment(deployment: &Deployment, outcome: &mut Outcome) {
     let object = title("deployment", deployment);
-    if !template_labels(deployment).is_some_and(|labels| labels.contains_key(LABEL)) {
-        let cause = format!("the label {LABEL} is on the Deployment, where it has no effect");
-        outcome.add(Fault, &object, cause, "move it to spec.template.metadata.labels");
-    }
+    check_label_place(&object, deployment.spec.clone().map(|spec| spec.template), outcome);
     let mut conditions =
         deployment.status.iter().flat_map(|status| status.conditions.iter().flatten());
     if let Some(failure) = conditions.find(|it| it.type_ == "ReplicaFailure" && it.status == "True")
@@ -97,8 +113,9 @@ fn check_sidecar(report: &SidecarReport, injector_image: Option<&str>, outcome: 
         let cause =
             format!("the sidecar cannot be asked: {}", report.error.as_deref().unwrap_or_default());
         let remedy = format!(
-            "see `kubectl -n {namespace} logs {pod} -c {container}`; if it runs, you need get on \
-             pods/proxy and pods/portforward, and the apiserver must reach its admin port"
+            "see `kubectl -n {namespace} describe pod {pod}`, and the log of {container}; if it \
+             runs, you need get on pods/proxy and pods/portforward, and the apiserver must reach \
+             its admin port"
         );
         return outcome.add(Fault, &object, cause, remedy);
     };

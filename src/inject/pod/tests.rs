@@ -245,7 +245,13 @@ fn an_address_that_is_already_set_becomes_the_upstream() {
     // The first and the last variable are the sidecar's own.
     assert_eq!(
         copied[1..copied.len() - 1],
-        ["NODE", "KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"]
+        [
+            "WRITEGATE_POD_NAME",
+            "WRITEGATE_POD_UID",
+            "NODE",
+            "KUBERNETES_SERVICE_HOST",
+            "KUBERNETES_SERVICE_PORT"
+        ]
     );
     assert_eq!(variable(sidecar(&pod), "KUBERNETES_SERVICE_HOST"), Some("$(NODE)"));
     assert_eq!(sidecar(&pod)["envFrom"], app(&pod)["envFrom"]);
