@@ -116,6 +116,7 @@ impl<'a> Fixture<'a> {
         let link = self.cluster.link();
         let mut command = self.cluster.sandbox.command(super::writegate());
         command.arg("proxy").args(args);
+        crate::sidecar::reject_while_recovering(&mut command);
         command.arg("--kubeconfig").arg(self.cluster.kubeconfig(&self.user, link.address()));
         Replica { sidecar: Sidecar::launch(&self.cluster.sandbox, command).await, link }
     }

@@ -67,6 +67,7 @@ impl Sidecar {
         ] {
             command.env(format!("WRITEGATE_LEADER_ELECT_{name}"), format!("{value:?}"));
         }
+        reject_while_recovering(&mut command);
         Self::launch_with_program(sandbox, command, program).await
     }
 
@@ -141,6 +142,11 @@ impl Sidecar {
     pub async fn metric(&self, series: &str) -> f64 {
         metric(&http::get(self.admin(), "/metrics").await.unwrap().text(), series)
     }
+}
+
+/// Lets a test see a closed gate in the answer to one write. `--pause-writes` overrides this.
+pub(crate) fn reject_while_recovering(command: &mut Command) {
+    command.env("WRITEGATE_PAUSE_WRITES", "false");
 }
 
 /// Sums the samples on a metrics page that begin with `series`: a name, and perhaps some labels.

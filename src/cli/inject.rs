@@ -57,7 +57,7 @@ pub(super) struct SidecarOptions {
     #[arg(default_value = DEFAULT_RESOURCES)]
     resources: Value,
 
-    /// A flag for every sidecar, such as --sidecar-arg=--pause-writes. Repeat it for more
+    /// A flag for every sidecar, such as --sidecar-arg=--allow=events. Repeat it for more
     #[arg(long, value_name = "FLAG", require_equals = true, allow_hyphen_values = true)]
     #[arg(value_parser = parse_sidecar_arg)]
     sidecar_arg: Vec<String>,

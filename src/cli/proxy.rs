@@ -100,7 +100,7 @@ pub(super) struct Options {
     /// While recovering, hold writes until the gate reopens instead of rejecting them
     #[arg(long, env = "WRITEGATE_PAUSE_WRITES", help_heading = "Writes")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), value_name = "BOOL")]
-    #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     pause_writes: bool,
 
     /// How long writes to node status stay rejected after a recovery, or after reads stalled

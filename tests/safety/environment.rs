@@ -41,7 +41,8 @@ async fn stalled_handshakes_lose_their_slots_and_leave_descriptors_for_the_elect
     let link = fixture.cluster.link();
     let mut command = sandbox.command("sh");
     command.args(["-c", r#"ulimit -n 128 && ulimit -d 524288 && exec "$@""#, "sh"]);
-    command.arg(lab::writegate()).args(["proxy", "--lease", &fixture.lease_name(), "--kubeconfig"]);
+    command.arg(lab::writegate()).args(["proxy", "--pause-writes=false"]);
+    command.args(["--lease", &fixture.lease_name(), "--kubeconfig"]);
     command.arg(fixture.cluster.kubeconfig(&fixture.user, link.address()));
     let leader = Sidecar::launch(sandbox, command).await;
     leader.reaches("leading").await;
