@@ -6,10 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use futures::future::{join_all, try_join_all};
 use lab::{
-    Cluster, Fixture, REJECTIONS,
+    Cluster, Fixture,
     comparison::{ComparedManager, Setup},
     controllers::Work,
 };
@@ -28,12 +28,13 @@ fn main() -> Result<ExitCode> {
 
 async fn demo() -> Result<()> {
     println!("Starting etcd, kube-apiserver and three kube-controller-managers, each on its own");
-    println!("Lease: one as it comes, and one behind each kind of sidecar.");
+    println!("Lease: one as it comes, one behind a sidecar with no flags, and one that leaves");
+    println!("its election to the sidecar.");
     let cluster = Cluster::start().await;
     let mut managers = Vec::new();
     for (setup, work) in [
         (Setup::Stock, Work::ReplicationController),
-        (Setup::ControllerLease, Work::ReplicaSet),
+        (Setup::Automatic, Work::ReplicaSet),
         (Setup::SidecarLease, Work::Deployment),
     ] {
         let compared = ComparedManager::start(Fixture::on(&cluster).await, setup, work, &[]).await;
@@ -87,14 +88,14 @@ async fn check_that_the_gate_closes(compared: &ComparedManager<'_>, began: Insta
     let Some(sidecar) = &compared.sidecar else { return Ok(()) };
     sidecar.reaches("recovering").await;
     let closed_after = began.elapsed();
-    let before = sidecar.metric(REJECTIONS).await;
-    let reply = compared.fixture.create(&sidecar.api(), "probe").await;
-    let now = sidecar.metric(REJECTIONS).await;
-    ensure!(reply.is_rejection() && now > before, "a write was not rejected: {reply:?}");
+    let api = sidecar.api();
+    let write = compared.fixture.create(&api, "probe");
+    let is_held = async || sidecar.metric("writegate_writes_held").await > 0.0;
+    tokio::select! {
+        reply = write => bail!("a write was not held: {reply:?}"),
+        () = lab::until("a write is held", is_held) => {}
+    }
     let title = compared.setup.title();
-    let status = reply.status;
-    println!(
-        "  {title:<20}gate closed after {closed_after:.1?}; a write gets {status}; rejections {before} -> {now}"
-    );
+    println!("  {title:<20}gate closed after {closed_after:.1?}; writes wait in the sidecar");
     Ok(())
 }

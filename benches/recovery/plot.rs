@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::Outcome;
+use crate::outages::Outcome;
 
 /// Seconds shown before the outage.
 const MARGIN_SECONDS: f64 = 5.0;

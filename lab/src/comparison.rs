@@ -1,25 +1,33 @@
-//! Stock kube-controller-managers set side by side, for the demo and the benchmarks.
+//! Unmodified controllers set side by side, for the demo and the benchmarks.
 
-use std::{cell::Cell, convert::Infallible, time::Duration};
+use std::{
+    cell::Cell, convert::Infallible, path::Path, process::Command, sync::LazyLock, time::Duration,
+};
 
-use super::{Fixture, Link, Process, Sidecar, controllers::Work};
+use super::{
+    Fixture, Link, Process, Sidecar,
+    controllers::{Work, go_build},
+};
 
-/// How a controller manager is run. A sidecar always has its default timings.
+/// How a controller is run. A sidecar has no timing flags.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Setup {
     Stock,
-    /// With the long timings that OpenShift uses.
-    LongTimings,
+    /// Behind a sidecar with no flags.
+    Automatic,
     /// Behind `--controller-lease`, with its own election on.
     ControllerLease,
     /// Behind `--lease`, with `--leader-elect=false`.
     SidecarLease,
+    /// Under `writegate run --freeze`.
+    Frozen,
 }
 
 pub struct ComparedManager<'a> {
     pub setup: Setup,
     pub fixture: Fixture<'a>,
-    /// The manager runs only the controller for this kind, so that several can share a cluster.
+    /// kube-controller-manager runs only the controller for this kind, so that several can share a
+    /// cluster. For [`Work::Echo`], the manager is the example operator.
     pub work: Work,
     pub link: Link,
     pub manager: Process,
@@ -31,44 +39,44 @@ impl Setup {
     pub fn title(self) -> &'static str {
         match self {
             Self::Stock => "stock",
-            Self::LongTimings => "137s/107s/26s",
+            Self::Automatic => "automatic",
             Self::ControllerLease => "--controller-lease",
             Self::SidecarLease => "--lease",
+            Self::Frozen => "--freeze",
         }
     }
 }
 
 impl<'a> ComparedManager<'a> {
-    pub async fn start(
-        fixture: Fixture<'a>,
-        setup: Setup,
-        work: Work,
-        sidecar_args: &[&str],
-    ) -> Self {
-        let cluster = fixture.cluster;
-        let link = cluster.link();
-        let mut kubeconfig = cluster.kubeconfig(&fixture.user, link.address());
+    /// `args` are for the manager, such as its election's timings.
+    pub async fn start(fixture: Fixture<'a>, setup: Setup, work: Work, args: &[&str]) -> Self {
+        let sandbox = &fixture.cluster.sandbox;
+        let link = fixture.cluster.link();
+        let mut kubeconfig = fixture.cluster.kubeconfig(&fixture.user, link.address());
         let mut sidecar = None;
-        if let Setup::ControllerLease | Setup::SidecarLease = setup {
-            let mut command = cluster.sandbox.command(super::writegate());
-            command.args(["proxy", setup.title(), &fixture.lease_name()]).args(sidecar_args);
-            command.arg("--kubeconfig").arg(&kubeconfig);
-            let started = Sidecar::launch(&cluster.sandbox, command).await;
+        if let Setup::Automatic | Setup::ControllerLease | Setup::SidecarLease = setup {
+            let mut command = sandbox.command(super::writegate());
+            command.arg("proxy").arg("--kubeconfig").arg(&kubeconfig);
+            if setup != Setup::Automatic {
+                command.args([setup.title(), &fixture.lease_name()]);
+            }
+            let started = Sidecar::launch(sandbox, command).await;
             kubeconfig = started.kubeconfig();
             sidecar = Some(started);
         }
-        let controllers = format!("--controllers={work:?}-controller").to_lowercase();
-        let election: &[&str] = match setup {
-            Setup::Stock | Setup::ControllerLease => &[],
-            Setup::SidecarLease => &["--leader-elect=false"],
-            Setup::LongTimings => &[
-                "--leader-elect-lease-duration=137s",
-                "--leader-elect-renew-deadline=107s",
-                "--leader-elect-retry-period=26s",
-            ],
-        };
-        let manager =
-            fixture.controller_manager(&kubeconfig, &[election, &[&controllers]].concat());
+        let mut command = manager_command(&fixture, work, &kubeconfig);
+        command.args(args);
+        if setup == Setup::SidecarLease {
+            command.arg("--leader-elect=false");
+        }
+        if setup == Setup::Frozen {
+            let manager = command;
+            command = sandbox.command(super::writegate());
+            command.args(["run", "--freeze", "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0"]);
+            command.arg("--state-dir").arg(sandbox.path(super::unique("state")));
+            command.arg("--").arg(manager.get_program()).args(manager.get_args());
+        }
+        let manager = sandbox.spawn("manager", command);
         Self { setup, fixture, work, link, manager, sidecar, restarts: Cell::new(0) }
     }
 
@@ -87,4 +95,21 @@ impl<'a> ComparedManager<'a> {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
+}
+
+fn manager_command(fixture: &Fixture<'_>, work: Work, kubeconfig: &Path) -> Command {
+    static OPERATOR: LazyLock<std::path::PathBuf> = LazyLock::new(|| go_build("examples/operator"));
+    let namespace = &fixture.namespace;
+    if let Work::Echo = work {
+        let mut command = fixture.cluster.sandbox.command(&*OPERATOR);
+        command.arg("--kubeconfig").arg(kubeconfig).arg("--health-probe-bind-address=0");
+        command.args(["--leader-election-namespace", namespace, "--watch-namespace", namespace]);
+        return command;
+    }
+    let mut command = fixture.cluster.program("kube-controller-manager", kubeconfig);
+    command.args(["--secure-port=0", "--root-ca-file=ca.crt", "--flex-volume-plugin-dir=flex"]);
+    command.arg(format!("--controllers={work:?}-controller").to_lowercase());
+    command.args(["--leader-elect-resource-name", fixture.name]);
+    command.args(["--leader-elect-resource-namespace", namespace]);
+    command
 }

@@ -38,6 +38,7 @@ pub enum Work {
     Deployment,
     ReplicaSet,
     ReplicationController,
+    StatefulSet,
     /// For the scheduler.
     Pod,
     /// For the example operators.
@@ -88,6 +89,9 @@ impl Fixture<'_> {
             }
             Work::ReplicaSet => {
                 ("apis/apps/v1", "replicasets", set(json!({"matchLabels": labels})))
+            }
+            Work::StatefulSet => {
+                ("apis/apps/v1", "statefulsets", set(json!({"matchLabels": labels})))
             }
             Work::ReplicationController => {
                 ("api/v1", "replicationcontrollers", set(labels.clone()))
