@@ -187,7 +187,8 @@ async fn applying_the_kustomized_chart_again_changes_nothing_that_the_injector_w
     cluster.sandbox.write(folder.join("kustomization.yaml"), kustomization);
     fs::create_dir(folder.join("charts")).unwrap();
     succeeded(Command::new("cp").args(["-r", CHART]).arg(folder.join("charts")));
-    let mut kustomize = cluster.sandbox.command(binaries::find("kustomize"));
+    let mut kustomize =
+        cluster.sandbox.command(binaries::on_path("kustomize").expect("install kustomize"));
     kustomize.args(["build", "--enable-helm", "--helm-command"]).arg(binaries::find("helm"));
     let mut built = objects(&succeeded(kustomize.arg(&folder)));
     let mut rendered = render(name, &[]);

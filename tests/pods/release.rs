@@ -26,18 +26,26 @@ fn read_json(path: impl AsRef<Path>) -> Value {
 async fn a_release_is_whole_and_its_image_goes_through_a_registry() {
     let sandbox = Sandbox::new();
     let port = Port::reserve();
+    let ca = lab::Ca::generate();
+    let pem = ca.issue("registry", None, &["127.0.0.1"]);
+    let tls = json!({
+        "certificate": sandbox.write("registry.crt", pem.cert),
+        "key": sandbox.write("registry.key", pem.key),
+    });
+    sandbox.write("trusted/ca.crt", &ca.pem.cert);
+    let trusted = sandbox.path("trusted");
     let config = json!({
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": sandbox.path("registry")}},
-        "http": {"addr": port.address()},
+        "http": {"addr": port.address(), "tls": tls},
     });
-    let mut serve = sandbox.command(binaries::find("docker-registry"));
+    let mut serve =
+        sandbox.command(binaries::on_path("docker-registry").expect("run .ci/install-pods"));
     serve.arg("serve").arg(sandbox.write("registry.json", config.to_string()));
     let _registry = sandbox.spawn("registry", serve);
-    until("the registry serves", async || lab::http::get(port.address(), "/v2/").await.is_ok())
+    let api = lab::http::Api::new(port.address(), &ca.pem.cert, None).http1();
+    until("the registry serves", async || api.try_call("GET", "/v2/", &Value::Null).await.is_ok())
         .await;
-    let insecure = format!("[[registry]]\nlocation = \"{}\"\ninsecure = true\n", port.address());
-    let insecure = sandbox.write("registries.conf", insecure);
 
     let native = env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
     let architectures = env::var("RELEASE_ARCH").unwrap_or(native.clone());
@@ -48,7 +56,7 @@ async fn a_release_is_whole_and_its_image_goes_through_a_registry() {
     let release = |args: &[&str]| {
         let mut command = Command::new(format!("{SOURCE}/release.sh"));
         let path = format!("{}:{}", env::var("PATH").unwrap(), helm.parent().unwrap().display());
-        command.env("PATH", path).env("CONTAINERS_REGISTRIES_CONF", &insecure);
+        command.env("PATH", path).env("SSL_CERT_DIR", &trusted);
         command.args(["--arch", &architectures, "--profile", &profile, "--skip-advisories"]);
         command.args(["--push", &repository]).args(args).arg("--output").arg(&dist);
         command
@@ -63,7 +71,7 @@ async fn a_release_is_whole_and_its_image_goes_through_a_registry() {
     for architecture in architectures.split(',') {
         let pulled = sandbox.path(architecture);
         let mut pull = Command::new("skopeo");
-        pull.env("CONTAINERS_REGISTRIES_CONF", &insecure);
+        pull.env("SSL_CERT_DIR", &trusted);
         pull.args(["--override-arch", architecture, "copy"]);
         output(
             pull.arg(format!("docker://{repository}:{VERSION}"))
