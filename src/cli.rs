@@ -2,9 +2,11 @@
 
 mod check;
 mod cluster;
+mod detector;
 mod drill;
 mod freezer;
 mod frontend;
+mod gated_client;
 mod inject;
 mod injector;
 mod kubelet_proxy;
@@ -56,6 +58,8 @@ enum Command {
     },
     /// Stand between a kubelet and the apiserver, to switch its Lease heartbeats off
     KubeletProxy(kubelet_proxy::Options),
+    /// Probe the nodes' kubelet-proxy, and mark dead nodes Unknown
+    Detector(detector::Options),
     #[command(flatten)]
     Inject(inject::Command),
     /// Run the webhook that injects labelled pods as they are created
@@ -74,6 +78,7 @@ pub fn writegate() -> ExitCode {
         Command::Probe { path, address } => block_on(status::probe(address, &path)),
         Command::Completions { shell } => print_completions(shell),
         Command::KubeletProxy(options) => block_on(kubelet_proxy::run(options)),
+        Command::Detector(options) => block_on(detector::run(options)),
         Command::Inject(command) => command.run(),
         Command::Injector(options) => block_on(injector::run(options)),
     };

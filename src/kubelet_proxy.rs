@@ -1,32 +1,41 @@
 //! `writegate kubelet-proxy`: KEP-6371's `enableNodeLease: false` for a kubelet that lacks it.
 //!
-//! There is no election and no gate. The node's Lease is answered here, and everything else is
-//! forwarded under the node's own identity.
+//! There is no election and no gate. The kubelet's calls on its Lease are answered here, and
+//! everything else is forwarded under the node's own identity. With a probe port, [`heartbeats`]
+//! decides when the real Lease is renewed after all.
 
-use std::{convert::Infallible, sync::Arc};
+pub(crate) mod heartbeats;
+mod lease_writer;
+mod local_lease;
+mod probed_node;
 
-use http::StatusCode;
-use prometheus::{IntCounter, Registry};
-use serde_json::{Value, json};
+use std::{future::ready, net::SocketAddr, sync::Arc};
+
+use prometheus::{IntCounter, IntGauge, Registry};
+use serde_json::Value;
 use tokio::sync::mpsc;
+use tracing::info;
 
+use self::{local_lease::LocalLease, probed_node::ProbedNode};
 use crate::{
     BoxError,
-    k8s::lease::{Change, LeaseAnswer, LeaseCall, LeaseName, LeaseResponse, Write},
+    k8s::lease::{LeaseCall, LeaseName},
     proxy::{
-        self, LocalLeases, Proxy,
+        self, LocalLeases, Observer, Proxy,
         admin::CommonRoutes,
         frontend::{self, BoundFrontend, Frontend},
     },
-    support::{supervisor::Supervisor, telemetry::register},
+    support::{server::Server, supervisor::Supervisor, telemetry::register},
+    upstream::Keepalive,
 };
 
 /// How many of the kubelet's calls may wait to be answered.
 const CALL_QUEUE: usize = 64;
 
 pub(crate) struct Config {
-    /// The node's Lease, if its heartbeats are to end here.
-    pub(crate) absorbed_lease: Option<LeaseName>,
+    pub(crate) node_lease: LeaseName,
+    pub(crate) may_absorb: bool,
+    pub(crate) probe_listen: Option<SocketAddr>,
     pub(crate) frontend: frontend::Config,
 }
 
@@ -35,94 +44,77 @@ pub(crate) struct KubeletProxy {
     frontend: BoundFrontend,
     proxy: Proxy,
     admin: CommonRoutes,
-    node_lease: Option<NodeLease>,
-}
-
-/// The node's Lease, kept in memory. It always exists, so the kubelet never has to create it.
-struct NodeLease {
-    name: LeaseName,
-    current: Value,
-    calls: mpsc::Receiver<LeaseCall>,
-    writes: IntCounter,
+    local_lease: LocalLease,
+    lease_calls: mpsc::Receiver<LeaseCall>,
+    probe_port: Option<(Server, Arc<ProbedNode>)>,
 }
 
 impl KubeletProxy {
     pub(crate) async fn bind(config: Config) -> Result<Self, BoxError> {
-        let frontend = Frontend::prepare(config.frontend, "kubelet").await?;
-        let registry = Registry::new();
-        frontend.upstream.metrics.register(&registry)?;
-        let help = "Writes to the node's Lease that were answered locally.";
-        let writes = IntCounter::new("writegate_node_heartbeats_absorbed_total", help);
-        let writes = register(&registry, writes)?;
+        let Config { node_lease, may_absorb, probe_listen, frontend } = config;
+        let is_probed = probe_listen.is_some();
+        let keepalive =
+            if is_probed && may_absorb { Keepalive::LIKE_HEARTBEATS } else { Keepalive::RARE };
+        let frontend = Frontend::prepare(frontend, "kubelet", keepalive).await?;
+        let upstream = frontend.upstream.clone();
 
-        let (sender, calls) = mpsc::channel(CALL_QUEUE);
+        let registry = Registry::new();
+        upstream.metrics.register(&registry)?;
+        let help = "Heartbeats of the kubelet that did not reach the apiserver.";
+        let absorbed = IntCounter::new("writegate_node_heartbeats_absorbed_total", help);
+        let absorbed = register(&registry, absorbed)?;
+        let help = "1 if the kubelet's node is not the one that --node-name names.";
+        let mismatch = register(&registry, IntGauge::new("writegate_node_name_mismatch", help))?;
+
+        let mut probe_port = None;
+        let on_heartbeat: Box<dyn Fn(&Value) + Send> = match probe_listen {
+            None => Box::new(move |_| absorbed.inc()),
+            Some(address) => {
+                let node =
+                    ProbedNode::new(node_lease.clone(), may_absorb, upstream.clone(), &registry);
+                let node = Arc::new(node?);
+                probe_port = Some((Server::bind("--probe-listen", address)?, node.clone()));
+                Box::new(move |lease| node.note_heartbeat(lease, &absorbed))
+            }
+        };
+
+        let (sender, lease_calls) = mpsc::channel(CALL_QUEUE);
+        let answers_lease = may_absorb || is_probed;
         let proxy = Proxy::new(proxy::Settings {
-            upstream: frontend.upstream.clone(),
+            upstream,
             local_token: frontend.token().to_owned(),
             write_gate: None,
-            local_leases: config.absorbed_lease.clone().map(|name| LocalLeases::one(name, sender)),
-            observer: Arc::default(),
+            node_lease: Some(node_lease.clone()),
+            local_leases: answers_lease.then(|| LocalLeases::one(node_lease.clone(), sender)),
+            observer: Arc::new(Observer::for_kubelet(node_lease.name.clone(), mismatch)),
             metrics: proxy::Metrics::new(&registry)?,
         });
-        let node_lease = config.absorbed_lease.map(|name| NodeLease::new(name, calls, writes));
-        let admin = CommonRoutes::new(registry)?;
-        Ok(Self { frontend: frontend.bind()?, proxy, admin, node_lease })
+        Ok(Self {
+            frontend: frontend.bind()?,
+            proxy,
+            admin: CommonRoutes::new(registry)?,
+            local_lease: LocalLease::new(node_lease, on_heartbeat),
+            lease_calls,
+            probe_port,
+        })
     }
 
     /// Runs until `termination`, or until a task crashes.
     pub(crate) async fn serve(self, termination: impl Future<Output = ()>) -> Result<(), BoxError> {
         let mut supervisor = Supervisor::default();
         let admin = Arc::new(self.admin);
-        let admin_routes = move |request| std::future::ready(admin.handle(&request));
+        let admin_routes = move |request| ready(admin.handle(&request));
         self.frontend.serve(self.proxy, admin_routes, &mut supervisor);
-        if let Some(lease) = self.node_lease {
-            supervisor.spawn("the node's Lease", lease.answer_calls());
+        supervisor.spawn("the kubelet's Lease", self.local_lease.answer_calls(self.lease_calls));
+        if let Some((server, node)) = self.probe_port {
+            info!(address = %server.address(), "answering probes");
+            supervisor.spawn("the writing of the node's Lease", node.clone().write_lease());
+            let route = move |request| ready(node.answer_probe(&request));
+            supervisor.spawn("the probe port", server.serve(move || route.clone()));
         }
         tokio::select! {
             () = termination => Ok(()),
             crashed = supervisor.crashed() => Err(crashed.into()),
         }
-    }
-}
-
-impl NodeLease {
-    fn new(name: LeaseName, calls: mpsc::Receiver<LeaseCall>, writes: IntCounter) -> Self {
-        let mut lease = Self { name, current: Value::Null, calls, writes };
-        lease.store(json!({}));
-        lease
-    }
-
-    async fn answer_calls(mut self) -> Infallible {
-        while let Some(LeaseCall { write, answer }) = self.calls.recv().await {
-            // An error means that the caller has gone.
-            let _ = answer.send(self.answer(write));
-        }
-        // The proxy has crashed, which the supervisor reports.
-        std::future::pending().await
-    }
-
-    fn answer(&mut self, write: Option<Write>) -> LeaseAnswer {
-        let mut status = StatusCode::OK;
-        if let Some(write) = write {
-            let written = write.outcome(Some(&self.current))?;
-            self.writes.inc();
-            self.store(written);
-            if let Change::Create(_) = write.change {
-                status = StatusCode::CREATED;
-            }
-        }
-        Ok(LeaseResponse { status, body: self.current.clone() })
-    }
-
-    fn store(&mut self, mut lease: Value) {
-        let metadata = json!({
-            "namespace": self.name.namespace,
-            "name": self.name.name,
-            "resourceVersion": (self.writes.get() + 1).to_string(),
-        });
-        let ours =
-            json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata});
-        json_patch::merge(&mut lease, &ours);
-        self.current = lease;
     }
 }

@@ -26,6 +26,7 @@ pub use cli as commands;
 pub mod fuzz;
 pub mod pause;
 
+mod detector;
 mod election;
 mod fleet;
 mod freeze;
@@ -34,6 +35,7 @@ mod inject;
 mod k8s;
 mod kubelet_proxy;
 mod node_lifecycle;
+mod nodes;
 mod proxy;
 mod run;
 mod sidecar;

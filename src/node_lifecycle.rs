@@ -1,12 +1,11 @@
 //! A replacement for Kubernetes' node-lifecycle-controller, with KEP-6371's external liveness.
 //!
 //! [`machine`] takes every decision, without I/O. [`driver`] feeds it watches, the gate and the
-//! time, and sends the requests that it asks for. The other modules hold the types that both use.
+//! time, and sends the requests that it asks for.
 
 mod config;
 mod driver;
 mod machine;
-mod objects;
 
 pub(crate) use self::{
     config::{Config, LivenessSource},

@@ -56,6 +56,7 @@ use self::{
 use crate::{
     election::elections::Elections,
     k8s::{
+        lease::LeaseName,
         request::{Class, RequestInfo},
         status::Failure,
     },
@@ -79,6 +80,8 @@ pub(crate) struct Settings {
     /// Without one, every write is forwarded.
     pub(crate) write_gate: Option<WriteGate>,
     pub(crate) local_leases: Option<LocalLeases>,
+    /// In front of a kubelet, the Lease that health checks read.
+    pub(crate) node_lease: Option<LeaseName>,
     pub(crate) observer: Arc<Observer>,
     pub(crate) metrics: Metrics,
 }
@@ -88,6 +91,7 @@ pub(crate) struct Proxy {
     local_token: String,
     write_gate: Option<WriteGate>,
     local_leases: Option<LocalLeases>,
+    node_lease: Option<LeaseName>,
     observer: Arc<Observer>,
     metrics: Metrics,
     pools: Pools,
@@ -116,8 +120,15 @@ struct Exchange {
 
 impl Proxy {
     pub(crate) fn new(settings: Settings) -> Self {
-        let Settings { upstream, local_token, write_gate, local_leases, observer, metrics } =
-            settings;
+        let Settings {
+            upstream,
+            local_token,
+            write_gate,
+            local_leases,
+            node_lease,
+            observer,
+            metrics,
+        } = settings;
         let traffic = write_gate.as_ref().map(|gate| gate.elections.traffic.clone());
         Self {
             presence: Presence::new(traffic.unwrap_or_default()),
@@ -133,6 +144,7 @@ impl Proxy {
             local_token,
             write_gate,
             local_leases,
+            node_lease,
             observer,
             metrics,
         }
@@ -152,6 +164,9 @@ impl Proxy {
 
     /// Checks the connections' health, and acts on a restore of etcd. Both need a Lease.
     async fn monitor_upstream(self: Arc<Self>) -> Infallible {
+        if let Some(lease) = &self.node_lease {
+            return self.pools.check_health_after_errors(lease).await;
+        }
         let Some(gate) = &self.write_gate else { return std::future::pending().await };
         tokio::select! {
             never = gate.elections.with_any_lease(|lease| self.pools.check_health(gate, lease)) => never,

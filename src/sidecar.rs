@@ -44,6 +44,7 @@ use crate::{
         state_dir::StateDir,
         supervisor::{Crashed, Supervisor},
     },
+    upstream::Keepalive,
 };
 
 /// Time for the answers to held and cut writes to reach the controller before we exit.
@@ -91,7 +92,8 @@ impl Sidecar {
             LeaseChoice::Automatic(_) => "automatic".to_owned(),
         };
         let is_state_shared = config.frontend.shared_state;
-        let frontend = Frontend::prepare(config.frontend, &default_folder).await?;
+        let frontend =
+            Frontend::prepare(config.frontend, &default_folder, Keepalive::FREQUENT).await?;
         let state_dir = frontend.state_dir.clone();
         let freezer_listener = match config.elections.enforcement {
             Some(enforcement) => Some(prepare_freezer(&state_dir, enforcement, is_state_shared)?),
@@ -134,6 +136,7 @@ impl Sidecar {
             upstream,
             local_token: frontend.token().to_owned(),
             write_gate: Some(write_gate),
+            node_lease: None,
             local_leases,
             observer: observer.clone(),
             metrics: metrics.clone(),

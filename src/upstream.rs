@@ -10,6 +10,8 @@ mod endpoint;
 mod exec;
 mod handshake;
 mod health;
+mod keepalive;
+mod last_error;
 mod metrics;
 mod partition;
 mod payload;
@@ -46,6 +48,7 @@ pub(crate) use self::{
     endpoint::Endpoint,
     handshake::Windows,
     health::{CheckTimings, HealthChecker, is_useful_answer},
+    keepalive::{Keepalive, LastContact},
     partition::Partition,
     payload::{MAX_BODY, Payload},
     pool::Pool,
@@ -57,6 +60,7 @@ use self::{
     credentials::{CredentialLoader, Credentials},
     dial::Dialer,
     endpoint::{host, port},
+    last_error::LastError,
     metrics::UpstreamMetrics,
     registry::Registry,
     resolver::Resolver,
@@ -116,6 +120,9 @@ pub(crate) struct Upstream {
     rejected: AtomicBool,
     dialer: Dialer,
     connections: Registry,
+    keepalive: Keepalive,
+    pub(crate) last_contact: LastContact,
+    pub(crate) last_error: LastError,
     pub(crate) round_trip: RoundTrip,
     pub(crate) read_health: ReadHealth,
     pub(crate) metrics: UpstreamMetrics,
@@ -123,7 +130,7 @@ pub(crate) struct Upstream {
 
 impl Upstream {
     /// Reads everything that is needed to connect, but does not connect.
-    pub(crate) async fn load(source: Source) -> Result<Self, Error> {
+    pub(crate) async fn load(source: Source, keepalive: Keepalive) -> Result<Self, Error> {
         let profile = source.profile()?;
         let endpoint = Endpoint::new(&profile.cluster)?;
         let mut loader = CredentialLoader::new(source, &profile.cluster);
@@ -135,8 +142,11 @@ impl Upstream {
             credentials: Mutex::new(credentials),
             loader: loader.into(),
             rejected: AtomicBool::new(false),
+            last_error: LastError::default(),
             dialer: Dialer::new(resolver),
             connections: Registry::default(),
+            keepalive,
+            last_contact: LastContact::default(),
             round_trip: RoundTrip::default(),
             read_health: ReadHealth::default(),
             metrics: UpstreamMetrics::new()?,

@@ -58,6 +58,7 @@ fn every_flag_is_listed_with_its_default() {
         (writegate, Some("status"), with_cluster("`writegate status`")),
         (writegate, Some("check"), with_cluster("`writegate check`")),
         (writegate, Some("drill"), table("reference.md", "`writegate drill`")),
+        (writegate, Some("detector"), table("detector.md", "Flags")),
         (env!("CARGO_BIN_EXE_writegate-node-lifecycle"), None, table("node-lifecycle.md", "Flags")),
     ] {
         let mut help = Command::new(program);
@@ -88,7 +89,8 @@ fn every_metric_is_listed() {
     let source: String =
         files(&root().join("src")).iter().map(|f| fs::read_to_string(f).unwrap()).collect();
     let in_code: BTreeSet<_> = source.split('"').filter(is_metric).map(str::to_owned).collect();
-    let listed = ["reference.md", "node-lifecycle.md"].map(|page| table(page, "Metrics")).concat();
+    let pages = ["reference.md", "node-lifecycle.md", "detector.md"];
+    let listed = pages.map(|page| table(page, "Metrics")).concat();
     assert_eq!(in_code, names(&listed));
 }
 

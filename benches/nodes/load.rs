@@ -96,7 +96,7 @@ fn micro_now() -> String {
     format!("{:.6}", Timestamp::now())
 }
 
-fn node(number: usize) -> Value {
+pub(crate) fn node(number: usize) -> Value {
     let name = format!("node-{number}");
     let resources =
         json!({"cpu": "8", "memory": "32Gi", "ephemeral-storage": "100Gi", "pods": "110"});

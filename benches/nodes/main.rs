@@ -94,7 +94,7 @@ async fn measure(cluster: &Cluster, load: &mut Load, nodes: usize) -> Run {
             }
             assert!(attempt < 120, "a controller never made its first pass");
         }
-        let started = processes.map(cpu_seconds);
+        let started = processes.map(Process::cpu_seconds);
         tokio::time::sleep(STEADY).await;
         std::array::from_fn(|i| usage(processes[i], started[i]))
     };
@@ -111,21 +111,12 @@ async fn measure(cluster: &Cluster, load: &mut Load, nodes: usize) -> Run {
 }
 
 fn usage(process: &Process, cpu_at_first_pass: f64) -> Usage {
-    let cpu_seconds = cpu_seconds(process);
+    let cpu_seconds = process.cpu_seconds();
     Usage {
         peak_mib: process.kilobytes("VmHWM") as f64 / 1024.0,
         cpu_seconds,
         steady_cpu_seconds: cpu_seconds - cpu_at_first_pass,
     }
-}
-
-/// User and system time, which the kernel gives in hundredths of a second.
-fn cpu_seconds(process: &Process) -> f64 {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap();
-    // After the command's name in parentheses, `utime` and `stime` are the 12th and 13th fields.
-    let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
-    let ticks: f64 = fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum();
-    ticks / 100.0
 }
 
 /// Prints the figures, and says whether every target is met.

@@ -115,3 +115,30 @@ nodeLifecycle:
   tolerations: []
   affinity: {}
   priorityClassName: ""
+
+# Marks dead nodes Unknown, for the nodes whose liveness source is external. See docs/detector.md.
+detector:
+  enabled: false
+  # Judge all nodes but those labelled writegate.io/liveness-source=kubelet, and not only those
+  # labelled external. Change this and nodeLifecycle.livenessSource in separate upgrades.
+  allNodes: false
+  # Probe all nodes, but mark none and leave their heartbeats on.
+  dryRun: false
+  # One replica leads; the others keep timers of their own.
+  replicaCount: 2
+  # More flags for the detector.
+  extraArgs: []
+  resources:
+    requests:
+      cpu: 50m
+      memory: 64Mi
+  # These mean the same as under nodeLifecycle.
+  podLabels: {}
+  podAnnotations: {}
+  podSecurityContext: {}
+  securityContext: {}
+  topologySpreadConstraints: []
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""

@@ -143,6 +143,15 @@ impl Process {
         line.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 
+    /// User and system time, which the kernel gives in hundredths of a second.
+    pub fn cpu_seconds(&self) -> f64 {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
+        // After the command's name in parentheses, `utime` and `stime` are the 12th and 13th fields.
+        let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
+        let ticks: f64 = fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum();
+        ticks / 100.0
+    }
+
     pub fn freeze(&self) {
         self.signal(Signal::STOP);
     }

@@ -1,8 +1,10 @@
 //! `writegate kubelet-proxy`.
 
+use std::net::SocketAddr;
+
 use clap::{ArgAction, builder::BoolishValueParser};
 
-use super::frontend::FrontendOptions;
+use super::frontend::{self, FrontendOptions};
 use crate::{
     BoxError,
     k8s::{feature_gates::FeatureGates, lease::LeaseName},
@@ -16,10 +18,16 @@ pub(super) struct Options {
     #[arg(long, env = "WRITEGATE_NODE_NAME", value_name = "NAME", value_parser = node_lease)]
     node_name: LeaseName,
 
-    /// With false, the node's Lease heartbeats end here and never reach the apiserver
+    /// With false, the node's Lease heartbeats end here and do not reach the apiserver
     #[arg(long, env = "WRITEGATE_ENABLE_NODE_LEASE", default_value = "true", value_name = "BOOL")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     enable_node_lease: bool,
+
+    /// Where to answer `writegate detector`, such as [::]:16440. Heartbeats then end here only
+    /// while it probes the node
+    #[arg(long, env = "WRITEGATE_PROBE_LISTEN", value_name = "IP:PORT")]
+    #[arg(value_parser = frontend::address)]
+    probe_listen: Option<SocketAddr>,
 
     /// ExternalNodeLivenessDetection=true allows --enable-node-lease=false
     #[arg(long, env = "WRITEGATE_FEATURE_GATES", value_name = "GATES")]
@@ -38,7 +46,9 @@ pub(super) async fn run(options: Options) -> Result<(), BoxError> {
             .into());
     }
     let config = Config {
-        absorbed_lease: if options.enable_node_lease { None } else { Some(options.node_name) },
+        node_lease: options.node_name,
+        may_absorb: !options.enable_node_lease,
+        probe_listen: options.probe_listen,
         frontend: options.frontend.config()?,
     };
     let termination = signals::termination()?;

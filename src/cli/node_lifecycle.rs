@@ -1,26 +1,19 @@
 //! `writegate-node-lifecycle`.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    path::PathBuf,
-    time::Duration,
-};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use http::{HeaderValue, header::USER_AGENT};
 use tracing::{info, warn};
 
-use super::log::LogOptions;
+use super::{gated_client, log::LogOptions};
 use crate::{
     BoxError,
-    k8s::{duration, feature_gates::FeatureGates, kubeconfig},
+    k8s::{duration, feature_gates::FeatureGates},
     node_lifecycle::{self, Config, LivenessSource},
     pause::Gate,
     support::{server::Server, signals, token_bucket::TokenBucket},
 };
 
-const USER_AGENT_VALUE: &str = concat!("writegate-node-lifecycle/", env!("CARGO_PKG_VERSION"));
-/// Ends a list request that hangs. Watches time out sooner, so an idle one never reaches this.
-const READ_TIMEOUT: Duration = Duration::from_secs(90);
+const USER_AGENT: &str = concat!("writegate-node-lifecycle/", env!("CARGO_PKG_VERSION"));
 
 /// Replaces Kubernetes' node-lifecycle-controller, and lets an external detector decide which
 /// nodes are dead.
@@ -57,20 +50,20 @@ pub(super) struct Cli {
     pods_only: bool,
 
     /// The pause between two passes over all nodes
-    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = positive_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration::positive)]
     node_monitor_period: Duration,
 
     /// How long a node may be silent before it is marked Unknown
-    #[arg(long, value_name = "DURATION", default_value = "50s", value_parser = positive_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "50s", value_parser = duration::positive)]
     node_monitor_grace_period: Duration,
 
     /// The same, for a node that has no Ready condition yet
-    #[arg(long, value_name = "DURATION", default_value = "1m0s", value_parser = positive_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "1m0s", value_parser = duration::positive)]
     node_startup_grace_period: Duration,
 
     /// The kubelets' nodeStatusReportFrequency. A Ready condition three times as old counts as
     /// stale in the metrics
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = positive_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration::positive)]
     node_status_report_frequency: Duration,
 
     /// NoExecute taints per second in each zone
@@ -89,12 +82,16 @@ pub(super) struct Cli {
     #[arg(long, value_name = "SHARE", default_value_t = 0.55, value_parser = non_negative_number)]
     unhealthy_zone_threshold: f32,
 
+    /// Mark no pods in a zone while this share of its nodes, three at least, is Unknown
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    pod_marking_zone_threshold: Option<f32>,
+
     /// Writes per second, each with the reads that guard it. Events get as many again
-    #[arg(long, value_name = "RATE", default_value_t = 20.0, value_parser = non_negative_number)]
+    #[arg(long, value_name = "RATE", default_value_t = 200.0, value_parser = non_negative_number)]
     kube_api_qps: f32,
 
     /// How many writes may go at once before --kube-api-qps applies
-    #[arg(long, value_name = "COUNT", default_value_t = 30)]
+    #[arg(long, value_name = "COUNT", default_value_t = 300)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     kube_api_burst: u32,
 
@@ -116,7 +113,8 @@ impl Cli {
         let config = self.config()?;
         let limit = TokenBucket::per_second(self.kube_api_qps, self.kube_api_burst)
             .ok_or("--kube-api-qps must be above zero")?;
-        let cluster = self.cluster()?;
+        let is_gated = self.gate_url.is_some();
+        let cluster = gated_client::config(self.kubeconfig.as_deref(), is_gated, USER_AGENT)?;
         self.log.init();
         super::block_on(async {
             let terminated = signals::termination()?;
@@ -164,41 +162,17 @@ impl Cli {
             secondary_eviction_rate: self.secondary_node_eviction_rate,
             large_zone_threshold: self.large_cluster_size_threshold,
             unhealthy_zone_threshold: self.unhealthy_zone_threshold,
+            pod_marking_zone_threshold: self.pod_marking_zone_threshold,
             source,
             external_allowed: gates.external_node_liveness_detection,
             pods_only: self.pods_only,
         })
     }
-
-    fn cluster(&self) -> Result<kube::Config, BoxError> {
-        let mut cluster = kubeconfig::Source::find(self.kubeconfig.as_deref())?.client_config()?;
-        let host = cluster.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
-        let is_loopback =
-            host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-        if is_loopback {
-            // HTTPS_PROXY must not apply to the sidecar.
-            cluster.proxy_url = None;
-        } else if self.gate_url.is_some() {
-            return Err(format!(
-                "writes to {host} would go around the sidecar's gate; point --kubeconfig at the \
-                 kubeconfig in the sidecar's --state-dir"
-            )
-            .into());
-        }
-        // A write that the client retried later would be based on an outdated decision.
-        cluster.default_retry = false;
-        cluster.read_timeout = Some(READ_TIMEOUT);
-        cluster.headers.push((USER_AGENT, HeaderValue::from_static(USER_AGENT_VALUE)));
-        Ok(cluster)
-    }
 }
 
-fn positive_duration(text: &str) -> Result<Duration, String> {
-    let duration = duration::parse(text)?;
-    if duration.is_zero() {
-        return Err("it must be above zero".to_owned());
-    }
-    Ok(duration)
+fn share(text: &str) -> Result<f32, &'static str> {
+    let share = text.parse().ok().filter(|share| (0.0..=1.0).contains(share));
+    share.ok_or("write a number from 0 to 1, such as 0.55")
 }
 
 fn non_negative_number(text: &str) -> Result<f32, &'static str> {

@@ -12,6 +12,8 @@ pub(crate) struct Config {
     pub(crate) secondary_eviction_rate: f32,
     pub(crate) large_zone_threshold: usize,
     pub(crate) unhealthy_zone_threshold: f32,
+    /// No pods are marked in a zone in which at least this share of the nodes is Unknown.
+    pub(crate) pod_marking_zone_threshold: Option<f32>,
     /// The source of nodes that have no `writegate.io/liveness-source` label.
     pub(crate) source: LivenessSource,
     /// The `ExternalNodeLivenessDetection` feature gate.

@@ -1,10 +1,7 @@
 //! Connects the machine to the apiserver, the gate and the clock.
 
-mod admin;
-mod client;
 mod events;
 mod metrics;
-mod watch;
 
 use std::{
     convert::Infallible,
@@ -26,12 +23,17 @@ use tokio::task::JoinError;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
-use self::{client::Client, events::Recorder, metrics::Metrics};
+use self::{events::Recorder, metrics::Metrics};
 use super::{
     config::Config,
-    machine::{Call, Failure, Machine, Reply, Report},
+    machine::{Call, Failure, Machine, Reply, Report, Request},
 };
 use crate::{
+    nodes::{
+        admin,
+        client::{self, Client},
+        watch,
+    },
     pause::Gate,
     support::{
         clock::{self, Instant, Now},
@@ -119,10 +121,10 @@ struct Driver {
 impl Driver {
     async fn run(mut self) -> Result<Infallible, Error> {
         let client = &self.client.0;
-        let mut nodes = watch::nodes(client.clone());
+        let mut nodes = watch::nodes(client.clone(), None, watch::Health::default());
         let mut pods = watch::pods(client.clone());
         let mut leases = if self.watch_leases {
-            watch::leases(client.clone())
+            watch::leases(client.clone(), watch::Health::default())
         } else {
             stream::pending().boxed()
         };
@@ -202,7 +204,7 @@ impl Driver {
     fn send(&mut self, call: Call) {
         let client = self.client.clone();
         let sending = async move {
-            let result = client.call(&call).await;
+            let result = execute(&client, &call).await;
             FinishedCall { call, result }
         };
         self.calls.push(sending.boxed_local());
@@ -228,6 +230,20 @@ impl Driver {
             warn!(node, request, count, error, "a request failed; the next pass tries again");
         } else {
             debug!(node, request, error, "a request failed");
+        }
+    }
+}
+
+async fn execute(client: &Client, Call { node, request }: &Call) -> Result<Reply, client::Error> {
+    match request {
+        Request::GetLease => client.get_lease(node).await.map(Reply::Lease),
+        Request::GetNode => client.get_node(node).await.map(Reply::Node),
+        Request::PatchNodeStatus(patch) => {
+            client.patch_node_status(node, patch).await.map(Reply::Node)
+        }
+        Request::PatchNode(patch) => client.patch_node(node, patch).await.map(Reply::Node),
+        Request::PatchPodStatus(pod, patch) => {
+            client.patch_pod_status(pod, patch).await.map(|_| Reply::Pod)
         }
     }
 }

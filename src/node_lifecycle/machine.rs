@@ -14,6 +14,7 @@
 mod cache;
 mod event;
 mod job;
+mod marking_limit;
 mod node_record;
 mod pass;
 mod patches;

@@ -10,7 +10,6 @@ use http::{Request, Response};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use kube::config::{AuthInfo, Cluster};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustls::ServerConfig;
 use tracing::{info, warn};
 
@@ -25,8 +24,9 @@ use crate::{
         server::{Limits, Server},
         state_dir::{self, StateDir},
         supervisor::Supervisor,
+        tcp,
     },
-    upstream::Upstream,
+    upstream::{Keepalive, Upstream},
 };
 
 const MAX_CONNECTIONS: u64 = 16_384;
@@ -63,8 +63,13 @@ pub(crate) struct BoundFrontend {
 
 impl Frontend {
     /// Without `--state-dir`, the state folder is `default_folder` in the user's state home.
-    pub(crate) async fn prepare(config: Config, default_folder: &str) -> Result<Self, BoxError> {
-        let upstream = Upstream::load(Source::find(config.kubeconfig.as_deref())?).await?;
+    pub(crate) async fn prepare(
+        config: Config,
+        default_folder: &str,
+        keepalive: Keepalive,
+    ) -> Result<Self, BoxError> {
+        let source = Source::find(config.kubeconfig.as_deref())?;
+        let upstream = Upstream::load(source, keepalive).await?;
         let state_dir = StateDir::open(match &config.state_dir {
             Some(path) => path.clone(),
             None => state_home()?.join("writegate").join(default_folder),
@@ -177,8 +182,5 @@ fn state_home() -> Result<PathBuf, &'static str> {
 /// Raises the limit on file descriptors, and gives clients a quarter of them. The rest are for
 /// the connections to the apiserver, so that the election can always make one.
 fn connection_limit() -> usize {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (descriptors / 4).min(MAX_CONNECTIONS) as usize
+    (tcp::raise_socket_limit() / 4).min(MAX_CONNECTIONS) as usize
 }

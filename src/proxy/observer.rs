@@ -10,6 +10,7 @@ use std::{
 };
 
 use http::{HeaderMap, Method, StatusCode, header::USER_AGENT, request::Parts};
+use prometheus::IntGauge;
 use tracing::warn;
 
 use super::{Rules, Warning, WarningKind};
@@ -42,6 +43,8 @@ pub(crate) struct Observer {
     lease_with_other_credentials: OnceLock<LeaseName>,
     /// In automatic mode, the last Lease call that was forbidden, until one like it succeeds.
     forbidden_call: Mutex<Option<ForbiddenCall>>,
+    /// In front of a kubelet, its `--node-name`, and a gauge to set if the kubelet has another.
+    expected_node: Option<(String, IntGauge)>,
     /// When to warn if there has been no traffic.
     traffic_due: Instant,
     answered_lists: AtomicU64,
@@ -84,6 +87,10 @@ impl Observer {
 
     pub(crate) fn automatic(quiet_limit: Duration) -> Self {
         Self { is_automatic: true, ..Self::new(None, quiet_limit) }
+    }
+
+    pub(crate) fn for_kubelet(node: String, mismatch: IntGauge) -> Self {
+        Self { expected_node: Some((node, mismatch)), ..Self::default() }
     }
 
     /// Whether the controller has sent requests, and has had time to campaign.
@@ -134,8 +141,11 @@ impl Observer {
         let Ok(lease) = format!("{}/{}", target.namespace, target.name).parse::<LeaseName>() else {
             return;
         };
-        let is_node_heartbeat = lease.namespace == "kube-node-lease";
-        if !is_node_heartbeat && self.expected_lease.as_ref() != Some(&lease) {
+        if lease.namespace == "kube-node-lease" {
+            if head.method == Method::PUT {
+                self.saw_heartbeat(&lease.name);
+            }
+        } else if self.expected_lease.as_ref() != Some(&lease) {
             self.saw_other_lease(head, lease);
         }
     }
@@ -190,6 +200,17 @@ impl Observer {
         }
         warn!("audit: a write would have been blocked; to let it pass, add --allow {rule}");
         rules.insert(rule);
+    }
+
+    fn saw_heartbeat(&self, node: &str) {
+        let Some((expected, mismatch)) = &self.expected_node else { return };
+        if node != expected && mismatch.get() == 0 {
+            mismatch.set(1);
+            warn!(
+                "--node-name is {expected}, but the kubelet's node is {node}, so its heartbeats \
+                 are not absorbed; pass --node-name={node}"
+            );
+        }
     }
 
     fn saw_other_lease(&self, head: &Parts, lease: LeaseName) {

@@ -2,12 +2,20 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use futures::{FutureExt, future::select_all};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use futures::{
+    FutureExt,
+    future::{join_all, select_all},
+};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
 
 use super::admission::WriteGate;
 use crate::{
     election::driver::LeaseHandle,
+    k8s::lease::LeaseName,
+    support::clock::Instant,
     upstream::{
         AuthenticateAs, CheckTimings, HealthChecker, Pool, SocketPolicy, Upstream, Windows,
     },
@@ -22,6 +30,8 @@ const MAX_HIGH_LATENCY_LISTS: usize = 99;
 const LIST_DIAL_ROUND_TRIPS: u32 = 5;
 /// Watches are suspect once a check of reads has taken this long, or half the renew deadline.
 const MAX_ROUND_TIME: Duration = Duration::from_secs(5);
+/// Checks after an error last this long at most, and are followed by a pause that is as long.
+const CHECK_TIME_AFTER_ERROR: Duration = Duration::from_secs(8);
 const OPEN_READS_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Pools {
@@ -105,7 +115,7 @@ impl Pools {
         let connecting =
             self.high_latency_lists.pool(authenticate_as).stream(&SocketPolicy::Ordinary);
         let limit = self.upstream.round_trip.estimate() * LIST_DIAL_ROUND_TRIPS;
-        let is_connected = matches!(tokio::time::timeout(limit, connecting).await, Ok(Ok(_)));
+        let is_connected = matches!(timeout(limit, connecting).await, Ok(Ok(_)));
         is_connected.then_some(place)
     }
 
@@ -127,6 +137,27 @@ impl Pools {
             }
         }
         select_all(checks).await.0
+    }
+
+    /// For a kubelet, whose connections cannot be checked regularly: in a large cluster that would
+    /// cost about as much as heartbeats. Without the proxy, it reconnects when its heartbeats fail.
+    pub(super) async fn check_health_after_errors(&self, lease: &LeaseName) -> Infallible {
+        let classes = [&self.reads, &self.high_latency_lists, &self.exempt_writes];
+        let check = async |class: &TrafficClass| {
+            let pool = class.pool(AuthenticateAs::Sidecar);
+            let mut checker =
+                HealthChecker::new(pool, lease.path(), CheckTimings::AFTER_ERROR, None);
+            if checker.wait_until_checkable().now_or_never().is_some() {
+                checker.run_round(&SocketPolicy::Ordinary).await;
+            }
+        };
+        let mut checked_at = Instant::ZERO;
+        loop {
+            self.upstream.last_error.wait_for_one_after(checked_at).await;
+            let _ = timeout(CHECK_TIME_AFTER_ERROR, join_all(classes.map(check))).await;
+            checked_at = Instant::now();
+            tokio::time::sleep(CHECK_TIME_AFTER_ERROR).await;
+        }
     }
 
     /// A round that has begun goes on after the gate has closed, until it passes.

@@ -1,7 +1,8 @@
-//! Socket options that not every system has.
+//! Socket options that not every system has, and the limit on sockets.
 
 use std::{io, time::Duration};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpStream;
 
 /// Has the kernel abort the connection once data has gone unacknowledged for `limit`.
@@ -13,4 +14,11 @@ pub(crate) fn set_user_timeout(socket: &TcpStream, limit: Duration) -> io::Resul
 #[cfg(not(target_os = "linux"))]
 pub(crate) fn set_user_timeout(_: &TcpStream, _: Duration) -> io::Result<()> {
     Ok(())
+}
+
+/// Raises the limit on file descriptors as far as the process may, and returns it.
+pub(crate) fn raise_socket_limit() -> u64 {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

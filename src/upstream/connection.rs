@@ -85,17 +85,20 @@ impl ConnectionSpec {
         let tls = upstream.credentials().tls.clone();
         let protocols: &[&[u8]] =
             if self.is_tunnel { &[b"http/1.1"] } else { &[b"h2", b"http/1.1"] };
-        let io = self.policy.apply(socket, self.is_tunnel).map_err(|e| DialError::new(&e))?;
-        let io = upstream.partition().apply(io);
+        let io = self.policy.apply(socket, upstream.keepalive, self.is_tunnel);
+        let io = upstream.partition().apply(io.map_err(|error| DialError::new(&error))?);
 
         let began = Instant::now();
         let io = upstream.endpoint().handshake(io, &tls, self.authenticate_as, protocols).await;
         let io = io.map_err(|error| DialError::new(&*error))?;
         upstream.round_trip.add_sample(began.elapsed());
 
-        let sender = match io.get_ref().1.alpn_protocol() {
-            Some(b"h2") => handshake::http2(io, self.windows).await,
-            _ => handshake::http1(io).await,
+        let is_http2 = io.get_ref().1.alpn_protocol() == Some(b"h2");
+        let io = upstream.last_contact.record_reads_of(io);
+        let sender = if is_http2 {
+            handshake::http2(io, self.windows, upstream.keepalive).await
+        } else {
+            handshake::http1(io).await
         };
         let sender = sender.map_err(|error| DialError::new(&*error).after_tls_handshake())?;
         let usage = Usage {
@@ -267,6 +270,7 @@ impl Stream {
         }
         let is_read = request.method().is_safe();
         let sent = Instant::now();
+        let mut sent_request = upstream.last_error.begin_request();
         let result = match &connection.sender {
             Sender::Http2 { sender, .. } => sender.clone().try_send_request(request).await,
             Sender::Http1(sender) => {
@@ -284,6 +288,7 @@ impl Stream {
             }
         })?;
         upstream.metrics.observe_latency(is_read, sent.elapsed());
+        sent_request.status = Some(response.status());
         if response.status() == StatusCode::UNAUTHORIZED {
             match authenticate_as {
                 AuthenticateAs::Sidecar => {

@@ -12,13 +12,12 @@ use std::{
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
-use super::{Payload, endpoint::Io};
+use super::{Keepalive, Payload, endpoint::Io};
 use crate::BoxError;
 
 /// The apiserver's default. A server that allows fewer says so, and is obeyed.
 const MAX_STREAMS: usize = 100;
-/// A silent connection is pinged, and is closed if the answer takes as long as client-go allows.
-const PING_AFTER: Duration = Duration::from_secs(5);
+/// A connection is closed if the answer to a ping takes as long as client-go allows.
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
 /// The pause between two looks for the server's settings grows from the first to the second.
 const MIN_POLL_PAUSE: Duration = Duration::from_millis(1);
@@ -54,7 +53,11 @@ pub(super) async fn http1(io: impl Io + 'static) -> Result<Sender, BoxError> {
 
 /// Returns once the server has told its limit on streams. A request beyond that limit would wait
 /// for another on the same connection to end, which a watch may never do.
-pub(super) async fn http2(io: impl Io + 'static, windows: Windows) -> Result<Sender, BoxError> {
+pub(super) async fn http2(
+    io: impl Io + 'static,
+    windows: Windows,
+    keepalive: Keepalive,
+) -> Result<Sender, BoxError> {
     let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .initial_max_send_streams(0)
@@ -62,9 +65,9 @@ pub(super) async fn http2(io: impl Io + 'static, windows: Windows) -> Result<Sen
         .initial_connection_window_size(windows.connection)
         .max_frame_size(128 << 10)
         .max_header_list_size(1 << 20)
-        .keep_alive_interval(PING_AFTER)
+        .keep_alive_interval(keepalive.ping_after)
         .keep_alive_timeout(PING_TIMEOUT)
-        .keep_alive_while_idle(true)
+        .keep_alive_while_idle(keepalive.pings_while_idle)
         .handshake(TokioIo::new(io))
         .await?;
 

@@ -44,6 +44,14 @@ pub(crate) struct CheckTimings {
 }
 
 impl CheckTimings {
+    /// For checks that are made only after an error.
+    pub(crate) const AFTER_ERROR: Self = Self {
+        period: MAX_PROXY_PERIOD,
+        suspect_after: Duration::from_secs(1),
+        retire_after: Duration::from_secs(2),
+        timeout: Duration::from_secs(5),
+    };
+
     /// The period is longer than the election's retry period, so that renewals make checks of the
     /// election's own connection unnecessary.
     pub(crate) fn for_election(retry_period: Duration, renew_deadline: Duration) -> Self {

@@ -5,13 +5,12 @@ use std::{io, time::Duration};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 
-use super::endpoint::Io;
+use super::{Keepalive, endpoint::Io};
 use crate::{gate::OpenPeriod, support::tcp::set_user_timeout};
 
 /// TCP keepalive, for HTTP/1.1 and for tunnels, which have no pings.
-const KEEPALIVE_AFTER: Duration = Duration::from_secs(3);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
-/// An HTTP/1.1 connection is given up after 20 s, as an HTTP/2 one is.
+/// An HTTP/1.1 connection is given up after about as long as an HTTP/2 one.
 const KEEPALIVE_PROBES: u32 = 17;
 /// A tunnel cannot be resumed, so it gets the most that Linux allows.
 const TUNNEL_KEEPALIVE_PROBES: u32 = 127;
@@ -43,10 +42,15 @@ impl SocketPolicy {
         }
     }
 
-    pub(super) fn apply(&self, socket: TcpStream, is_tunnel: bool) -> io::Result<Box<dyn Io>> {
+    pub(super) fn apply(
+        &self,
+        socket: TcpStream,
+        keepalive: Keepalive,
+        is_tunnel: bool,
+    ) -> io::Result<Box<dyn Io>> {
         socket.set_nodelay(true)?;
         let keepalive = TcpKeepalive::new()
-            .with_time(KEEPALIVE_AFTER)
+            .with_time(keepalive.tcp_after)
             .with_interval(KEEPALIVE_INTERVAL)
             .with_retries(if is_tunnel { TUNNEL_KEEPALIVE_PROBES } else { KEEPALIVE_PROBES });
         SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;

@@ -36,13 +36,9 @@ fn alerts_and_dashboard_queries_give_the_right_answers() {
     sandbox.write("dashboard.json", dashboard_rules(&objects).to_string());
     let cases = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/inject/fixtures/alerts.test.yaml");
     sandbox.write("test.yaml", fs::read(cases).unwrap());
-    succeeded(sandbox.command(binaries::find("promtool")).args([
-        "check",
-        "rules",
-        "alerts.json",
-        "dashboard.json",
-    ]));
-    succeeded(sandbox.command(binaries::find("promtool")).args(["test", "rules", "test.yaml"]));
+    let promtool = || sandbox.command(binaries::on_path("promtool").expect("install promtool"));
+    succeeded(promtool().args(["check", "rules", "alerts.json", "dashboard.json"]));
+    succeeded(promtool().args(["test", "rules", "test.yaml"]));
 }
 
 #[test]
@@ -86,7 +82,8 @@ impl Prometheus {
         cluster.sandbox.write(folder.join("dashboard.json"), dashboard_rules(&objects).to_string());
         cluster.sandbox.write(folder.join("prometheus.yml"), config.to_string());
         let port = Port::reserve();
-        let mut command = cluster.sandbox.command(binaries::find("prometheus"));
+        let program = binaries::on_path("prometheus").expect("install Prometheus");
+        let mut command = cluster.sandbox.command(program);
         command.current_dir(folder).arg(format!("--web.listen-address={}", port.address()));
         Self { _process: cluster.sandbox.spawn("prometheus", command), port }
     }
@@ -177,7 +174,8 @@ async fn a_real_prometheus_tells_what_an_outage_cost_and_alerts_on_faults_alone(
         prometheus.until_true(query).await;
     }
     prometheus.until_true(r#"panel:10{reason="cannot_read"}"#).await;
-    prometheus.until_true(r#"panel:13{pod="cut-off"} > 0"#).await;
+    standby.link.blackhole_existing();
+    prometheus.until_true(r#"panel:13{pod="standby"} > 0"#).await;
     prometheus.until_true(r#"panel:14{result="refused"} > 0"#).await;
     let series = prometheus.query(r#"{__name__=~"panel:.+"} >= 0"#).await;
     let panels: BTreeSet<_> =

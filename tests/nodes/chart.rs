@@ -1,13 +1,13 @@
 //! The controller as the chart deploys it: with its arguments, its sidecar and its RBAC.
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use lab::{Cluster, Link, Port, Sandbox, Sidecar, User};
 use serde_json::{Value, json};
 
 use crate::{
     controller::{Controller, GRACE},
-    manifests::{deploy, portable_args},
+    manifests::{deploy, portable_args, render},
     simulation::{Heartbeat, NOT_READY, Node, Simulation, UNREACHABLE},
 };
 
@@ -150,9 +150,32 @@ async fn pods_only_beside_the_stock_controller() {
 #[test]
 fn the_chart_leaves_it_out_by_default_and_refuses_a_contradiction() {
     let sandbox = Sandbox::new();
-    assert!(!render(&sandbox, "default", &[]).unwrap().contains("node-lifecycle"));
-    let both = ["enabled=true", "podsOnly=true", "livenessSource=external"];
-    assert!(render(&sandbox, "default", &both).unwrap_err().contains("leave nodeLifecycle"));
+    let render = |settings| render(&sandbox, "default", settings);
+    let default = render("").unwrap();
+    assert!(!default.contains("node-lifecycle") && !default.contains("detector"));
+    let both = "nodeLifecycle.enabled=true,nodeLifecycle.podsOnly=true,\
+                nodeLifecycle.livenessSource=external";
+    assert!(render(both).unwrap_err().contains("leave nodeLifecycle"));
+    assert!(render("detector.enabled=true").unwrap_err().contains("set nodeLifecycle.enabled"));
+}
+
+#[test]
+fn the_chart_stops_only_the_heartbeats_of_nodes_whose_source_is_external() {
+    let sandbox = Sandbox::new();
+    let render = |more| render(&sandbox, "default", &format!("detector.enabled=true,{more}"));
+    let by_label = render("nodeLifecycle.enabled=true").unwrap();
+    assert!(by_label.contains("--selector=writegate.io/liveness-source=external"));
+    assert!(by_label.contains("--feature-gates=ExternalNodeLivenessDetection=true"));
+    let too_soon = render("nodeLifecycle.enabled=true,detector.allNodes=true");
+    assert!(too_soon.unwrap_err().contains("set that first"));
+    let all = "nodeLifecycle.enabled=true,nodeLifecycle.livenessSource=external,\
+               detector.allNodes=true,monitoring.alerts=true";
+    let all = render(all).unwrap();
+    assert!(all.contains("absent(writegate_detector_judging)"));
+    assert!(all.contains("--selector=writegate.io/liveness-source!=kubelet"));
+    let dry_run = render("detector.dryRun=true,detector.replicaCount=null").unwrap();
+    assert!(dry_run.contains("replicas: 2"), "values that are reused from an older chart lack it");
+    assert!(dry_run.contains("--dry-run") && !dry_run.contains("nodes/status"));
 }
 
 /// A node whose pods the controller is in the middle of marking.
@@ -203,8 +226,8 @@ struct Replica {
 impl<'a> Release<'a> {
     /// Applies the chart's objects in a namespace that admits only restricted pods.
     async fn install(cluster: &'a Cluster, namespace: &str, setting: &str) -> Self {
-        let manifests = render(&cluster.sandbox, namespace, &["enabled=true", setting]).unwrap();
-        let (user, pod) = deploy(cluster, namespace, &manifests).await;
+        let settings = format!("nodeLifecycle.enabled=true,nodeLifecycle.{setting}");
+        let (user, pod) = deploy(cluster, namespace, &settings, "node-lifecycle").await;
         Self { cluster, user, pod }
     }
 
@@ -225,16 +248,4 @@ impl<'a> Release<'a> {
         let controller = Controller::ours(cluster, &sidecar.kubeconfig(), port, &args).await;
         Replica { controller, sidecar, link }
     }
-}
-
-/// The chart without its injector, with these `nodeLifecycle` settings.
-fn render(sandbox: &Sandbox, namespace: &str, settings: &[&str]) -> Result<String, String> {
-    let mut helm = sandbox.command(lab::binaries::find("helm"));
-    helm.args(["template", "writegate", "--namespace", namespace]);
-    helm.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("charts/writegate"));
-    helm.arg("--set=image.repository=writegate,injector.enabled=false");
-    helm.args(settings.iter().map(|setting| format!("--set=nodeLifecycle.{setting}")));
-    let output = helm.output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }

@@ -7,6 +7,7 @@ mod chart;
 mod cli;
 mod controller;
 mod detector;
+mod example_detector;
 mod external;
 mod fault_proxy;
 mod manifests;

@@ -1,16 +1,35 @@
-//! Applies manifests, so that a test can run their containers as processes with the same RBAC.
+//! Applies the chart, so that a test can run its containers as processes with the same RBAC.
 
-use lab::{Cluster, User};
+use lab::{Cluster, Sandbox, User};
 use serde_json::{Value, json};
 
-/// Creates `namespace` and applies manifests with one Deployment, whose pods must meet the
-/// restricted security standard. Returns its service account and its pod spec.
-pub(crate) async fn deploy(cluster: &Cluster, namespace: &str, manifests: &str) -> (User, Value) {
+/// The chart without its injector. `settings` are as for `helm --set`.
+pub(crate) fn render(sandbox: &Sandbox, namespace: &str, settings: &str) -> Result<String, String> {
+    let mut helm = sandbox.command(lab::binaries::find("helm"));
+    helm.args(["template", "writegate", "--namespace", namespace]);
+    helm.arg(lab::controllers::source("charts/writegate"));
+    helm.args(["--set=image.repository=writegate,injector.enabled=false", "--set", settings]);
+    let output = helm.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+/// Creates `namespace` and applies the chart, whose pods must meet the restricted security standard.
+/// Returns the service account and the pod spec of `component`.
+pub(crate) async fn deploy(
+    cluster: &Cluster,
+    namespace: &str,
+    settings: &str,
+    component: &str,
+) -> (User, Value) {
+    let manifests = render(&cluster.sandbox, namespace, settings).unwrap();
     let labels = json!({"pod-security.kubernetes.io/warn": "restricted"});
     let body = json!({"metadata": {"name": namespace, "labels": labels}});
     cluster.api().post("/api/v1/namespaces", &body).await.ok();
-    let objects: Vec<Value> = serde_saphyr::from_multiple(manifests).unwrap();
-    let deployment = objects.iter().find(|object| object["kind"] == "Deployment").unwrap();
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&manifests).unwrap();
+    let name = format!("writegate-{component}");
+    let mut deployments = objects.iter().filter(|object| object["kind"] == "Deployment");
+    let deployment = deployments.find(|object| object["metadata"]["name"] == name).unwrap();
     let pod = deployment["spec"]["template"]["spec"].clone();
     let user =
         cluster.service_account(namespace, pod["serviceAccountName"].as_str().unwrap()).await;

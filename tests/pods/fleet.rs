@@ -27,6 +27,7 @@ const PLANTED: [(&str, &str); 10] = [
 #[tokio::test]
 #[ignore = "needs root, containerd and Go"]
 async fn each_misconfiguration_is_named_and_its_remedy_leaves_no_finding() {
+    crate::node::require_supported_host();
     let programs = [go_build("tests/programs/leases")];
     let node = Node::start().await;
     let machine = &node.machine;

@@ -71,6 +71,7 @@ async fn frozen_pods_neither_restart_nor_list_again_and_are_never_left_stopped()
 }
 
 async fn start(is_long_form: bool) -> Node {
+    crate::node::require_supported_host();
     let tini = binaries::on_path("tini-static").expect("install tini");
     let programs = [
         go_build("examples/operator"),

@@ -1,4 +1,4 @@
-//! A stock kubelet behind `writegate kubelet-proxy`, with our controller and the example detector.
+//! A stock kubelet behind `writegate kubelet-proxy`, with our controller and detector.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -10,54 +10,83 @@ use crate::{
     node::{ADDRESS, NAME, Node, is_ready},
 };
 
-const GRACE: Duration = Duration::from_secs(6);
+const GRACE: Duration = Duration::from_secs(12);
+const SOURCE_LABEL: &str = "writegate.io/liveness-source";
 const FEATURE_GATE: &str = "--feature-gates=ExternalNodeLivenessDetection=true";
 const CERTIFICATE: &str = "pki/kubelet-client-current.pem";
 
 #[tokio::test]
 #[ignore = "needs root and containerd"]
-async fn a_stock_kubelet_runs_without_lease_heartbeats() {
-    let detector = images::detector();
+async fn heartbeats_are_turned_off_and_on_again_for_a_stock_kubelet() {
     let mut node = Node::start().await;
     node.machine.import(&images::toolbox(&node.machine.sandbox, "localhost/toolbox:1", &[])).await;
     // Without a second node, the loss of the first would be a total outage, which evicts nothing.
     let other = json!({
-        "apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"},
+        "apiVersion": "v1", "kind": "Node",
+        "metadata": {"name": "other", "labels": {SOURCE_LABEL: "external"}},
         "status": {"conditions": [{"type": "Ready", "status": "True"}]},
     });
     node.apply(&other.to_string()).await;
     let role = "--clusterrole=system:certificates.k8s.io:certificatesigningrequests:selfnodeclient";
     node.kubectl(&["create", "clusterrolebinding", "rotation", role, "--group=system:nodes"]).await;
 
-    // Turn heartbeats off in the documented order: first in the controller, then at the kubelet.
     sign_certificates_for(&mut node, "60s");
-    let controller = behind_sidecar(
-        &node,
-        env!("CARGO_BIN_EXE_writegate-node-lifecycle"),
-        1,
-        &controller_args("external"),
-    )
-    .await;
-    let selector = format!("--selector=kubernetes.io/hostname={NAME}");
-    let detector_args = [&*selector, "--probe-period=1", "--failure-interval=8"];
-    let detector = behind_sidecar(&node, detector.to_str().unwrap(), 2, &detector_args).await;
+
+    // The rollout, in the documented order.
+    let grace = format!("--node-monitor-grace-period={GRACE:?}");
+    let controller = [env!("CARGO_BIN_EXE_writegate-node-lifecycle")];
+    let controller_args = [&grace, FEATURE_GATE, "--node-monitor-period=1s"];
+    let _controller = behind_sidecar(&node, 1, &controller, &controller_args).await;
+    let selector = format!("--selector={SOURCE_LABEL}=external");
+    let grace = format!("--grace-period={GRACE:?}");
+    let detector = [env!("CARGO_BIN_EXE_writegate"), "detector"];
+    let detector =
+        behind_sidecar(&node, 2, &detector, &[&selector, &grace, "--probe-period=2s"]).await;
     let has_lease = ["get", "--namespace=kube-node-lease", "lease", NAME];
     until("the node has a real Lease", async || node.machine.succeeds("kubectl", &has_lease).await)
         .await;
     node.kubelet.kill();
     give_expiring_certificate(&node);
-    let proxy = kubelet_proxy(&node, false).await;
-    node.kubelet = kubelet(&node);
+    let proxy = kubelet_proxy(&node).await;
+    node.kubelet = kubelet(&node, "kubelet-proxy/kubeconfig");
+    heartbeats_arrive(&node).await;
+    node.kubectl(&["label", "node", NAME, &format!("{SOURCE_LABEL}=external")]).await;
 
     the_certificate_keeps_rotating(&mut node).await;
     no_heartbeat_arrives_and_all_works(&node).await;
+    detector[0].kill();
+    heartbeats_arrive(&node).await;
+    detector[0].restart();
+    until("heartbeats are absorbed", async || metric(&node, "absorbing").await == 1.0).await;
+    assert_eq!(not_ready_events(&node).await, 0);
     the_detector_stands_in_for_the_heartbeats(&node).await;
 
-    drop((controller, detector));
-    node.kubectl(&["delete", "node", "other"]).await;
-    let controller = env!("CARGO_BIN_EXE_writegate-node-lifecycle");
-    let _controller = behind_sidecar(&node, controller, 3, &controller_args("kubelet")).await;
-    a_controller_that_expects_leases_flaps_until_they_are_back(&node, proxy).await;
+    // The rollback.
+    until("heartbeats are absorbed", async || metric(&node, "absorbing").await == 1.0).await;
+    node.kubectl(&["label", "node", NAME, &format!("{SOURCE_LABEL}-")]).await;
+    heartbeats_arrive(&node).await;
+    drop(detector);
+    node.kubelet.kill();
+    drop(proxy);
+    node.kubelet = kubelet(&node, "kubelet.conf");
+    heartbeats_arrive(&node).await;
+    stays_ready(&node).await;
+    assert_eq!(not_ready_events(&node).await, 1);
+}
+
+async fn heartbeats_arrive(node: &Node) {
+    for _ in 0..3 {
+        let before = lease(node).await;
+        until("a heartbeat arrives", async || lease(node).await != before).await;
+    }
+}
+
+async fn stays_ready(node: &Node) {
+    holds_for(GRACE * 5 / 4, "the node is Ready", async || {
+        tokio::time::sleep(GRACE / 12).await;
+        is_ready(&node.get(&["node", NAME]).await)
+    })
+    .await;
 }
 
 async fn the_certificate_keeps_rotating(node: &mut Node) {
@@ -88,21 +117,18 @@ async fn the_certificate_keeps_rotating(node: &mut Node) {
 
 async fn no_heartbeat_arrives_and_all_works(node: &Node) {
     let version = async || lease(node).await["metadata"]["resourceVersion"].take();
+    until("heartbeats are absorbed", async || metric(node, "absorbing").await == 1.0).await;
     let before = version().await;
-    let absorbed_before = absorbed(node).await;
+    let absorbed_before = metric(node, "absorbed_total").await;
     let overrides = format!("--overrides={}", json!({"spec": {"nodeName": NAME}}));
     let run = ["run", "p", "--image=localhost/toolbox:1", "--image-pull-policy=Never", &overrides];
     node.kubectl(&[&run[..], &["--", "sh", "-c", "echo logged; sleep 7200"]].concat()).await;
     node.ready_pod("default", "p").await;
-    holds_for(3 * GRACE, "the node is Ready", async || {
-        tokio::time::sleep(GRACE / 6).await;
-        is_ready(&node.get(&["node", NAME]).await)
-    })
-    .await;
+    stays_ready(node).await;
     assert_eq!(node.kubectl(&["logs", "p"]).await, "logged\n");
     assert_eq!(node.kubectl(&["exec", "p", "--", "echo", "ran"]).await, "ran\n");
     assert_eq!(version().await, before);
-    assert!(absorbed(node).await > absorbed_before + 3.0);
+    assert!(metric(node, "absorbed_total").await > absorbed_before + 3.0);
 }
 
 async fn the_detector_stands_in_for_the_heartbeats(node: &Node) {
@@ -111,31 +137,12 @@ async fn the_detector_stands_in_for_the_heartbeats(node: &Node) {
     node.kubelet.kill();
     until("both taints appear", async || taints().await.matches("unreachable").count() == 2).await;
     until("the pod is not ready", async || !is_ready(&node.get(&["pod", "p"]).await)).await;
-    assert!(node.get(&["node", NAME]).await["status"].to_string().contains("KubeletUnreachable"));
+    assert!(node.get(&["node", NAME]).await["status"].to_string().contains("GracePeriodExpired"));
 
     node.kubelet.restart();
     until("the taints go", async || taints().await == "null").await;
     node.ready_pod("default", "p").await;
     assert_eq!(not_ready_events(node).await, events_before + 1);
-}
-
-async fn a_controller_that_expects_leases_flaps_until_they_are_back(node: &Node, proxy: Process) {
-    let before = not_ready_events(node).await;
-    // Each event is a change from Ready, so two of them mean that the node was Ready in between.
-    until("the node flaps", async || not_ready_events(node).await >= before + 2).await;
-
-    let stale = lease(node).await;
-    drop(proxy);
-    let _proxy = kubelet_proxy(node, true).await;
-    until("heartbeats arrive", async || lease(node).await != stale).await;
-    tokio::time::sleep(GRACE / 2).await;
-    until("the node is Ready", async || is_ready(&node.get(&["node", NAME]).await)).await;
-    let settled = not_ready_events(node).await;
-    holds_for(3 * GRACE, "it no longer flaps", async || {
-        tokio::time::sleep(GRACE / 6).await;
-        not_ready_events(node).await == settled
-    })
-    .await;
 }
 
 /// Replaces kube-controller-manager by one that signs certificates and leaves the nodes to us.
@@ -150,20 +157,8 @@ fn sign_certificates_for(node: &mut Node, duration: &str) {
     ]);
 }
 
-fn controller_args(source: &str) -> [String; 5] {
-    let source = format!("--node-liveness-source={source}");
-    let grace = format!("--node-monitor-grace-period={GRACE:?}");
-    [&*source, &grace, FEATURE_GATE, "--node-monitor-period=1s", "--admin-listen=127.0.0.1:0"]
-        .map(str::to_owned)
-}
-
-/// Starts a program and its sidecar. `number` selects the sidecar's port, folder and Lease.
-async fn behind_sidecar(
-    node: &Node,
-    program: &str,
-    number: u8,
-    args: &[impl AsRef<str>],
-) -> [Process; 2] {
+/// Starts a command and its sidecar. `number` selects the sidecar's port, folder and Lease.
+async fn behind_sidecar(node: &Node, number: u8, command: &[&str], args: &[&str]) -> [Process; 2] {
     let folder = format!("sidecar-{number}");
     let admin = format!("127.0.0.1:1700{number}");
     let sidecar = node.machine.spawn(
@@ -181,11 +176,11 @@ async fn behind_sidecar(
         ],
     );
     sidecar.logged("the gate is open").await;
-    let sidecar_args =
-        [format!("--kubeconfig={folder}/kubeconfig"), format!("--gate-url=http://{admin}")];
-    let args: Vec<&str> =
-        sidecar_args.iter().map(String::as_str).chain(args.iter().map(AsRef::as_ref)).collect();
-    [node.machine.spawn(program, &args), sidecar]
+    let kubeconfig = format!("--kubeconfig={folder}/kubeconfig");
+    let gate_url = format!("--gate-url=http://{admin}");
+    let args =
+        [&command[1..], &[&kubeconfig, &gate_url, "--admin-listen=127.0.0.1:0"], args].concat();
+    [node.machine.spawn(command[0], &args), sidecar]
 }
 
 /// Writes the kubelet's certificate and kubeconfig as kubeadm leaves them.
@@ -201,8 +196,7 @@ fn give_expiring_certificate(node: &Node) {
     sandbox.write("kubelet.conf", kubeconfig.to_string());
 }
 
-async fn kubelet_proxy(node: &Node, leases: bool) -> Process {
-    let leases = format!("--enable-node-lease={leases}");
+async fn kubelet_proxy(node: &Node) -> Process {
     let args = [
         "kubelet-proxy",
         "--node-name",
@@ -210,7 +204,8 @@ async fn kubelet_proxy(node: &Node, leases: bool) -> Process {
         "--kubeconfig=kubelet.conf",
         "--state-dir=kubelet-proxy",
         FEATURE_GATE,
-        &leases,
+        "--enable-node-lease=false",
+        "--probe-listen=[::]:16440",
     ];
     let proxy = node.machine.spawn(lab::writegate().to_str().unwrap(), &args);
     proxy.logged("serving").await;
@@ -219,7 +214,7 @@ async fn kubelet_proxy(node: &Node, leases: bool) -> Process {
 
 /// Starts a kubelet with frequent heartbeats and status checks, but the default 5 minutes between
 /// status reports.
-fn kubelet(node: &Node) -> Process {
+fn kubelet(node: &Node, kubeconfig: &str) -> Process {
     let quick = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "nodeLeaseDurationSeconds": 4, "rotateCertificates": true,
@@ -227,11 +222,7 @@ fn kubelet(node: &Node) -> Process {
     });
     node.machine.sandbox.write("kubelet.d/quick.conf", quick.to_string());
     let certificates = format!("--cert-dir={}", node.machine.sandbox.path("pki").display());
-    let files = [
-        "--config=kubelet.json",
-        "--config-dir=kubelet.d",
-        "--kubeconfig=kubelet-proxy/kubeconfig",
-    ];
+    let files = ["--config=kubelet.json", "--config-dir=kubelet.d", "--kubeconfig", kubeconfig];
     node.machine.spawn("kubelet", &[&files[..], &[&certificates, "--node-ip", ADDRESS]].concat())
 }
 
@@ -239,9 +230,9 @@ async fn lease(node: &Node) -> Value {
     node.get(&["--namespace=kube-node-lease", "lease", NAME]).await
 }
 
-async fn absorbed(node: &Node) -> f64 {
+async fn metric(node: &Node, name: &str) -> f64 {
     let page = node.machine.run("curl", &["--silent", "http://127.0.0.1:16444/metrics"]).await;
-    lab::metric(&page, "writegate_node_heartbeats_absorbed_total")
+    lab::metric(&page, &format!("writegate_node_heartbeats_{name}"))
 }
 
 /// How often the controller, as opposed to the kubelet, has reported the node as not ready.

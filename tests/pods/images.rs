@@ -18,14 +18,6 @@ pub(crate) fn writegate(sandbox: &Sandbox) -> PathBuf {
     archive
 }
 
-/// Builds the example detector, and returns the program.
-pub(crate) fn detector() -> PathBuf {
-    run_cargo(
-        Command::new(env!("CARGO")).current_dir(SOURCE).args(["build", "--example=detector"]),
-    );
-    lab::writegate().with_file_name("examples/detector")
-}
-
 /// Runs a command that calls Cargo, without the package variables that Cargo set for this test.
 /// Build scripts track those, and would otherwise rerun both here and in the next `cargo test`.
 pub(crate) fn run_cargo(command: &mut Command) {

@@ -21,6 +21,7 @@ const BYSTANDERS: [&str; 3] = ["none", "heartbeat", "lock"];
 #[tokio::test]
 #[ignore = "needs root, containerd and Go"]
 async fn electors_ride_out_a_partition_and_a_rollout_and_other_programs_are_unaffected() {
+    crate::node::require_supported_host();
     let programs = [go_build("tests/programs/leases"), binaries::find("kube-controller-manager")];
     let node = Node::start().await;
     let machine = &node.machine;

@@ -29,6 +29,7 @@ enum Fault {
 #[ignore = "needs root, containerd and Go"]
 async fn no_frozen_leader_acts_after_its_successor_and_unfrozen_ones_do() {
     let takeovers = std::env::var("FAULT_TAKEOVERS").map_or(5, |text| text.parse().unwrap());
+    crate::node::require_supported_host();
     let programs = [go_build("tests/programs/leases")];
     let node = Node::start().await;
     node.machine

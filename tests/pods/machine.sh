@@ -11,11 +11,15 @@ join_cgroups() {
   while read -r group; do echo "$BASHPID" >"$group/cgroup.procs"; done <cgroups
 }
 
-up() {
+check() {
   if [[ $EUID != 0 || $(stat -fc %T /sys/fs/cgroup) != tmpfs ]]; then
     echo "the pod lab needs root, and a host with cgroup v1" >&2
     exit 1
   fi
+}
+
+up() {
+  check
   touch cgroups
   exec 3<cgroups # The folder may be gone by the time that `down` reads this.
   trap down EXIT
@@ -119,6 +123,6 @@ run() {
 }
 
 case ${1:-} in
-  up | boot | run) "$@" ;;
+  check | up | boot | run) "$@" ;;
   *) exit 2 ;;
 esac

@@ -294,3 +294,9 @@ impl Drop for Machine {
         let _ = self.supervisor.wait();
     }
 }
+
+/// Fails on a host that cannot run the lab, before a test spends minutes on building its programs.
+pub(crate) fn require_supported_host() {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/pods/machine.sh");
+    lab::binaries::run(std::process::Command::new(script).arg("check")).unwrap();
+}

@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, time::Duration};
 
-use lab::{REJECTIONS, holds_for, until, until_some};
+use lab::{holds_for, until, until_some};
 use serde_json::{Value, json};
 
 use crate::{
@@ -18,6 +18,7 @@ const OUTAGE: Duration = Duration::from_secs(20);
 async fn an_operator_rides_out_an_outage_a_rollout_a_failover_and_an_upgrade() {
     let node = Node::start().await;
     let sandbox = &node.machine.sandbox;
+    crate::node::require_supported_host();
     let programs = [lab::controllers::go_build("examples/operator")];
     node.machine.import(&images::toolbox(sandbox, "localhost/operator:1", &programs)).await;
     node.kubectl(&["create", "namespace", "writegate"]).await;
@@ -100,12 +101,12 @@ async fn a_standbys_webhook_writes(node: &Node, leader: &str) {
 
 async fn outage(node: &Node, leader: &str) {
     let pod = node.get(&["pod", leader]).await;
-    let rejections = async || lab::metric(&node.sidecar_page(&pod, "/metrics").await, REJECTIONS);
+    let held =
+        async || lab::metric(&node.sidecar_page(&pod, "/metrics").await, "writegate_writes_held");
     let term = async || {
         let lease = &node.get(&["lease", "example-operator"]).await["spec"];
         ["holderIdentity", "acquireTime", "leaseTransitions"].map(|key| lease[key].clone())
     };
-    let rejected = rejections().await;
     let first_term = term().await;
 
     node.machine.cut_pods_off().await;
@@ -115,7 +116,7 @@ async fn outage(node: &Node, leader: &str) {
     // The chart's alerts select this series.
     let recovering = r#"writegate_state{name="example-operator",state="recovering"}"#;
     assert_eq!(lab::metric(&node.sidecar_page(&pod, "/metrics").await, recovering), 1.0);
-    until("a write is rejected", async || rejections().await > rejected).await;
+    until("a write is held", async || held().await > 0.0).await;
     let status = node.kubectl(&["exec", leader, "-c=writegate", "--", "writegate", "status"]).await;
     assert!(status.contains("recovering"), "{status}");
     node.machine.reconnect_pods().await;

@@ -1,7 +1,9 @@
 //! `writegate kubelet-proxy`, call by call. The real kubelet is in `tests/pods/heartbeats.rs`.
 
+use std::time::Duration;
+
 use base64::prelude::*;
-use lab::{Fixture, Sidecar, User};
+use lab::{Fixture, Port, Sidecar, User};
 use serde_json::json;
 
 const NO_NODE_LEASE: &str = "--enable-node-lease=false";
@@ -60,4 +62,90 @@ async fn a_client_certificate_counts_only_if_it_is_the_proxys_own() {
 
     let another_certificate = cluster.user(&fixture.user.name);
     assert!(!whoami(&another_certificate).await.status.success());
+}
+
+async fn send_heartbeat(proxy: &Sidecar, node: &str) {
+    let path = format!("{LEASES}/{node}");
+    let mut lease = proxy.api().get(&path).await.ok();
+    lease["spec"]["renewTime"] = lab::http::lease_time();
+    proxy.api().put(&path, &lease).await.ok();
+}
+
+#[tokio::test]
+async fn heartbeats_are_absorbed_only_while_the_answers_to_probes_are_heard() {
+    let fixture = Fixture::shared().await;
+    let node = &fixture.namespace;
+    let port = Port::reserve();
+    let probe_listen = format!("--probe-listen={}", port.address());
+    let command = command(&fixture, &[NO_NODE_LEASE, FEATURE_GATE, &probe_listen]);
+    let proxy = Sidecar::launch(&fixture.cluster.sandbox, command).await;
+    let get = async |path: &str| lab::http::get(port.address(), path).await.unwrap();
+    let probe =
+        async |token: u64| get(&format!("/liveness?token={token}&periodMillis=1000")).await.ok();
+    let real_lease = async || fixture.api.get(&format!("{LEASES}/{node}")).await.json();
+    for path in ["/metrics", "/leader", "/api/v1/nodes"] {
+        assert_eq!(get(path).await.status, 404);
+    }
+
+    lab::until("the Lease says that it is renewed while unprobed", async || {
+        send_heartbeat(&proxy, node).await;
+        real_lease().await["metadata"]["annotations"]["writegate.io/renewed-by-proxy"].is_string()
+    })
+    .await;
+    let answer = get("/liveness").await.ok();
+    assert_eq!((&answer["node"], &answer["absorbing"]), (&json!(node), &json!(false)));
+    let mut token = answer["token"].as_u64().unwrap();
+    assert_eq!(probe(token.wrapping_add(60_000)).await["absorbing"], false, "it was never issued");
+
+    lab::until("a heartbeat is absorbed", async || {
+        token = probe(token).await["token"].as_u64().unwrap();
+        send_heartbeat(&proxy, node).await;
+        proxy.metric("writegate_node_heartbeats_absorbed_total").await > 0.0
+    })
+    .await;
+    // The probes go on, but their answers are not heard. The kubelet sends nothing meanwhile.
+    let before = real_lease().await;
+    lab::until("the Lease is renewed", async || {
+        probe(token).await["absorbing"] == false && real_lease().await != before
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_wrong_node_name_is_reported() {
+    let fixture = Fixture::shared().await;
+    let proxy = Sidecar::launch(&fixture.cluster.sandbox, command(&fixture, &[])).await;
+    let other = lab::unique("other");
+    for (node, mismatch) in [(&fixture.namespace, 0.0), (&other, 1.0)] {
+        fixture.api.post(LEASES, &json!({"metadata": {"name": node}})).await.ok();
+        send_heartbeat(&proxy, node).await;
+        assert_eq!(proxy.metric("writegate_node_name_mismatch").await, mismatch);
+    }
+    proxy.process.logged(&format!("pass --node-name={other}")).await;
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn a_kubelet_leaves_an_apiserver_that_has_lost_etcd() {
+    let cluster = lab::Cluster::start().await;
+    let second = cluster.add_apiserver(&[]).await;
+    let balancer = lab::Balancer::to(second.address());
+    let mut command = cluster.sandbox.command(lab::writegate());
+    command.args(["kubelet-proxy", "--node-name=node", "--kubeconfig"]);
+    command.arg(cluster.kubeconfig(&cluster.admin(), balancer.address()));
+    let proxy = Sidecar::launch(&cluster.sandbox, command).await;
+    let api = proxy.api();
+    api.post(LEASES, &json!({"metadata": {"name": "node"}})).await.ok();
+    let mut watch = api.stream(&api.watch_path("/api/v1/nodes").await).await;
+
+    second.etcd_link.partition();
+    balancer.route_to(cluster.address());
+    let path = format!("{LEASES}/node");
+    lab::until("a heartbeat arrives", async || {
+        let renewal = json!({"spec": {"renewTime": lab::http::lease_time()}});
+        let reply = tokio::time::timeout(Duration::from_secs(6), api.patch(&path, &renewal)).await;
+        reply.is_ok_and(|reply| reply.status == 200)
+    })
+    .await;
+    assert_eq!(watch.next().await.unwrap(), None, "the stalled watch ends");
 }

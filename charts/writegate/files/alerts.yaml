@@ -75,3 +75,58 @@ groups:
           description: >-
             Labelled pods cannot be created after that. The log of
             {{ $labels.namespace }}/{{ $labels.pod }} says why it has not been replaced.
+      - alert: WritegateStaleNodes
+        expr: max by (namespace) (writegate_node_lifecycle_stale_nodes{source="external"}) > 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value }} nodes have stopped reporting, and no detector has marked them."
+          description: >-
+            Their pods are not evicted. Check that the detector runs and judges these nodes.
+      - alert: WritegatePodsNotMarked
+        expr: max by (namespace) (writegate_node_lifecycle_unmarked_zones) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Too many nodes of a zone are Unknown, so their pods are not marked.
+          description: >-
+            Those pods still get traffic. The node controller's log names the zone.
+      - alert: WritegateDetectorNotJudging
+        expr: max by (namespace) (writegate_detector_judging) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: No replica of the detector may mark nodes.
+          description: >-
+            A node that dies now is not marked. Check the detector's sidecars in
+            {{ $labels.namespace }}, and its log.
+      - alert: WritegateDetectorUnjudgedNodes
+        expr: min by (namespace) (writegate_detector_nodes{state="unjudged"}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The detector would not notice the death of {{ $value }} nodes."
+          description: >-
+            They neither answer its probes nor send regular heartbeats. Its log names them.
+      - alert: WritegateDetectorCannotProbe
+        expr: min by (namespace) (writegate_detector_nodes{state="not_answering"}) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} nodes send heartbeats, but do not answer the detector's probes."
+          description: >-
+            They are judged by their heartbeats alone. The detector's log names them.
+      - alert: WritegateDetectorVerdictsFailing
+        expr: sum by (namespace) (rate(writegate_detector_verdicts_total{outcome="failed"}[2m])) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The detector cannot mark a dead node.
+          description: >-
+            Its log in {{ $labels.namespace }} has the apiserver's answer.

@@ -7,7 +7,7 @@ metadata:
 spec:
   namespaceSelector:
     any: true
-  # Sidecars are told by their port's name, so that pods without the label count too.
+  # Sidecars are recognised by their port's name, so that pods without the label count too.
   selector: {}
   podMetricsEndpoints:
     - path: /metrics
@@ -40,7 +40,16 @@ kind: PrometheusRule
 metadata:
   {{- include "writegate.monitoring.metadata" . | nindent 2 }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+  {{- if (.Values.detector | default dict).enabled }}
+        - alert: WritegateDetectorNotJudging
+          expr: absent(writegate_detector_judging)
+          for: 5m
+          labels:
+            severity: critical
+          annotations:
+            summary: No replica of the detector is running, or none is scraped.
+  {{- end }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
 ---

@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tracing::warn;
 
-use super::client::{self, Client, JSON, MERGE_PATCH};
 use crate::{
-    node_lifecycle::{
-        machine::{Event, EventKind, Failure},
+    node_lifecycle::machine::{Event, EventKind, Failure},
+    nodes::{
+        client::{self, Client, JSON, MERGE_PATCH},
         objects::Time,
     },
     pause::Gate,

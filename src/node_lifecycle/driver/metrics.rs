@@ -23,6 +23,7 @@ pub(super) struct Metrics {
     node_duration: Histogram,
     pass_duration: Histogram,
     stale_nodes: GaugeVec,
+    unmarked_zones: IntGauge,
     paused: IntGauge,
     requests: IntCounterVec,
 }
@@ -44,6 +45,10 @@ impl Metrics {
         let paused = IntGauge::new(
             "writegate_node_lifecycle_paused",
             "1 while the gate is closed or the caches are still filling.",
+        );
+        let unmarked_zones = IntGauge::new(
+            "writegate_node_lifecycle_unmarked_zones",
+            "Zones in which --pod-marking-zone-threshold has stopped the marking of pods.",
         );
         let metrics = Self {
             zone_size: gauge("node_collector_zone_size", "zone", "Nodes in the zone.")?,
@@ -77,6 +82,7 @@ impl Metrics {
                 "source",
                 "Nodes, not Unknown, whose Ready condition has missed three status reports.",
             )?,
+            unmarked_zones: register(registry, unmarked_zones)?,
             paused: register(registry, paused)?,
             requests: counter(
                 "writegate_node_lifecycle_requests_total",
@@ -91,6 +97,7 @@ impl Metrics {
     /// Also removes the gauges of zones and stale nodes, which a paused replica does not update.
     pub(super) fn set_paused(&self, paused: bool) {
         self.paused.set(paused.into());
+        self.unmarked_zones.set(0);
         for gauge in [&self.zone_size, &self.zone_unhealthy, &self.zone_health, &self.stale_nodes] {
             gauge.reset();
         }
@@ -111,6 +118,7 @@ impl Metrics {
             // Create the zone's counter, so that it shows 0 before the first eviction.
             self.evictions.with_label_values(&zone);
         }
+        self.unmarked_zones.set(summary.unmarked_zones as i64);
         for (source, count) in summary.stale {
             self.stale_nodes.with_label_values(&[source.name()]).set(count as f64);
         }

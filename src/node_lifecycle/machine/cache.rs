@@ -9,7 +9,7 @@ use super::{
     state::Machine,
 };
 use crate::{
-    node_lifecycle::objects::{Lease, Name, Node, Pod},
+    nodes::objects::{Lease, Name, Node, Pod},
     support::clock::{Instant, Now},
 };
 
@@ -58,6 +58,8 @@ impl Machine {
     pub(super) fn store_node(&mut self, node: Node, now: Now) {
         let name = node.metadata.name.clone();
         let renew_time = self.leases.get(&*name).copied();
+        let is_running = self.is_running();
+        self.marking_limit.invalidate();
         match self.nodes.get_mut(&name) {
             // A relist clears `listed`, so its nodes are accepted even if their versions are
             // older, as they are after etcd is restored.
@@ -65,7 +67,9 @@ impl Machine {
             Some(record) if record.node.metadata.uid == node.metadata.uid => {
                 record.listed = true;
                 let transition = record.update(node, renew_time, &self.config, now.instant);
-                if let Some(transition) = transition {
+                // A detector's verdict does not wait for the next pass.
+                let verdict = if is_running { record.compare_ready() } else { None };
+                for transition in [transition, verdict].into_iter().flatten() {
                     self.apply_transition(&name, transition);
                 }
             }
@@ -82,6 +86,7 @@ impl Machine {
     fn remove_node(&mut self, name: &str) {
         let Some(record) = self.nodes.remove(name) else { return };
         self.pods.cancel_marking(name);
+        self.marking_limit.invalidate();
         if record.is_registered() && !self.config.pods_only {
             self.removal_events.push(Event::for_node(&record.node, EventKind::Removing));
         }

@@ -1,6 +1,6 @@
 //! The Kubernetes Events that the machine asks the driver to record.
 
-use crate::node_lifecycle::objects::{Node, PodMeta};
+use crate::nodes::objects::{Node, PodMeta};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Event {

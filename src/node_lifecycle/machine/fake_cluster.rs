@@ -19,10 +19,8 @@ use super::{
     state::Machine,
 };
 use crate::{
-    node_lifecycle::{
-        config::{Config, LivenessSource},
-        objects::Time,
-    },
+    node_lifecycle::config::{Config, LivenessSource},
+    nodes::objects::Time,
     support::clock::{Instant, Now},
 };
 
@@ -41,6 +39,7 @@ pub(super) fn config(source: LivenessSource) -> Config {
         secondary_eviction_rate: 0.01,
         large_zone_threshold: 5,
         unhealthy_zone_threshold: 0.55,
+        pod_marking_zone_threshold: None,
         source,
         external_allowed: true,
         pods_only: false,
@@ -117,7 +116,8 @@ impl FakeCluster {
     /// The kubelet posts the node's Ready status. With True, it also reports its pods as Ready.
     pub(super) fn post_status(&mut self, name: &str, status: &str) {
         self.invariants.note_heartbeat(name, self.seconds);
-        let heartbeat = Timestamp::from_second(self.version as i64).unwrap();
+        // The nanoseconds tell apart two reports in one second.
+        let heartbeat = Timestamp::new(self.seconds as i64, self.version as i32).unwrap();
         self.set_ready(
             name,
             json!({"status": status, "reason": "Kubelet", "lastHeartbeatTime": heartbeat}),

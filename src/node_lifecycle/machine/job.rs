@@ -1,7 +1,7 @@
 //! The state of a job: one write for a node, together with the uncached reads that guard it.
 
 use crate::{
-    node_lifecycle::objects::{PodMeta, Version},
+    nodes::objects::{PodMeta, Version},
     support::clock::Instant,
 };
 

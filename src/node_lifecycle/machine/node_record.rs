@@ -9,10 +9,8 @@ use super::{
     taints::{self, NoExecuteAction},
 };
 use crate::{
-    node_lifecycle::{
-        config::{Config, LivenessSource},
-        objects::{Condition, Name, Node, Reason, Status, Time, Version},
-    },
+    node_lifecycle::config::{Config, LivenessSource},
+    nodes::objects::{Condition, Name, Node, Reason, Status, Time, Version},
     support::clock::{Instant, Now},
 };
 
@@ -44,13 +42,16 @@ pub(super) struct NodeRecord {
     /// a node's clock may step back.
     renew_time: Option<Time>,
     ready_changed_at: Instant,
+    /// How old the Ready condition was at `ready_changed_at`. Only for a condition that was written
+    /// before the controller started is this not zero, and taken from the node's own clock.
+    ready_age: Duration,
     /// `None` until a pass has seen the node.
     history: Option<ReadyHistory>,
 }
 
 #[derive(Debug)]
 struct ReadyHistory {
-    /// Ready at the previous pass, which the source `external` compares with.
+    /// Ready as the running controller last saw it, which the source `external` compares with.
     previous: Option<Condition>,
     /// Ready as the kubelet or this controller last wrote it. The source `kubelet` ignores what
     /// others write, as the stock controller does.
@@ -74,6 +75,7 @@ impl NodeRecord {
         let source = liveness_source(&node, config);
         let has_lease = source == LivenessSource::Kubelet && renew_time.is_some();
         let has_sent_heartbeat = node.ready().is_some() || has_lease;
+        let last_report = node.ready().and_then(|ready| ready.last_heartbeat_time);
         Self {
             zone: node.metadata.labels.zone(),
             source,
@@ -83,9 +85,14 @@ impl NodeRecord {
             sent_unknown: false,
             down_since: None,
             grace_period_start: now.instant,
-            initial_age: if has_sent_heartbeat { None } else { age(&node, now) },
+            initial_age: if has_sent_heartbeat {
+                None
+            } else {
+                age(node.metadata.creation_timestamp, now)
+            },
             renew_time,
             ready_changed_at: now.instant,
+            ready_age: age(last_report, now).unwrap_or_default(),
             history: None,
             node,
         }
@@ -130,6 +137,7 @@ impl NodeRecord {
         now: Instant,
     ) -> Option<ReadyTransition> {
         self.ready_changed_at = now;
+        self.ready_age = Duration::ZERO;
         let is_unknown = ready.status == Status::Unknown;
         let is_own_write = self.sent_unknown && is_unknown && ready.reason != Reason::Other;
         self.sent_unknown = false;
@@ -178,13 +186,6 @@ impl NodeRecord {
         }
     }
 
-    /// Restarts the grace period and the staleness timer, after a time in which the controller
-    /// could have missed the node's heartbeats.
-    pub(super) fn restart_timers(&mut self, now: Instant) {
-        self.restart_grace_period(now);
-        self.ready_changed_at = now;
-    }
-
     /// Whether the node's grace period counts from its creation, as it has sent no heartbeat.
     pub(super) fn counts_from_creation(&self) -> bool {
         self.initial_age.is_some()
@@ -195,9 +196,13 @@ impl NodeRecord {
         self.history.is_some()
     }
 
-    /// Compares the Ready condition with what the previous pass saw, and remembers it.
     pub(super) fn visit_in_pass(&mut self, config: &Config) -> Option<ReadyTransition> {
-        let Some(history) = &mut self.history else { return self.register(config) };
+        if self.is_registered() { self.compare_ready() } else { self.register(config) }
+    }
+
+    /// Compares a registered node's Ready condition with the one before, and remembers it.
+    pub(super) fn compare_ready(&mut self) -> Option<ReadyTransition> {
+        let history = self.history.as_mut()?;
         let previous = history.previous;
         history.previous = self.node.ready();
 
@@ -246,8 +251,9 @@ impl NodeRecord {
 
     /// Whether the Ready condition is not Unknown, although nobody has written it for a long time.
     pub(super) fn is_stale(&self, config: &Config, now: Instant) -> bool {
+        let age = (now - self.ready_changed_at).saturating_add(self.ready_age);
         self.node.readiness().is_some_and(|status| status != Status::Unknown)
-            && now - self.ready_changed_at > config.status_report_frequency * STALE_AFTER_REPORTS
+            && age > config.status_report_frequency * STALE_AFTER_REPORTS
     }
 
     pub(super) fn marking_rule(&self, config: &Config) -> MarkingRule {
@@ -281,7 +287,7 @@ impl NodeRecord {
         }
     }
 
-    fn restart_grace_period(&mut self, now: Instant) {
+    pub(super) fn restart_grace_period(&mut self, now: Instant) {
         self.grace_period_start = now;
         self.initial_age = None;
     }
@@ -296,10 +302,9 @@ fn is_down(status: Option<Status>, config: &Config) -> bool {
     }
 }
 
-/// `None` if the node's creation time is missing or in the future.
-fn age(node: &Node, now: Now) -> Option<Duration> {
-    let Time(created) = node.metadata.creation_timestamp?;
-    now.wall.duration_since(created).try_into().ok()
+/// `None` if `time` is missing or in the future.
+fn age(time: Option<Time>, now: Now) -> Option<Duration> {
+    now.wall.duration_since(time?.0).try_into().ok()
 }
 
 fn liveness_source(node: &Node, config: &Config) -> LivenessSource {

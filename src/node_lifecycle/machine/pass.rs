@@ -16,10 +16,8 @@ use super::{
     zones::ZoneNodes,
 };
 use crate::{
-    node_lifecycle::{
-        config::LivenessSource,
-        objects::{Name, Status},
-    },
+    node_lifecycle::config::LivenessSource,
+    nodes::objects::{Name, Status},
     support::clock::Instant,
 };
 
@@ -32,7 +30,7 @@ impl Machine {
             // A pass this late means that the process was not running, and missed heartbeats.
             if now - until > self.config.grace_period / 2 {
                 warn!("this process stood still; every node gets a fresh grace period");
-                self.restart_timers(now);
+                self.restart_grace_periods(now);
             }
             self.begin_pass(now);
         }
@@ -117,9 +115,11 @@ impl Machine {
             self.reset_completed_no_execute_actions();
             self.update_zones(now);
         }
+        let unmarked_zones = self.marking_limit.unmarked_zones(&self.nodes).len();
         self.reports.push(Report::Pass(PassSummary {
             took: now - began,
             zones: self.zones.counts(),
+            unmarked_zones,
             stale: LivenessSource::ALL.map(|source| (source, self.count_stale(source, now))),
         }));
     }
@@ -153,7 +153,7 @@ impl Machine {
         if is_total_outage && !was_total_outage {
             self.set_all_no_execute_actions(NoExecuteAction::Remove);
         } else if was_total_outage && !is_total_outage {
-            self.restart_timers(now);
+            self.restart_grace_periods(now);
             self.set_all_no_execute_actions(NoExecuteAction::Keep);
         }
     }

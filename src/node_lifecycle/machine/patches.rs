@@ -6,7 +6,7 @@
 use serde_json::{Value, json};
 
 use super::taints::{self, NoExecuteAction};
-use crate::node_lifecycle::objects::{ConditionType, Node, PodMeta, Reason, Status, Time};
+use crate::nodes::objects::{ConditionType, Node, PodMeta, Reason, Status, Time};
 
 /// The conditions that become Unknown when a kubelet stops reporting.
 const KUBELET_CONDITIONS: [ConditionType; 4] = [

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::node_lifecycle::objects::{Pod, PodMeta, Version};
+use crate::nodes::objects::{Pod, PodMeta, Version};
 
 #[derive(Debug, Default)]
 pub(super) struct Pods {

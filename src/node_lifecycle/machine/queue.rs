@@ -2,7 +2,7 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use crate::node_lifecycle::objects::Name;
+use crate::nodes::objects::Name;
 
 /// First in, first out. Like client-go's workqueue, it holds each name at most once.
 #[derive(Debug, Default)]

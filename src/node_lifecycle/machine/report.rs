@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{event::Event, zones::ZoneCounts};
-use crate::node_lifecycle::{config::LivenessSource, objects::Name};
+use crate::{node_lifecycle::config::LivenessSource, nodes::objects::Name};
 
 #[derive(Debug)]
 pub(crate) enum Report {
@@ -19,6 +19,8 @@ pub(crate) enum Report {
 pub(crate) struct PassSummary {
     pub(crate) took: Duration,
     pub(crate) zones: Vec<(Name, ZoneCounts)>,
+    /// The number of zones in which no pods are marked, because too many nodes are Unknown.
+    pub(crate) unmarked_zones: usize,
     /// For each source, the number of nodes whose Ready condition is stale.
     pub(crate) stale: [(LivenessSource, usize); 2],
 }

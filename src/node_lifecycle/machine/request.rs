@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::node_lifecycle::objects::{Lease, Name, Node, PodMeta};
+pub(crate) use crate::nodes::client::Failure;
+use crate::nodes::objects::{Lease, Name, Node, PodMeta};
 
 /// A request, and the node on whose behalf it is made.
 #[derive(Debug)]
@@ -38,17 +39,4 @@ pub(crate) enum Reply {
     Lease(Lease),
     Node(Box<Node>),
     Pod,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Failure {
-    NotFound,
-    /// The object has changed since the version that the patch names.
-    Conflict,
-    /// The sidecar rejected the write without forwarding it.
-    GateClosed,
-    /// Any other client error, such as 403.
-    Refused,
-    /// No answer, or a server error. A write may or may not have happened.
-    Unanswered,
 }

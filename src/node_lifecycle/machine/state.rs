@@ -7,6 +7,7 @@ use tracing::info;
 use super::{
     event::{Event, EventKind},
     job::Job,
+    marking_limit::MarkingLimit,
     node_record::{NodeRecord, ReadyTransition},
     pods::Pods,
     queue::Queue,
@@ -14,10 +15,8 @@ use super::{
     zones::Zones,
 };
 use crate::{
-    node_lifecycle::{
-        config::Config,
-        objects::{Name, Time},
-    },
+    node_lifecycle::config::Config,
+    nodes::objects::{Name, Time},
     support::clock::Instant,
 };
 
@@ -36,6 +35,7 @@ pub(crate) struct Machine {
     pub(super) leases: HashMap<Box<str>, Time>,
     pub(super) pods: Pods,
     pub(super) zones: Zones,
+    pub(super) marking_limit: MarkingLimit,
     /// `RemovingNode` events, which the next pass reports.
     pub(super) removal_events: Vec<Event>,
     /// A read of a Lease went unanswered, so kubelets may be unable to send heartbeats too.
@@ -68,6 +68,7 @@ pub(super) enum Phase {
 impl Machine {
     pub(crate) fn new(config: Config) -> Self {
         Self {
+            marking_limit: MarkingLimit::new(config.pod_marking_zone_threshold),
             config,
             phase: Phase::Standby,
             nodes: BTreeMap::new(),
@@ -104,7 +105,7 @@ impl Machine {
             // At the first start, a node that has never sent a heartbeat keeps counting its
             // startup grace period from its creation.
             if has_run_before || !record.counts_from_creation() {
-                record.restart_timers(now);
+                record.restart_grace_period(now);
             }
         }
         self.apiserver_unreachable = false;
@@ -156,13 +157,13 @@ impl Machine {
         if self.apiserver_unreachable {
             info!("the apiserver answers again; every node gets a fresh grace period");
             self.apiserver_unreachable = false;
-            self.restart_timers(now);
+            self.restart_grace_periods(now);
         }
     }
 
-    pub(super) fn restart_timers(&mut self, now: Instant) {
+    pub(super) fn restart_grace_periods(&mut self, now: Instant) {
         for record in self.nodes.values_mut() {
-            record.restart_timers(now);
+            record.restart_grace_period(now);
         }
     }
 }

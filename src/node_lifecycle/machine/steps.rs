@@ -12,10 +12,8 @@ use super::{
     taints::{self, NoExecuteAction},
 };
 use crate::{
-    node_lifecycle::{
-        config::LivenessSource,
-        objects::{Name, PodMeta, Time, Version},
-    },
+    node_lifecycle::config::LivenessSource,
+    nodes::objects::{Name, PodMeta, Time, Version},
     support::clock::Now,
 };
 
@@ -91,6 +89,10 @@ impl Machine {
             });
         }
         if record.is_down(&self.config) && self.pods.next_due(name).is_some() {
+            if self.marking_limit.unmarked_zones(&self.nodes).contains(&record.zone) {
+                self.pods.postpone_all(name);
+                return None;
+            }
             return Some(Step { job: Job::CheckNode, request: Request::GetNode });
         }
         None

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, json};
 
-use crate::node_lifecycle::objects::{ConditionType, Node, Status, Taint, Time};
+use crate::nodes::objects::{ConditionType, Node, Status, Taint, Time};
 
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";

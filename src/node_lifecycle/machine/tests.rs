@@ -392,3 +392,47 @@ fn a_ready_condition_that_nobody_writes_counts_as_stale() {
     cluster.run(1000);
     assert_eq!(stale(&cluster), [(Kubelet, 0), (External, 1)], "only z, since a1 is Unknown");
 }
+
+#[test]
+fn the_count_of_stale_nodes_survives_a_pause_and_a_restart() {
+    let mut cluster = cluster(External);
+    let stale = |cluster: &FakeCluster| cluster.summary.as_ref().unwrap().stale;
+    cluster.run(900);
+    cluster.post_status("z", "True");
+    cluster.pause();
+    cluster.resume();
+    cluster.run(PERIOD);
+    assert_eq!(stale(&cluster), [(Kubelet, 0), (External, 1)]);
+    cluster.restart();
+    cluster.run(PERIOD);
+    assert_eq!(stale(&cluster), [(Kubelet, 0), (External, 1)]);
+}
+
+#[test]
+fn a_verdict_marks_pods_before_the_next_pass() {
+    let mut cluster = cluster(External);
+    cluster.detector_marks_unknown("a1");
+    cluster.run_until_idle();
+    assert!(cluster.marked_pods("a1") > 0);
+    cluster.run(2 * PERIOD);
+    assert_eq!(cluster.event_count(&EventKind::NodeNotReady), 1);
+}
+
+#[test]
+fn a_zone_at_the_threshold_has_no_pods_marked_until_enough_nodes_are_back() {
+    let config = Config { pod_marking_zone_threshold: Some(0.75), ..config(External) };
+    let mut cluster = cluster_of(config, &["a1", "a2", "a3", "a4", "b1", "z"]);
+    for name in ["a1", "a2", "a3", "b1"] {
+        cluster.detector_marks_unknown(name);
+    }
+    while cluster.deliver(Resource::Nodes) {}
+    cluster.run(3 * PERIOD);
+    assert_eq!(["a1", "a2", "a3"].map(|name| cluster.marked_pods(name)), [0; 3]);
+    assert!(cluster.marked_pods("b1") > 0, "another zone is held too");
+    assert_eq!(cluster.summary.as_ref().unwrap().unmarked_zones, 1);
+
+    cluster.post_status("a3", "True");
+    cluster.run(PERIOD);
+    assert_eq!(["a1", "a2", "a3"].map(|name| cluster.marked_pods(name) > 0), [true, true, false]);
+    assert_eq!(cluster.summary.as_ref().unwrap().unmarked_zones, 0);
+}

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use tracing::{info, warn};
 
 use crate::{
-    node_lifecycle::{config::Config, objects::Name},
+    node_lifecycle::config::Config,
+    nodes::objects::Name,
     support::{clock::Instant, token_bucket::TokenBucket},
 };
 
@@ -18,6 +19,13 @@ pub(crate) struct ZoneCounts {
     pub(crate) size: usize,
     /// The nodes whose Ready condition is not True.
     pub(crate) unhealthy: usize,
+}
+
+impl ZoneCounts {
+    pub(super) fn has_unhealthy_share(self, threshold: f32) -> bool {
+        self.unhealthy >= MIN_UNHEALTHY_FOR_DISRUPTION
+            && self.unhealthy as f32 / self.size as f32 >= threshold
+    }
 }
 
 /// A zone's nodes as one pass found them.
@@ -169,9 +177,7 @@ impl ZoneState {
             Self::TotalOutage
         } else if size > 0 && unhealthy == size {
             Self::FullDisruption
-        } else if unhealthy >= MIN_UNHEALTHY_FOR_DISRUPTION
-            && unhealthy as f32 / size as f32 >= config.unhealthy_zone_threshold
-        {
+        } else if counts.has_unhealthy_share(config.unhealthy_zone_threshold) {
             Self::PartialDisruption
         } else {
             Self::Normal

@@ -1,4 +1,4 @@
-//! Sends the machine's requests, and classifies their errors.
+//! Sends requests about nodes and their pods, and classifies their errors.
 
 use std::time::Duration;
 
@@ -6,11 +6,11 @@ use http::{Method, header::CONTENT_TYPE};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
-use crate::node_lifecycle::machine::{Call, Failure, Reply, Request};
+use super::objects::{Lease, Node, PodMeta};
 
-pub(super) const LEASE_NAMESPACE: &str = "kube-node-lease";
-pub(super) const JSON: &str = "application/json";
-pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";
+pub(crate) const LEASE_NAMESPACE: &str = "kube-node-lease";
+pub(crate) const JSON: &str = "application/json";
+pub(crate) const MERGE_PATCH: &str = "application/merge-patch+json";
 const JSON_PATCH: &str = "application/json-patch+json";
 const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 
@@ -18,15 +18,28 @@ const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
 const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Error {
+pub(crate) enum Error {
     #[error("the apiserver did not answer within {TIMEOUT:?}")]
     Timeout,
     #[error(transparent)]
     Kube(#[from] Box<kube::Error>),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Failure {
+    NotFound,
+    /// The object has changed since the version that the patch names.
+    Conflict,
+    /// The sidecar rejected the write without forwarding it.
+    GateClosed,
+    /// Any other client error, such as 403.
+    Refused,
+    /// No answer, or a server error. A write may or may not have happened.
+    Unanswered,
+}
+
 impl Error {
-    pub(super) fn failure(&self) -> Failure {
+    pub(crate) fn failure(&self) -> Failure {
         let Self::Kube(error) = self else { return Failure::Unanswered };
         let kube::Error::Api(status) = &**error else { return Failure::Unanswered };
         let mut causes = status.details.iter().flat_map(|details| &details.causes);
@@ -42,33 +55,45 @@ impl Error {
 }
 
 #[derive(Clone)]
-pub(super) struct Client(pub(super) kube::Client);
+pub(crate) struct Client(pub(crate) kube::Client);
 
 impl Client {
-    pub(super) async fn call(&self, Call { node, request }: &Call) -> Result<Reply, Error> {
-        let path = format!("/api/v1/nodes/{node}");
-        match request {
-            Request::GetLease => {
-                let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{LEASE_NAMESPACE}");
-                self.get(format!("{leases}/leases/{node}")).await.map(Reply::Lease)
-            }
-            Request::GetNode => self.get(path).await.map(Reply::Node),
-            Request::PatchNodeStatus(patch) => {
-                let path = format!("{path}/status");
-                self.write(Method::PATCH, path, JSON_PATCH, patch).await.map(Reply::Node)
-            }
-            Request::PatchNode(patch) => {
-                self.write(Method::PATCH, path, MERGE_PATCH, patch).await.map(Reply::Node)
-            }
-            Request::PatchPodStatus(pod, patch) => {
-                let path = format!("/api/v1/namespaces/{}/pods/{}/status", pod.namespace, pod.name);
-                let IgnoredAny = self.write(Method::PATCH, path, STRATEGIC_PATCH, patch).await?;
-                Ok(Reply::Pod)
-            }
-        }
+    pub(crate) async fn get_lease(&self, node: &str) -> Result<Lease, Error> {
+        let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{LEASE_NAMESPACE}/leases");
+        self.get(format!("{leases}/{node}")).await
     }
 
-    pub(super) async fn write<T: DeserializeOwned>(
+    pub(crate) async fn get_node(&self, node: &str) -> Result<Box<Node>, Error> {
+        self.get(format!("/api/v1/nodes/{node}")).await
+    }
+
+    pub(crate) async fn patch_node(
+        &self,
+        node: &str,
+        merge_patch: &Value,
+    ) -> Result<Box<Node>, Error> {
+        self.write(Method::PATCH, format!("/api/v1/nodes/{node}"), MERGE_PATCH, merge_patch).await
+    }
+
+    pub(crate) async fn patch_node_status(
+        &self,
+        node: &str,
+        json_patch: &Value,
+    ) -> Result<Box<Node>, Error> {
+        let path = format!("/api/v1/nodes/{node}/status");
+        self.write(Method::PATCH, path, JSON_PATCH, json_patch).await
+    }
+
+    pub(crate) async fn patch_pod_status(
+        &self,
+        pod: &PodMeta,
+        strategic_patch: &Value,
+    ) -> Result<IgnoredAny, Error> {
+        let path = format!("/api/v1/namespaces/{}/pods/{}/status", pod.namespace, pod.name);
+        self.write(Method::PATCH, path, STRATEGIC_PATCH, strategic_patch).await
+    }
+
+    pub(crate) async fn write<T: DeserializeOwned>(
         &self,
         method: Method,
         path: String,

@@ -15,7 +15,7 @@ use prometheus::Registry;
 use crate::support::server::{self, Server};
 
 /// Runs on the driver's thread, so `/livez` stops answering if the driver blocks that thread.
-pub(super) async fn serve(
+pub(crate) async fn serve(
     admin: Server,
     registry: Registry,
     synced: Arc<AtomicBool>,

@@ -1,6 +1,11 @@
 //! Lists and watches nodes, pods and Leases, retrying after every error.
 
-use std::{borrow::Cow, fmt::Debug, time::Duration};
+use std::{
+    borrow::Cow,
+    fmt::Debug,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use futures::{StreamExt, stream::BoxStream};
 use k8s_openapi::api::{coordination::v1 as coordination, core::v1 as core};
@@ -12,10 +17,14 @@ use kube::{
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use tracing::warn;
 
-use super::client::LEASE_NAMESPACE;
-use crate::{
-    node_lifecycle::objects::{Lease, Node, Pod, Version},
-    support::telemetry::{ErrorChain, LogThrottle},
+use super::{
+    client::LEASE_NAMESPACE,
+    objects::{Lease, Node, Pod, Version},
+};
+use crate::support::{
+    clock::Instant,
+    sync::lock,
+    telemetry::{ErrorChain, LogThrottle},
 };
 
 /// Each watch is restarted after this long, which also replaces a connection that died silently.
@@ -26,22 +35,43 @@ const MIN_RETRY_DELAY: Duration = Duration::from_millis(250);
 /// Kept short, because the cache goes stale while a watch is down.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
 
-pub(super) type Watch<T> = BoxStream<'static, Event<T>>;
+pub(crate) type Watch<T> = BoxStream<'static, Event<T>>;
 
-pub(super) fn nodes(client: Client) -> Watch<Node> {
-    watch(Api::all(client), watcher::Config::default())
+/// Whether any of the watches that share it is failing. A watch does not show that it works again,
+/// so it counts as failing until it has had time to fail once more.
+#[derive(Clone, Default)]
+pub(crate) struct Health(Arc<Mutex<Instant>>);
+
+impl Health {
+    pub(crate) fn is_failing(&self) -> bool {
+        Instant::now() < *lock(&self.0)
+    }
+
+    fn note_failure(&self, retry_delay: Duration) {
+        let mut failing_until = lock(&self.0);
+        *failing_until = (Instant::now() + 2 * retry_delay).max(*failing_until);
+    }
 }
 
-pub(super) fn leases(client: Client) -> Watch<Lease> {
-    watch(Api::namespaced(client, LEASE_NAMESPACE), watcher::Config::default())
+/// The nodes that match `label_selector`, or all.
+pub(crate) fn nodes(client: Client, label_selector: Option<String>, health: Health) -> Watch<Node> {
+    watch(Api::all(client), watcher::Config { label_selector, ..Default::default() }, health)
+}
+
+pub(crate) fn leases(client: Client, health: Health) -> Watch<Lease> {
+    watch(Api::namespaced(client, LEASE_NAMESPACE), watcher::Config::default(), health)
 }
 
 /// Only the pods that are bound to a node.
-pub(super) fn pods(client: Client) -> Watch<Pod> {
-    watch(Api::all(client), watcher::Config::default().fields("spec.nodeName!="))
+pub(crate) fn pods(client: Client) -> Watch<Pod> {
+    watch(Api::all(client), watcher::Config::default().fields("spec.nodeName!="), Health::default())
 }
 
-fn watch<T: PartialObject>(api: Api<Watched<T>>, config: watcher::Config) -> Watch<T> {
+fn watch<T: PartialObject>(
+    api: Api<Watched<T>>,
+    config: watcher::Config,
+    health: Health,
+) -> Watch<T> {
     let config = config.timeout(WATCH_TIMEOUT_SECONDS).page_size(PAGE_SIZE);
     let watcher = RetryingWatcher {
         events: watcher::watcher(api.clone(), config.clone()).boxed(),
@@ -49,6 +79,7 @@ fn watch<T: PartialObject>(api: Api<Watched<T>>, config: watcher::Config) -> Wat
         config,
         retry_delay: MIN_RETRY_DELAY,
         error_log: LogThrottle::default(),
+        health,
     };
     let events = futures::stream::unfold(watcher, async |mut watcher| {
         let event = watcher.next().await?;
@@ -63,6 +94,7 @@ struct RetryingWatcher<T> {
     events: BoxStream<'static, watcher::Result<Event<Watched<T>>>>,
     retry_delay: Duration,
     error_log: LogThrottle,
+    health: Health,
 }
 
 impl<T: PartialObject> RetryingWatcher<T> {
@@ -95,6 +127,7 @@ impl<T: PartialObject> RetryingWatcher<T> {
         if needs_relist(&error) {
             self.events = watcher::watcher(self.api.clone(), self.config.clone()).boxed();
         }
+        self.health.note_failure(self.retry_delay);
         tokio::time::sleep(self.retry_delay).await;
         self.retry_delay = (self.retry_delay * 2).min(MAX_RETRY_DELAY);
     }

@@ -4,41 +4,41 @@
 //! types accept anything that it would store: one object that failed to parse would fail a whole
 //! list.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, net::IpAddr, sync::Arc};
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use serde_json::{Map, Value};
 
-pub(super) type Name = Arc<str>;
+pub(crate) type Name = Arc<str>;
 
 #[derive(Clone, Debug, Deserialize)]
-pub(super) struct Node {
-    pub(super) metadata: NodeMeta,
+pub(crate) struct Node {
+    pub(crate) metadata: NodeMeta,
     #[serde(default)]
-    pub(super) spec: NodeSpec,
+    pub(crate) spec: NodeSpec,
     #[serde(default)]
-    pub(super) status: NodeStatus,
+    pub(crate) status: NodeStatus,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct NodeMeta {
+pub(crate) struct NodeMeta {
     #[serde(deserialize_with = "name")]
-    pub(super) name: Name,
-    pub(super) uid: Box<str>,
-    pub(super) resource_version: Version,
-    pub(super) creation_timestamp: Option<Time>,
+    pub(crate) name: Name,
+    pub(crate) uid: Box<str>,
+    pub(crate) resource_version: Version,
+    pub(crate) creation_timestamp: Option<Time>,
     #[serde(default)]
-    pub(super) labels: Labels,
+    pub(crate) labels: Labels,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-pub(super) struct Labels {
+pub(crate) struct Labels {
     #[serde(rename = "writegate.io/liveness-source")]
-    pub(super) liveness_source: Option<Box<str>>,
+    pub(crate) liveness_source: Option<Box<str>>,
     #[serde(rename = "node.kubernetes.io/exclude-disruption")]
-    pub(super) exclude_disruption: Option<Box<str>>,
+    pub(crate) exclude_disruption: Option<Box<str>>,
     #[serde(rename = "topology.kubernetes.io/region")]
     region: Option<Box<str>>,
     #[serde(rename = "topology.kubernetes.io/zone")]
@@ -59,7 +59,7 @@ pub(super) struct Labels {
 
 impl Labels {
     /// The zone's key as the stock controller spells it in its metrics.
-    pub(super) fn zone(&self) -> Name {
+    pub(crate) fn zone(&self) -> Name {
         let region = self.beta_region.as_deref().or(self.region.as_deref()).unwrap_or_default();
         let zone = self.beta_zone.as_deref().or(self.zone.as_deref()).unwrap_or_default();
         match (region, zone) {
@@ -69,7 +69,7 @@ impl Labels {
     }
 
     /// The beta labels that differ from the stable labels, each with the value that it should have.
-    pub(super) fn corrections(&self) -> impl Iterator<Item = (&'static str, &str)> {
+    pub(crate) fn corrections(&self) -> impl Iterator<Item = (&'static str, &str)> {
         [
             ("beta.kubernetes.io/os", &self.beta_os, &self.os),
             ("beta.kubernetes.io/arch", &self.beta_arch, &self.arch),
@@ -84,40 +84,43 @@ impl Labels {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct NodeSpec {
-    pub(super) unschedulable: bool,
-    pub(super) taints: Box<[Taint]>,
+pub(crate) struct NodeSpec {
+    pub(crate) unschedulable: bool,
+    pub(crate) taints: Box<[Taint]>,
 }
 
 /// Keeps all of its fields, because a patch can only replace the entire list of taints.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub(super) struct Taint {
-    pub(super) key: String,
-    pub(super) effect: String,
+pub(crate) struct Taint {
+    pub(crate) key: String,
+    pub(crate) effect: String,
     #[serde(flatten)]
-    pub(super) rest: Map<String, Value>,
+    pub(crate) rest: Map<String, Value>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct NodeStatus {
-    pub(super) conditions: Box<[Condition]>,
+pub(crate) struct NodeStatus {
+    pub(crate) conditions: Box<[Condition]>,
+    /// The first address of the type `InternalIP`.
+    #[serde(rename = "addresses", deserialize_with = "internal_ip")]
+    pub(crate) internal_ip: Option<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Condition {
+pub(crate) struct Condition {
     #[serde(rename = "type")]
-    pub(super) kind: ConditionType,
-    pub(super) status: Status,
-    pub(super) reason: Reason,
-    pub(super) last_heartbeat_time: Option<Time>,
-    pub(super) last_transition_time: Option<Time>,
+    pub(crate) kind: ConditionType,
+    pub(crate) status: Status,
+    pub(crate) reason: Reason,
+    pub(crate) last_heartbeat_time: Option<Time>,
+    pub(crate) last_transition_time: Option<Time>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub(super) enum ConditionType {
+pub(crate) enum ConditionType {
     Ready,
     MemoryPressure,
     DiskPressure,
@@ -130,7 +133,7 @@ pub(super) enum ConditionType {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-pub(super) enum Status {
+pub(crate) enum Status {
     True,
     False,
     Unknown,
@@ -141,7 +144,7 @@ pub(super) enum Status {
 
 /// The reasons that only a node-lifecycle controller gives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub(super) enum Reason {
+pub(crate) enum Reason {
     NodeStatusUnknown,
     NodeStatusNeverUpdated,
     #[default]
@@ -151,45 +154,45 @@ pub(super) enum Reason {
 
 impl Node {
     /// The first condition of that type.
-    pub(super) fn condition(&self, kind: ConditionType) -> Option<Condition> {
+    pub(crate) fn condition(&self, kind: ConditionType) -> Option<Condition> {
         self.status.conditions.iter().copied().find(|condition| condition.kind == kind)
     }
 
-    pub(super) fn ready(&self) -> Option<Condition> {
+    pub(crate) fn ready(&self) -> Option<Condition> {
         self.condition(ConditionType::Ready)
     }
 
-    pub(super) fn readiness(&self) -> Option<Status> {
+    pub(crate) fn readiness(&self) -> Option<Status> {
         self.ready().map(|ready| ready.status)
     }
 
-    pub(super) fn version(&self) -> Version {
+    pub(crate) fn version(&self) -> Version {
         self.metadata.resource_version
     }
 }
 
 #[derive(Clone, Debug, Deserialize)]
-pub(super) struct Pod {
-    pub(super) metadata: PodMeta,
+pub(crate) struct Pod {
+    pub(crate) metadata: PodMeta,
     #[serde(default)]
-    pub(super) spec: PodSpec,
+    pub(crate) spec: PodSpec,
     #[serde(default)]
     status: PodStatus,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct PodMeta {
-    pub(super) namespace: Box<str>,
-    pub(super) name: Box<str>,
-    pub(super) uid: Box<str>,
-    pub(super) resource_version: Version,
+pub(crate) struct PodMeta {
+    pub(crate) namespace: Box<str>,
+    pub(crate) name: Box<str>,
+    pub(crate) uid: Box<str>,
+    pub(crate) resource_version: Version,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct PodSpec {
-    pub(super) node_name: Box<str>,
+pub(crate) struct PodSpec {
+    pub(crate) node_name: Box<str>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -208,24 +211,32 @@ struct PodCondition {
 
 impl Pod {
     /// Whether the pod has a Ready condition that is not False already.
-    pub(super) fn can_be_marked(&self) -> bool {
+    pub(crate) fn can_be_marked(&self) -> bool {
         let ready = self.status.conditions.iter().find(|found| found.kind == ConditionType::Ready);
         ready.is_some_and(|ready| ready.status != Status::False)
     }
 }
 
 #[derive(Clone, Debug, Deserialize)]
-pub(super) struct Lease {
-    pub(super) metadata: LeaseMeta,
+pub(crate) struct Lease {
+    pub(crate) metadata: LeaseMeta,
     #[serde(default)]
     spec: LeaseSpec,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct LeaseMeta {
-    pub(super) name: Box<str>,
-    pub(super) resource_version: Version,
+pub(crate) struct LeaseMeta {
+    pub(crate) name: Box<str>,
+    pub(crate) resource_version: Version,
+    #[serde(default)]
+    annotations: LeaseAnnotations,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct LeaseAnnotations {
+    #[serde(rename = "writegate.io/renewed-by-proxy")]
+    renewed_by_proxy: Option<Time>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -235,15 +246,20 @@ struct LeaseSpec {
 }
 
 impl Lease {
+    /// Whether `kubelet-proxy` made the last renewal, and will renew whenever it is not probed.
+    pub(crate) fn is_renewed_while_unprobed(&self) -> bool {
+        self.metadata.annotations.renewed_by_proxy == Some(self.renew_time())
+    }
+
     /// A missing `renewTime` counts as the earliest possible time.
-    pub(super) fn renew_time(&self) -> Time {
+    pub(crate) fn renew_time(&self) -> Time {
         self.spec.renew_time.unwrap_or(Time(Timestamp::MIN))
     }
 }
 
 /// A `resourceVersion`. Two versions of one resource can be compared as numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Version(pub(super) u64);
+pub(crate) struct Version(pub(crate) u64);
 
 impl<'de> Deserialize<'de> for Version {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
@@ -264,7 +280,7 @@ impl Serialize for Version {
 
 /// A timestamp in an object. It comes from its writer's clock, which may differ from ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Time(pub(super) Timestamp);
+pub(crate) struct Time(pub(crate) Timestamp);
 
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
@@ -288,4 +304,18 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 fn name<'de, D: Deserializer<'de>>(from: D) -> Result<Name, D::Error> {
     let Text(text) = Text::deserialize(from)?;
     Ok(text.into())
+}
+
+fn internal_ip<'de, D: Deserializer<'de>>(from: D) -> Result<Option<IpAddr>, D::Error> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Address<'a> {
+        #[serde(rename = "type", borrow)]
+        kind: Cow<'a, str>,
+        #[serde(borrow)]
+        address: Cow<'a, str>,
+    }
+    let addresses = Vec::<Address<'_>>::deserialize(from)?;
+    let internal = addresses.iter().find(|address| address.kind == "InternalIP");
+    Ok(internal.and_then(|internal| internal.address.parse().ok()))
 }

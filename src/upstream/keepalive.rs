@@ -1,0 +1,61 @@
+//! How soon a silent connection is tested, and when the apiserver was last heard on any.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio_util::io::InspectReader;
+
+use super::endpoint::Io;
+use crate::support::{clock::Instant, sync::lock};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Keepalive {
+    /// An HTTP/2 connection is pinged after this much silence.
+    pub(super) ping_after: Duration,
+    /// Whether it is pinged even if it has no open request.
+    pub(super) pings_while_idle: bool,
+    /// The same for TCP's keepalive, which also covers HTTP/1.1 and tunnels.
+    pub(super) tcp_after: Duration,
+}
+
+impl Keepalive {
+    /// For a controller, which should find a working connection whenever it needs one.
+    pub(crate) const FREQUENT: Self = Self {
+        ping_after: Duration::from_secs(5),
+        pings_while_idle: true,
+        tcp_after: Duration::from_secs(3),
+    };
+    /// For a kubelet, of which there are thousands. These are client-go's own intervals.
+    pub(crate) const RARE: Self = Self {
+        ping_after: Duration::from_secs(30),
+        pings_while_idle: false,
+        tcp_after: Duration::from_secs(30),
+    };
+    /// For a kubelet whose heartbeats are absorbed. Pings on the connection of its watches then
+    /// show that the apiserver is reachable, as often as heartbeats would.
+    pub(crate) const LIKE_HEARTBEATS: Self =
+        Self { ping_after: Duration::from_secs(10), ..Self::RARE };
+}
+
+/// When data last arrived from the apiserver, be it only the answer to a ping.
+#[derive(Clone, Default)]
+pub(crate) struct LastContact(Arc<Mutex<Instant>>);
+
+impl LastContact {
+    /// [`Instant::ZERO`] if there has been none.
+    pub(crate) fn at(&self) -> Instant {
+        *lock(&self.0)
+    }
+
+    /// `tls` is a connection after its handshake, so a load balancer's own bytes do not count.
+    pub(super) fn record_reads_of<T: Io>(&self, tls: T) -> impl Io + use<T> {
+        let Self(last) = self.clone();
+        InspectReader::new(tls, move |data| {
+            if !data.is_empty() {
+                *lock(&last) = Instant::now();
+            }
+        })
+    }
+}

@@ -1,0 +1,49 @@
+//! Notices answers which suggest that the apiserver, or our credentials for it, do not work.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use tokio::sync::watch;
+
+use crate::support::clock::Instant;
+
+/// Half of the time that a kubelet gives to a heartbeat or a report of its status.
+const SLOW_ANSWER: Duration = Duration::from_secs(5);
+
+/// When a request last got a 401 or a server error, or went unanswered for [`SLOW_ANSWER`].
+#[derive(Default)]
+pub(crate) struct LastError(watch::Sender<Instant>);
+
+/// A request that has been sent. It is judged when it is dropped, answered or not.
+pub(super) struct SentRequest<'a> {
+    last_error: &'a LastError,
+    sent_at: Instant,
+    pub(super) status: Option<StatusCode>,
+}
+
+impl LastError {
+    /// [`Instant::ZERO`] if there has been none.
+    pub(crate) fn at(&self) -> Instant {
+        *self.0.borrow()
+    }
+
+    /// Waits for an error that is later than `time`. Cancel safe.
+    pub(crate) async fn wait_for_one_after(&self, time: Instant) {
+        // This fails only if the sender is dropped, which `self` prevents.
+        let _ = self.0.subscribe().wait_for(|&at| at > time).await;
+    }
+
+    pub(super) fn begin_request(&self) -> SentRequest<'_> {
+        SentRequest { last_error: self, sent_at: Instant::now(), status: None }
+    }
+}
+
+impl Drop for SentRequest<'_> {
+    fn drop(&mut self) {
+        let is_error =
+            |status: StatusCode| status == StatusCode::UNAUTHORIZED || status.is_server_error();
+        if self.status.is_some_and(is_error) || self.sent_at.elapsed() >= SLOW_ANSWER {
+            self.last_error.0.send_replace(Instant::now());
+        }
+    }
+}
