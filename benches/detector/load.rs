@@ -27,10 +27,10 @@ use lab::{
     http::{Api, lease_time},
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{
     net::TcpListener,
-    task::JoinSet,
+    task::{JoinHandle, JoinSet},
     time::{MissedTickBehavior, interval, sleep},
 };
 
@@ -38,6 +38,8 @@ use crate::{DEFAULTS, clock::Instant, heartbeats::Heartbeats, probe::Echo, suite
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
+const QUIET_WATCH: &str = "/api/v1/namespaces/default/secrets?watch=1&timeoutSeconds=3600";
+const CONCURRENCY: usize = 16;
 const WARM_UP: Duration = Duration::from_secs(60);
 const STOCK_WINDOW: Duration = Duration::from_secs(120);
 /// Each proxy writes once in this time, so a shorter window could miss those writes.
@@ -98,14 +100,20 @@ async fn create_nodes(api: &Api, nodes: u32) {
             .await
             .ok();
     };
-    stream::iter(0..nodes).for_each_concurrent(32, create).await;
+    stream::iter(0..nodes).for_each_concurrent(CONCURRENCY, create).await;
 }
 
 async fn with_heartbeats(cluster: &Cluster, connect: &Connect, nodes: u32) -> Cost {
+    let read_lease = async |number| {
+        let api = connect();
+        let lease = api.get(&format!("{LEASES}/node-{number}")).await.ok();
+        (api, lease)
+    };
+    let connected: Vec<_> =
+        stream::iter(0..nodes).map(read_lease).buffered(CONCURRENCY).collect().await;
     let mut kubelets = JoinSet::new();
-    for number in 0..nodes {
-        let phase = DEFAULTS.heartbeat * number / nodes;
-        kubelets.spawn(send_heartbeats(connect(), number, phase));
+    for ((api, lease), number) in connected.into_iter().zip(0..) {
+        kubelets.spawn(send_heartbeats(api, lease, DEFAULTS.heartbeat * number / nodes));
     }
     let controller = suite::start_stock_controller(cluster, DEFAULTS);
     let cost = measure(cluster, &controller, STOCK_WINDOW).await;
@@ -113,10 +121,9 @@ async fn with_heartbeats(cluster: &Cluster, connect: &Connect, nodes: u32) -> Co
     cost
 }
 
-async fn send_heartbeats(api: Api, number: u32, phase: Duration) {
+async fn send_heartbeats(api: Api, mut lease: Value, phase: Duration) {
     sleep(phase).await;
-    let path = format!("{LEASES}/node-{number}");
-    let mut lease = api.get(&path).await.ok();
+    let path = format!("{LEASES}/{}", lease["metadata"]["name"].as_str().unwrap());
     let mut ticks = interval(DEFAULTS.heartbeat);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     loop {
@@ -131,11 +138,14 @@ async fn with_detector(cluster: &Cluster, connect: &Connect, nodes: u32) -> Cost
     let proxy =
         |number| Mutex::new(Heartbeats::new(format!("node-{number}"), true, fastrand::u64(..)));
     let proxies: Arc<[_]> = (0..nodes).map(proxy).collect();
+    let pinged =
+        stream::iter(0..nodes).map(|_| open_pinged_connection(connect(), &cluster.admin_token));
+    let pinged: Vec<_> = pinged.buffered(CONCURRENCY).collect().await;
     let mut tasks = JoinSet::new();
     tasks.spawn(answer_probes(proxies.clone()));
-    for number in 0..nodes {
+    for (connection, number) in pinged.into_iter().zip(0..) {
         let phase = DEFAULTS.heartbeat * number / nodes;
-        tasks.spawn(run_proxy(proxies.clone(), connect.clone(), number, phase));
+        tasks.spawn(run_proxy(proxies.clone(), connect.clone(), connection, number, phase));
     }
     let balancer = Balancer::to(cluster.address());
     let (detector, _sidecar, admin) = suite::start_detector(cluster, &balancer, DEFAULTS).await;
@@ -166,24 +176,35 @@ async fn answer_probes(proxies: Arc<[Mutex<Heartbeats>]>) {
     }
 }
 
-/// Pings the apiserver as the proxy does on the kubelet's watches, and writes when it would.
+/// Stands for the connection of a kubelet's watches. The task ends if a ping goes unanswered.
+async fn open_pinged_connection(api: Api, token: &str) -> JoinHandle<()> {
+    let mut http = http2::Builder::new(TokioExecutor::new());
+    http.timer(TokioTimer::new())
+        .keep_alive_interval(DEFAULTS.heartbeat)
+        .keep_alive_while_idle(true);
+    let tls = TokioIo::new(api.connect().await.unwrap());
+    let (mut sender, connection) = http.handshake::<_, Empty<Bytes>>(tls).await.unwrap();
+    let connection = tokio::spawn(connection);
+    // The apiserver closes a connection that has no open request.
+    let watch = http::Request::get(format!("https://localhost{QUIET_WATCH}"));
+    let watch = watch.header("authorization", format!("Bearer {token}"));
+    let response = sender.send_request(watch.body(Empty::new()).unwrap()).await.unwrap();
+    assert_eq!(response.status(), 200);
+    tokio::spawn(async move {
+        let _open = (sender, response);
+        let _ = connection.await;
+    })
+}
+
+/// Takes the kubelet's heartbeats, and writes when the proxy would.
 async fn run_proxy(
     proxies: Arc<[Mutex<Heartbeats>]>,
     connect: Connect,
+    connection: JoinHandle<()>,
     number: u32,
     phase: Duration,
 ) {
     sleep(phase).await;
-    let mut pings = http2::Builder::new(TokioExecutor::new());
-    pings
-        .timer(TokioTimer::new())
-        .keep_alive_interval(DEFAULTS.heartbeat)
-        .keep_alive_while_idle(true);
-    let tls = TokioIo::new(connect().connect().await.unwrap());
-    let (_sender, connection) = pings.handshake::<_, Empty<Bytes>>(tls).await.unwrap();
-    // It ends if a ping goes unanswered.
-    let connection = tokio::spawn(connection);
-
     let proxy = || proxies[number as usize].lock().unwrap();
     let mut ticks = interval(DEFAULTS.heartbeat);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
@@ -199,8 +220,8 @@ async fn run_proxy(
             "metadata": {"annotations": {"writegate.io/renewed-by-proxy": annotation}},
             "spec": {"renewTime": time},
         });
-        connect().patch(&format!("{LEASES}/node-{number}"), &patch).await.ok();
-        proxy().finish_write(true, Instant::now());
+        let reply = connect().try_call("PATCH", &format!("{LEASES}/node-{number}"), &patch).await;
+        proxy().finish_write(reply.is_ok_and(|reply| reply.status == 200), Instant::now());
         WRITES.fetch_add(1, Relaxed);
     }
 }
