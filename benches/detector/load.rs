@@ -38,7 +38,9 @@ use crate::{DEFAULTS, clock::Instant, heartbeats::Heartbeats, probe::Echo, suite
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
-const QUIET_WATCH: &str = "/api/v1/namespaces/default/secrets?watch=1&timeoutSeconds=3600";
+/// Without a `resourceVersion`, the apiserver would first wait for its cache to be up to date.
+const QUIET_WATCH: &str =
+    "/api/v1/namespaces/default/secrets?watch=1&resourceVersion=0&timeoutSeconds=3600";
 const CONCURRENCY: usize = 16;
 const WARM_UP: Duration = Duration::from_secs(60);
 const STOCK_WINDOW: Duration = Duration::from_secs(120);
