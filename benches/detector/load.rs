@@ -42,6 +42,8 @@ const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
 const QUIET_WATCH: &str =
     "/api/v1/namespaces/default/secrets?watch=1&resourceVersion=0&timeoutSeconds=3600";
 const CONCURRENCY: usize = 16;
+/// The proxies start one by one over this time, since each one's first heartbeats are written.
+const ROLLOUT: Duration = Duration::from_secs(100);
 const WARM_UP: Duration = Duration::from_secs(60);
 const STOCK_WINDOW: Duration = Duration::from_secs(120);
 /// Each proxy writes once in this time, so a shorter window could miss those writes.
@@ -53,6 +55,7 @@ static WRITES: AtomicU64 = AtomicU64::new(0);
 
 type Connect = Arc<dyn Fn() -> Api + Send + Sync>;
 
+#[derive(Debug)]
 struct Cost {
     writes_per_second: f64,
     control_plane_cores: f64,
@@ -73,6 +76,7 @@ pub(crate) async fn compare(nodes: u32) -> bool {
     let connect: Connect = Arc::new(move || Api::new(address, &ca, Some(&token)));
 
     let stock = with_heartbeats(&cluster, &connect, nodes).await;
+    eprintln!("With heartbeats: {stock:.3?}");
     let ours = with_detector(&cluster, &connect, nodes).await;
     println!(
         "| {nodes} nodes | Lease writes/s | Cores of the apiserver and etcd | Its own cores | Its peak MiB |"
@@ -145,12 +149,13 @@ async fn with_detector(cluster: &Cluster, connect: &Connect, nodes: u32) -> Cost
     let pinged: Vec<_> = pinged.buffered(CONCURRENCY).collect().await;
     let mut tasks = JoinSet::new();
     tasks.spawn(answer_probes(proxies.clone()));
-    for (connection, number) in pinged.into_iter().zip(0..) {
-        let phase = DEFAULTS.heartbeat * number / nodes;
-        tasks.spawn(run_proxy(proxies.clone(), connect.clone(), connection, number, phase));
-    }
     let balancer = Balancer::to(cluster.address());
     let (detector, _sidecar, admin) = suite::start_detector(cluster, &balancer, DEFAULTS).await;
+    for (connection, number) in pinged.into_iter().zip(0..) {
+        let phase = ROLLOUT * number / nodes;
+        tasks.spawn(run_proxy(proxies.clone(), connect.clone(), connection, number, phase));
+    }
+    sleep(ROLLOUT).await;
     let cost = measure(cluster, &detector, DETECTOR_WINDOW).await;
 
     assert!(tasks.try_join_next().is_none(), "a node has failed");
@@ -210,6 +215,7 @@ async fn run_proxy(
     let proxy = || proxies[number as usize].lock().unwrap();
     let mut ticks = interval(DEFAULTS.heartbeat);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    let mut api = connect();
     while !connection.is_finished() {
         ticks.tick().await;
         let now = Instant::now();
@@ -222,7 +228,10 @@ async fn run_proxy(
             "metadata": {"annotations": {"writegate.io/renewed-by-proxy": annotation}},
             "spec": {"renewTime": time},
         });
-        let reply = connect().try_call("PATCH", &format!("{LEASES}/node-{number}"), &patch).await;
+        if write.needs_new_connection {
+            api = connect();
+        }
+        let reply = api.try_call("PATCH", &format!("{LEASES}/node-{number}"), &patch).await;
         proxy().finish_write(reply.is_ok_and(|reply| reply.status == 200), Instant::now());
         WRITES.fetch_add(1, Relaxed);
     }
