@@ -29,7 +29,7 @@ use lab::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use tokio::{
-    net::TcpListener,
+    net::TcpSocket,
     task::{JoinHandle, JoinSet},
     time::{MissedTickBehavior, interval, sleep},
 };
@@ -41,9 +41,10 @@ const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
 /// Without a `resourceVersion`, the apiserver would first wait for its cache to be up to date.
 const QUIET_WATCH: &str =
     "/api/v1/namespaces/default/secrets?watch=1&resourceVersion=0&timeoutSeconds=3600";
+const PROBE_BACKLOG: u32 = 4096;
 const CONCURRENCY: usize = 16;
 /// The proxies start one by one over this time, since each one's first heartbeats are written.
-const ROLLOUT: Duration = Duration::from_secs(100);
+const ROLLOUT: Duration = Duration::from_secs(150);
 const WARM_UP: Duration = Duration::from_secs(60);
 const STOCK_WINDOW: Duration = Duration::from_secs(120);
 /// Each proxy writes once in this time, so a shorter window could miss those writes.
@@ -147,8 +148,8 @@ async fn with_detector(cluster: &Cluster, connect: &Connect, nodes: u32) -> Cost
     let pinged =
         stream::iter(0..nodes).map(|_| open_pinged_connection(connect(), &cluster.admin_token));
     let pinged: Vec<_> = pinged.buffered(CONCURRENCY).collect().await;
+    start_answering_probes(proxies.clone());
     let mut tasks = JoinSet::new();
-    tasks.spawn(answer_probes(proxies.clone()));
     let balancer = Balancer::to(cluster.address());
     let (detector, _sidecar, admin) = suite::start_detector(cluster, &balancer, DEFAULTS).await;
     for (connection, number) in pinged.into_iter().zip(0..) {
@@ -166,9 +167,17 @@ async fn with_detector(cluster: &Cluster, connect: &Connect, nodes: u32) -> Cost
     cost
 }
 
+/// The answers have a thread of their own, so that other nodes' TLS handshakes do not delay them.
+fn start_answering_probes(proxies: Arc<[Mutex<Heartbeats>]>) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    std::thread::spawn(move || runtime.block_on(answer_probes(proxies)));
+}
+
 /// One listener serves all nodes, which it tells apart by the address that a probe was sent to.
 async fn answer_probes(proxies: Arc<[Mutex<Heartbeats>]>) {
-    let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 16440)).await.unwrap();
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind((Ipv4Addr::UNSPECIFIED, 16440).into()).unwrap();
+    let listener = socket.listen(PROBE_BACKLOG).unwrap();
     loop {
         let (socket, _) = listener.accept().await.unwrap();
         let IpAddr::V4(address) = socket.local_addr().unwrap().ip() else { unreachable!() };
