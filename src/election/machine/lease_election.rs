@@ -5,12 +5,17 @@
 //! flight. The time passed in never goes backwards. A controller's own calls become requests through
 //! the methods in [`forwarding`].
 //!
+//! This file has the states and their deadlines. [`requests`] chooses what to send, and [`replies`]
+//! applies the answers.
+//!
 //! Why no two gates are open at once: a holder's gate closes one renew deadline after it *sent*
 //! its last successful renewal. A rival starts counting when it *receives* that renewal's record,
 //! which is later, and counts a lease duration, which is longer. Its claim is conditional on the
 //! record's version, so it fails if the holder has renewed since.
 
 mod forwarding;
+mod replies;
+mod requests;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -19,16 +24,11 @@ use serde_json::Value;
 use super::{
     event::{EndReason, Event},
     observed_lease::ObservedLease,
-    record::{
-        Acquisition, LeaseRecord, MICROS_PER_SECOND, Reply, Request, Term, WallMicros,
-        WriteFingerprint,
-    },
+    record::{Acquisition, LeaseRecord, Term, WallMicros, WriteFingerprint},
     timings::{Recovery, Timings},
 };
 use crate::{gate::WritesStatus, support::clock::Instant};
 
-/// How soon to try again when no server was reached, since such a try costs the apiserver nothing.
-const REDIAL_INTERVAL: Duration = Duration::from_millis(200);
 /// The `leaseDurationSeconds` that client-go writes into a released Lease.
 pub(super) const RELEASED_DURATION: Duration = Duration::from_secs(1);
 
@@ -285,230 +285,9 @@ impl Election {
         self.events.pop_front()
     }
 
-    /// The request to send now, if any. `wall` is for the Lease's timestamps.
-    pub(super) fn poll_request(&mut self, now: Instant, wall: WallMicros) -> Option<Request> {
-        self.tick(now);
-        if self.attempt.is_some() || now < self.next_request_at() {
-            return None;
-        }
-        let acquisition = if self.must_read { None } else { self.acquisition_to_write(now, wall) };
-        let Some(acquisition) = acquisition else { return Some(self.begin_read(now)) };
-        let is_release = acquisition.holder.is_empty();
-        let duration = if is_release { RELEASED_DURATION } else { self.timings.lease_duration() };
-        let mut record = LeaseRecord { acquisition, renewed: wall, duration, ..Default::default() };
-        if let (Some(_), Some(last)) = (self.term(), self.record()) {
-            // A rival that saw a `renewTime` twice would miss the renewals in between.
-            if wall <= last.renewed {
-                record.renewed = last.renewed + MICROS_PER_SECOND;
-            }
-            record.duration = self.timings.duration_to_write(last.duration);
-        }
-        Some(self.begin_write(now, record, self.timings.renewal_period()))
-    }
-
-    fn begin_read(&mut self, now: Instant) -> Request {
-        self.attempt = Some(Attempt { sent: now, purpose: Purpose::Read });
-        Request::Read
-    }
-
-    /// Begins a claim, a renewal or a release.
-    fn begin_write(
-        &mut self,
-        now: Instant,
-        record: LeaseRecord,
-        next_renewal_in: Duration,
-    ) -> Request {
-        let acquisition = record.acquisition.clone();
-        if let State::Standby { claim } = &mut self.state {
-            *claim = Some(acquisition.clone());
-        }
-        let purpose = Purpose::Write { acquisition, next_renewal_in };
-        self.attempt = Some(Attempt { sent: now, purpose });
-        self.conditional_write(record)
-    }
-
-    /// A request that writes `record` only if the Lease is still as we last saw it.
-    fn conditional_write(&self, record: LeaseRecord) -> Request {
-        match self.record().cloned() {
-            Some(LeaseRecord { uid, version, document, .. }) => {
-                Request::Update(LeaseRecord { uid, version, document, ..record })
-            }
-            None => {
-                let document = self.deleted_document.clone();
-                let (uid, version) = Default::default();
-                Request::Create(LeaseRecord { uid, version, document, ..record })
-            }
-        }
-    }
-
-    pub(super) fn handle_reply(&mut self, now: Instant, reply: Reply) {
-        // Deadlines come first, so that a success after the recovery deadline finds the term ended.
-        self.tick(now);
-        let Some(Attempt { sent, purpose }) = self.attempt.take() else { return };
-        self.next_attempt = sent + self.timings.retry_period();
-        let is_recreating = self.term().is_some() && self.record().is_none();
-        // A claim that was refused is not ours, even if a rival has written the very same.
-        if let (Reply::Conflict | Reply::Invalid, State::Standby { claim }) =
-            (&reply, &mut self.state)
-        {
-            *claim = None;
-        }
-        match (reply, purpose) {
-            (Reply::Found(record), Purpose::Write { acquisition, next_renewal_in })
-                if record.acquisition == acquisition =>
-            {
-                self.next_renewal = sent + next_renewal_in;
-                if is_recreating {
-                    self.handle_recreated(&record, now);
-                }
-                self.handle_written(record, sent, now);
-            }
-            (Reply::Found(record), Purpose::Read) => self.handle_read(Some(record), now),
-            (Reply::Missing, Purpose::Read) => self.handle_read(None, now),
-            (Reply::Found(record), Purpose::Edit) => self.handle_edited(record, now),
-            (Reply::Missing, Purpose::Edit) => self.handle_deleted(now),
-            (Reply::Invalid, _) => self.next_attempt = now,
-            (Reply::Conflict, Purpose::Write { .. }) if is_recreating => {
-                self.must_read = true;
-                self.lose(EndReason::Recreated, now);
-            }
-            (Reply::Conflict, _) => {
-                // Only the first conflict in a row is retried at once, or a Lease that somebody
-                // keeps editing would make us spin.
-                if !self.last_write_conflicted {
-                    self.next_attempt = now;
-                }
-                self.last_write_conflicted = true;
-                self.must_read = true;
-            }
-            (failure, purpose) => self.handle_failure(&failure, &purpose, sent, now),
-        }
-    }
-
-    fn handle_failure(&mut self, failure: &Reply, purpose: &Purpose, sent: Instant, now: Instant) {
-        self.must_read = true;
-        self.is_failing = true;
-        self.next_renewal = self.next_renewal.min(now);
-        if *failure == Reply::Unreachable {
-            self.next_attempt = self.next_attempt.min(sent + REDIAL_INTERVAL);
-        }
-        // Our write failed, so the holder's renewals may be failing too. Give it time to renew
-        // before we claim again.
-        if let (Purpose::Write { .. }, Some(observed)) = (purpose, &mut self.observed) {
-            match failure {
-                Reply::Unreachable => {
-                    observed.give_holder_remaining_grace(now, &self.configured_timings)
-                }
-                _ => observed.give_holder_full_grace(now, &self.configured_timings),
-            }
-        }
-    }
-
-    /// We have created the Lease again after somebody deleted it in our term. The term goes on only
-    /// if the gate has been open all the while.
-    fn handle_recreated(&mut self, record: &LeaseRecord, now: Instant) {
-        match &mut self.state {
-            State::Leading { term, .. } => *term = record.term(),
-            _ => self.lose(EndReason::Deleted, now),
-        }
-    }
-
-    /// A claim, a renewal or a release that was sent at `sent` has succeeded.
-    fn handle_written(&mut self, record: LeaseRecord, sent: Instant, now: Instant) {
-        let term = record.term();
-        self.earliest_renewal = record.renewed;
-        self.last_written = Some(record.fingerprint());
-        self.deleted_document = Arc::default();
-        self.observe(Some(record), now);
-        self.last_write_conflicted = false;
-
-        let until = sent + self.timings.renew_deadline();
-        let is_renewal = self.term() == Some(&term);
-        let still_campaigning = self.identity.as_ref() == Some(&term.acquisition.holder);
-        match &mut self.state {
-            State::Ended { release: release @ Release::Sending { .. }, .. } => {
-                if term.acquisition.holder.is_empty() {
-                    *release = Release::Done;
-                } else {
-                    // This answers a renewal from before we resigned, so the release is still due.
-                    self.next_attempt = now;
-                }
-            }
-            // An answer that comes this late says nothing about who holds the Lease now.
-            _ if until <= now => {}
-            State::Standby { claim: Some(_) } if still_campaigning => {
-                self.last_acquire_time = term.acquisition.acquired;
-                self.enter(State::Leading { term, until }, Event::Acquired { until });
-            }
-            // We have stopped campaigning, so release the Lease without opening the gate.
-            State::Standby { claim: Some(_) } => {
-                let release = Release::Draining(term);
-                let ended = State::Ended { reason: EndReason::Withdrawn, at: now, release };
-                self.enter(ended, Event::Resigned);
-            }
-            _ if is_renewal => {
-                let was_recovering = matches!(self.state, State::Recovering { .. });
-                self.enter(
-                    State::Leading { term, until },
-                    Event::Renewed { until, was_recovering },
-                );
-            }
-            _ => {}
-        }
-    }
-
-    /// A read has succeeded. That never opens the gate: only a write proves that we hold the Lease.
-    fn handle_read(&mut self, record: Option<LeaseRecord>, now: Instant) {
-        if record.is_none() && matches!(self.state, State::Leading { .. }) {
-            self.prepare_to_recreate(now);
-            return;
-        }
-        let is_restored = record.as_ref().is_some_and(|record| self.shows_restore(record));
-        self.observe(record, now);
-        if is_restored {
-            self.lose(EndReason::EtcdRestored, now);
-            return;
-        }
-        let term = match &self.state {
-            State::Leading { term, .. }
-            | State::Recovering { term, .. }
-            | State::Ended { release: Release::Draining(term), .. }
-            | State::Ended { release: Release::Delayed { term, .. }, .. }
-            | State::Ended { release: Release::Sending { term, .. }, .. } => term,
-            State::Standby { .. } | State::Ended { release: Release::Done, .. } => return,
-        };
-        match (self.observed_end_of(term), &mut self.state) {
-            (Some(_), State::Ended { release, .. }) => {
-                *release = Release::Done;
-                self.events.push_back(Event::Lost);
-            }
-            (Some(reason), _) => self.lose(reason, now),
-            // The Lease is still ours, so the release can follow at once.
-            (None, State::Ended { release: Release::Sending { .. }, .. }) => {
-                self.next_attempt = now
-            }
-            (None, _) => {}
-        }
-    }
-
-    /// The Lease was deleted while the gate is open, so the next request creates it, as client-go's does.
-    fn prepare_to_recreate(&mut self, now: Instant) {
-        if let Some(record) = self.record() {
-            self.deleted_document = record.document.clone();
-        }
-        // The deleted Lease was ours, so there is no holder to wait for.
-        self.observed = None;
-        self.observe(None, now);
-        self.next_renewal = now;
-    }
-
-    /// Whether a read during our term shows the Lease as it was before a write that succeeded.
-    /// The controller's caches then hold changes that the cluster no longer has.
-    fn shows_restore(&self, record: &LeaseRecord) -> bool {
-        let Some(term) = self.term() else { return false };
-        let has_earlier_version = self.record().is_some_and(|last| record.precedes(last));
-        let has_earlier_renewal = record.term() == *term && record.renewed < self.earliest_renewal;
-        has_earlier_version || has_earlier_renewal
+    /// Whether somebody has deleted the Lease in our term, and we have yet to create it again.
+    fn is_recreating(&self) -> bool {
+        self.term().is_some() && self.record().is_none()
     }
 
     /// Why `term` is over, if the Lease as last seen shows that it is.
@@ -541,22 +320,6 @@ impl Election {
         }
     }
 
-    /// A candidate claims the Lease as soon as it expires, without waiting for its next attempt.
-    fn next_request_at(&self) -> Instant {
-        if self.has_renewals_to_send() && !self.must_read {
-            return self.next_renewal;
-        }
-        match self.claimable_at() {
-            Some(at) if self.identity.is_some() => at.min(self.next_attempt),
-            _ => self.next_attempt,
-        }
-    }
-
-    /// Creating a deleted Lease again counts as a renewal.
-    fn has_renewals_to_send(&self) -> bool {
-        self.term().is_some() && (!self.only_forwards || self.record().is_none())
-    }
-
     /// When a standby may claim the Lease, if it stays as last seen.
     pub(super) fn claimable_at(&self) -> Option<Instant> {
         let State::Standby { claim } = &self.state else { return None };
@@ -564,33 +327,6 @@ impl Election {
             return None;
         }
         self.observed.as_ref()?.claimable_at(claim.as_ref(), &self.configured_timings)
-    }
-
-    /// What the next request is to write, or `None` if it is to be a read.
-    fn acquisition_to_write(&self, now: Instant, wall: WallMicros) -> Option<Acquisition> {
-        match &self.state {
-            // Only an open gate lets us create a deleted Lease again.
-            State::Recovering { .. } if self.record().is_none() => None,
-            State::Leading { term, .. } | State::Recovering { term, .. } => {
-                self.has_renewals_to_send().then(|| term.acquisition.clone())
-            }
-            State::Ended { release: Release::Sending { term, .. }, .. } => {
-                Some(Acquisition { holder: String::new(), acquired: wall, ..term.acquisition })
-            }
-            State::Standby { claim } if self.is_claimable(now) => {
-                let holder = self.identity.clone()?;
-                let Some(LeaseRecord { acquisition: current, .. }) = self.record() else {
-                    return Some(Acquisition { holder, transitions: 0, acquired: wall });
-                };
-                // Our last claim committed although we got no answer, so write the same again.
-                if claim.as_ref() == Some(current) && current.holder == holder {
-                    return Some(current.clone());
-                }
-                let transitions = current.transitions.saturating_add(1);
-                Some(Acquisition { holder, transitions, acquired: wall })
-            }
-            State::Standby { .. } | State::Ended { .. } => None,
-        }
     }
 
     fn observe(&mut self, record: Option<LeaseRecord>, now: Instant) {

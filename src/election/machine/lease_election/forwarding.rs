@@ -26,8 +26,7 @@ impl Election {
 
     /// Whether a write could be based on the Lease as last seen.
     pub(crate) fn is_up_to_date(&self) -> bool {
-        let is_recreating = self.term().is_some() && self.record().is_none();
-        !self.must_read && !is_recreating
+        !self.must_read && !self.is_recreating()
     }
 
     /// Whether a request for the controller may be sent now. A renewal that is due goes first, so
@@ -162,19 +161,5 @@ impl Election {
     pub(crate) fn forward_delete(&mut self, now: Instant) -> Request {
         self.attempt = Some(Attempt { sent: now, purpose: Purpose::Edit });
         Request::Delete(self.record().cloned().unwrap_or_default())
-    }
-
-    pub(super) fn handle_edited(&mut self, record: LeaseRecord, now: Instant) {
-        if self.is_as_last_written() {
-            self.last_written = Some(record.fingerprint());
-        }
-        self.last_write_conflicted = false;
-        self.handle_read(Some(record), now);
-    }
-
-    /// Our delete was conditional on a Lease that nobody held, so there is no holder to wait for.
-    pub(super) fn handle_deleted(&mut self, now: Instant) {
-        self.observed = None;
-        self.observe(None, now);
     }
 }

@@ -1,0 +1,201 @@
+//! What the apiserver's reply to a request does to the election's state.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{Attempt, Election, Purpose, Release, State};
+use crate::{
+    election::machine::{
+        event::{EndReason, Event},
+        record::{LeaseRecord, Reply},
+    },
+    support::clock::Instant,
+};
+
+/// How soon to try again when no server was reached, since such a try costs the apiserver nothing.
+const REDIAL_INTERVAL: Duration = Duration::from_millis(200);
+
+impl Election {
+    pub(crate) fn handle_reply(&mut self, now: Instant, reply: Reply) {
+        // Deadlines come first, so that a success after the recovery deadline finds the term ended.
+        self.tick(now);
+        let Some(Attempt { sent, purpose }) = self.attempt.take() else { return };
+        self.next_attempt = sent + self.timings.retry_period();
+        let is_recreating = self.is_recreating();
+        // A claim that was refused is not ours, even if a rival has written the very same.
+        if let (Reply::Conflict | Reply::Invalid, State::Standby { claim }) =
+            (&reply, &mut self.state)
+        {
+            *claim = None;
+        }
+        match (reply, purpose) {
+            (Reply::Found(record), Purpose::Write { acquisition, next_renewal_in })
+                if record.acquisition == acquisition =>
+            {
+                self.next_renewal = sent + next_renewal_in;
+                if is_recreating {
+                    self.handle_recreated(&record, now);
+                }
+                self.handle_written(record, sent, now);
+            }
+            (Reply::Found(record), Purpose::Read) => self.handle_read(Some(record), now),
+            (Reply::Missing, Purpose::Read) => self.handle_read(None, now),
+            (Reply::Found(record), Purpose::Edit) => self.handle_edited(record, now),
+            (Reply::Missing, Purpose::Edit) => self.handle_deleted(now),
+            (Reply::Invalid, _) => self.next_attempt = now,
+            (Reply::Conflict, Purpose::Write { .. }) if is_recreating => {
+                self.must_read = true;
+                self.lose(EndReason::Recreated, now);
+            }
+            (Reply::Conflict, _) => {
+                // Only the first conflict in a row is retried at once, or a Lease that somebody
+                // keeps editing would make us spin.
+                if !self.last_write_conflicted {
+                    self.next_attempt = now;
+                }
+                self.last_write_conflicted = true;
+                self.must_read = true;
+            }
+            (failure, purpose) => self.handle_failure(&failure, &purpose, sent, now),
+        }
+    }
+
+    fn handle_failure(&mut self, failure: &Reply, purpose: &Purpose, sent: Instant, now: Instant) {
+        self.must_read = true;
+        self.is_failing = true;
+        self.next_renewal = self.next_renewal.min(now);
+        if *failure == Reply::Unreachable {
+            self.next_attempt = self.next_attempt.min(sent + REDIAL_INTERVAL);
+        }
+        // Our write failed, so the holder's renewals may be failing too. Give it time to renew
+        // before we claim again.
+        if let (Purpose::Write { .. }, Some(observed)) = (purpose, &mut self.observed) {
+            match failure {
+                Reply::Unreachable => {
+                    observed.give_holder_remaining_grace(now, &self.configured_timings)
+                }
+                _ => observed.give_holder_full_grace(now, &self.configured_timings),
+            }
+        }
+    }
+
+    /// We have created the Lease again after somebody deleted it in our term. The term goes on only
+    /// if the gate has been open all the while.
+    fn handle_recreated(&mut self, record: &LeaseRecord, now: Instant) {
+        match &mut self.state {
+            State::Leading { term, .. } => *term = record.term(),
+            _ => self.lose(EndReason::Deleted, now),
+        }
+    }
+
+    /// A claim, a renewal or a release that was sent at `sent` has succeeded.
+    fn handle_written(&mut self, record: LeaseRecord, sent: Instant, now: Instant) {
+        let term = record.term();
+        self.earliest_renewal = record.renewed;
+        self.last_written = Some(record.fingerprint());
+        self.deleted_document = Arc::default();
+        self.observe(Some(record), now);
+        self.last_write_conflicted = false;
+
+        let until = sent + self.timings.renew_deadline();
+        let is_renewal = self.term() == Some(&term);
+        let still_campaigning = self.identity.as_ref() == Some(&term.acquisition.holder);
+        match &mut self.state {
+            State::Ended { release: release @ Release::Sending { .. }, .. } => {
+                if term.acquisition.holder.is_empty() {
+                    *release = Release::Done;
+                } else {
+                    // This answers a renewal from before we resigned, so the release is still due.
+                    self.next_attempt = now;
+                }
+            }
+            // An answer that comes this late says nothing about who holds the Lease now.
+            _ if until <= now => {}
+            State::Standby { claim: Some(_) } if still_campaigning => {
+                self.last_acquire_time = term.acquisition.acquired;
+                self.enter(State::Leading { term, until }, Event::Acquired { until });
+            }
+            // We have stopped campaigning, so release the Lease without opening the gate.
+            State::Standby { claim: Some(_) } => {
+                let release = Release::Draining(term);
+                let ended = State::Ended { reason: EndReason::Withdrawn, at: now, release };
+                self.enter(ended, Event::Resigned);
+            }
+            _ if is_renewal => {
+                let was_recovering = matches!(self.state, State::Recovering { .. });
+                self.enter(
+                    State::Leading { term, until },
+                    Event::Renewed { until, was_recovering },
+                );
+            }
+            _ => {}
+        }
+    }
+
+    /// A read has succeeded. That never opens the gate: only a write proves that we hold the Lease.
+    fn handle_read(&mut self, record: Option<LeaseRecord>, now: Instant) {
+        if record.is_none() && matches!(self.state, State::Leading { .. }) {
+            self.prepare_to_recreate(now);
+            return;
+        }
+        let is_restored = record.as_ref().is_some_and(|record| self.shows_restore(record));
+        self.observe(record, now);
+        if is_restored {
+            self.lose(EndReason::EtcdRestored, now);
+            return;
+        }
+        let term = match &self.state {
+            State::Leading { term, .. }
+            | State::Recovering { term, .. }
+            | State::Ended { release: Release::Draining(term), .. }
+            | State::Ended { release: Release::Delayed { term, .. }, .. }
+            | State::Ended { release: Release::Sending { term, .. }, .. } => term,
+            State::Standby { .. } | State::Ended { release: Release::Done, .. } => return,
+        };
+        match (self.observed_end_of(term), &mut self.state) {
+            (Some(_), State::Ended { release, .. }) => {
+                *release = Release::Done;
+                self.events.push_back(Event::Lost);
+            }
+            (Some(reason), _) => self.lose(reason, now),
+            // The Lease is still ours, so the release can follow at once.
+            (None, State::Ended { release: Release::Sending { .. }, .. }) => {
+                self.next_attempt = now
+            }
+            (None, _) => {}
+        }
+    }
+
+    /// The Lease was deleted while the gate is open, so the next request creates it, as client-go's does.
+    fn prepare_to_recreate(&mut self, now: Instant) {
+        if let Some(record) = self.record() {
+            self.deleted_document = record.document.clone();
+        }
+        // The deleted Lease was ours, so there is no holder to wait for.
+        self.observed = None;
+        self.observe(None, now);
+        self.next_renewal = now;
+    }
+
+    /// Whether a read during our term shows the Lease as it was before a write that succeeded.
+    /// The controller's caches then hold changes that the cluster no longer has.
+    fn shows_restore(&self, record: &LeaseRecord) -> bool {
+        let Some(term) = self.term() else { return false };
+        let has_earlier_version = self.record().is_some_and(|last| record.precedes(last));
+        let has_earlier_renewal = record.term() == *term && record.renewed < self.earliest_renewal;
+        has_earlier_version || has_earlier_renewal
+    }
+
+    fn handle_edited(&mut self, record: LeaseRecord, now: Instant) {
+        if self.is_as_last_written() {
+            self.last_written = Some(record.fingerprint());
+        }
+        self.last_write_conflicted = false;
+        self.handle_read(Some(record), now);
+    }
+
+    /// Our delete was conditional on a Lease that nobody held, so there is no holder to wait for.
+    fn handle_deleted(&mut self, now: Instant) {
+        self.observed = None;
+        self.observe(None, now);
+    }
+}
