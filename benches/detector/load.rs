@@ -41,6 +41,7 @@ const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 2, 0, 1);
 /// Without a `resourceVersion`, the apiserver would first wait for its cache to be up to date.
 const QUIET_WATCH: &str =
     "/api/v1/namespaces/default/secrets?watch=1&resourceVersion=0&timeoutSeconds=3600";
+/// One listener takes the connections of all nodes, so it needs a longer queue than the default.
 const PROBE_BACKLOG: u32 = 4096;
 const CONCURRENCY: usize = 16;
 /// The proxies start one by one over this time, since each one's first heartbeats are written.
@@ -61,8 +62,8 @@ struct Cost {
     writes_per_second: f64,
     control_plane_cores: f64,
     /// Of the stock controller, or of the detector.
-    judge_cores: f64,
-    judge_peak_mib: f64,
+    own_cores: f64,
+    own_peak_mib: f64,
 }
 
 pub(crate) async fn compare(nodes: u32) -> bool {
@@ -84,14 +85,14 @@ pub(crate) async fn compare(nodes: u32) -> bool {
     );
     println!("|---|---|---|---|---|");
     for (name, cost) in [("Stock controller", &stock), ("Detector", &ours)] {
-        let Cost { writes_per_second, control_plane_cores, judge_cores, judge_peak_mib } = cost;
+        let Cost { writes_per_second, control_plane_cores, own_cores, own_peak_mib } = cost;
         println!(
-            "| {name} | {writes_per_second:.1} | {control_plane_cores:.3} | {judge_cores:.3} | \
-             {judge_peak_mib:.0} |"
+            "| {name} | {writes_per_second:.1} | {control_plane_cores:.3} | {own_cores:.3} | \
+             {own_peak_mib:.0} |"
         );
     }
     ours.writes_per_second <= WRITES_TARGET * stock.writes_per_second
-        && ours.judge_peak_mib < MEMORY_TARGET_MIB
+        && ours.own_peak_mib < MEMORY_TARGET_MIB
 }
 
 async fn create_nodes(api: &Api, nodes: u32) {
@@ -246,10 +247,10 @@ async fn run_proxy(
     }
 }
 
-async fn measure(cluster: &Cluster, judge: &lab::Process, window: Duration) -> Cost {
+async fn measure(cluster: &Cluster, process: &lab::Process, window: Duration) -> Cost {
     let read = || {
         let control_plane = cluster.apiserver.cpu_seconds() + cluster.etcd.cpu_seconds();
-        [WRITES.load(Relaxed) as f64, control_plane, judge.cpu_seconds()]
+        [WRITES.load(Relaxed) as f64, control_plane, process.cpu_seconds()]
     };
     sleep(WARM_UP).await;
     let before = read();
@@ -259,7 +260,7 @@ async fn measure(cluster: &Cluster, judge: &lab::Process, window: Duration) -> C
     Cost {
         writes_per_second: rate(0),
         control_plane_cores: rate(1),
-        judge_cores: rate(2),
-        judge_peak_mib: judge.kilobytes("VmHWM") as f64 / 1024.0,
+        own_cores: rate(2),
+        own_peak_mib: process.kilobytes("VmHWM") as f64 / 1024.0,
     }
 }
