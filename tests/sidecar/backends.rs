@@ -63,7 +63,9 @@ async fn watches_leave_a_connection_that_the_apiserver_has_closed_after_a_401() 
     let mut watch = caller.stream(&path).await;
 
     // An apiserver that has lost etcd answers a service account so, and its watches stay silent.
-    assert_eq!(leader.api().with_token(Some("bad")).get(&fixture.config_maps()).await.status, 401);
+    // This reads one object, because a list gets a connection of its own when round trips are slow.
+    let object = format!("{}/any", fixture.config_maps());
+    assert_eq!(leader.api().with_token(Some("bad")).get(&object).await.status, 401);
     assert_eq!(watch.next().await.unwrap(), None);
     let mut watch = caller.stream(&path).await;
     fixture.create(&fixture.api, "afterwards").await.ok();
