@@ -9,7 +9,7 @@ pub(crate) mod table;
 
 pub(crate) use self::{
     cluster::Cluster,
-    sidecars::{SidecarReport, survey},
+    sidecars::{SidecarReport, report_all},
 };
 
 /// Text from the cluster, which anybody may have chosen, must not send control codes to a terminal.

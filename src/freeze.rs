@@ -24,7 +24,7 @@ mod protocol;
 mod terms;
 
 pub(crate) use self::{
-    control::{FreezeControl, FreezeState, FreezeStatus, FreezerListener},
+    control::{FreezeControl, FreezeState, FreezeStatus, FreezerListener, cannot_freeze},
     terms::{Confirmation, Enforcement, RenewalPace, TermStatus},
 };
 

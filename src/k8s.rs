@@ -5,6 +5,7 @@ pub(crate) mod feature_gates;
 pub(crate) mod flags;
 pub(crate) mod kubeconfig;
 pub(crate) mod lease;
+pub(crate) mod media_type;
 pub(crate) mod protobuf;
 pub(crate) mod quantity;
 pub(crate) mod request;

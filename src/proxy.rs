@@ -57,7 +57,7 @@ use crate::{
     election::elections::Elections,
     k8s::{
         lease::LeaseName,
-        request::{Class, RequestInfo},
+        request::{self, Class, RequestInfo},
         status::Failure,
     },
     support::{server::Server, tls},
@@ -151,7 +151,7 @@ impl Proxy {
     }
 
     async fn serve(self: Arc<Self>, server: Server) -> Infallible {
-        keep_heap();
+        keep_freed_memory();
         let on_connection = || {
             let client = Arc::new(Client::new(self.clone()));
             move |request| {
@@ -230,17 +230,14 @@ impl Proxy {
     }
 
     fn is_local_token(&self, authorization: &HeaderValue) -> bool {
-        const SCHEME: &[u8] = b"bearer ";
-        let Some((scheme, token)) = authorization.as_bytes().split_at_checked(SCHEME.len()) else {
-            return false;
-        };
-        scheme.eq_ignore_ascii_case(SCHEME) && tls::same_secret(token, self.local_token.as_bytes())
+        request::bearer_token(authorization)
+            .is_some_and(|token| tls::same_secret(token, self.local_token.as_bytes()))
     }
 }
 
 /// Allocates and frees one 1 MiB block. glibc then keeps up to 2 MiB of free heap instead of giving
 /// it back to the kernel, so a large list does not page-fault its buffers in again and again.
 /// Without this, the list in `cargo bench --bench proxy` takes about a quarter more CPU.
-fn keep_heap() {
+fn keep_freed_memory() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(1 << 20)));
 }

@@ -11,3 +11,4 @@ pub(crate) mod tcp;
 pub(crate) mod telemetry;
 pub(crate) mod tls;
 pub(crate) mod token_bucket;
+pub(crate) mod url;

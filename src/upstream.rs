@@ -59,7 +59,6 @@ pub(crate) use self::{
 use self::{
     credentials::{CredentialLoader, Credentials},
     dial::Dialer,
-    endpoint::{host, port},
     last_error::LastError,
     metrics::UpstreamMetrics,
     registry::Registry,
@@ -71,6 +70,7 @@ use crate::{
     support::{
         sync::lock,
         telemetry::{ErrorChain, LogThrottle},
+        url::{host, port},
     },
 };
 

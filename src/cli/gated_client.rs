@@ -4,7 +4,7 @@ use std::{net::IpAddr, path::Path, time::Duration};
 
 use http::{HeaderValue, header::USER_AGENT};
 
-use crate::{BoxError, k8s::kubeconfig};
+use crate::{BoxError, k8s::kubeconfig, support::url};
 
 /// Ends a list request that hangs. Watches time out sooner, so an idle one never reaches this.
 const READ_TIMEOUT: Duration = Duration::from_secs(90);
@@ -16,7 +16,7 @@ pub(super) fn config(
     user_agent: &'static str,
 ) -> Result<kube::Config, BoxError> {
     let mut cluster = kubeconfig::Source::find(kubeconfig)?.client_config()?;
-    let host = cluster.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let host = url::host(&cluster.cluster_url);
     let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     if is_loopback {
         // HTTPS_PROXY must not apply to the sidecar.

@@ -7,7 +7,10 @@ use clap::{ArgAction, builder::BoolishValueParser};
 use super::frontend::{self, FrontendOptions};
 use crate::{
     BoxError,
-    k8s::{feature_gates::FeatureGates, lease::LeaseName},
+    k8s::{
+        feature_gates::FeatureGates,
+        lease::{LeaseName, NODE_LEASE_NAMESPACE},
+    },
     kubelet_proxy::{Config, KubeletProxy},
     support::signals,
 };
@@ -58,6 +61,6 @@ pub(super) async fn run(options: Options) -> Result<(), BoxError> {
 }
 
 fn node_lease(node: &str) -> Result<LeaseName, &'static str> {
-    let lease = format!("kube-node-lease/{node}").parse();
+    let lease = format!("{NODE_LEASE_NAMESPACE}/{node}").parse();
     lease.map_err(|_| "write the name as `kubectl get nodes` shows it, in lower case")
 }

@@ -93,7 +93,7 @@ fn is_kubectl_plugin() -> bool {
 
 /// The state as text, and as JSON.
 async fn of_cluster(cluster: &Cluster) -> Result<(String, Value), BoxError> {
-    let reports = fleet::survey(cluster).await?;
+    let reports = fleet::report_all(cluster).await?;
     Ok((fleet::table::render(&reports), json!({"sidecars": reports})))
 }
 

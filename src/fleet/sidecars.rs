@@ -39,7 +39,7 @@ pub(crate) struct SidecarReport {
 }
 
 /// The state of each sidecar, in the order of namespaces and pods.
-pub(crate) async fn survey(cluster: &Cluster) -> Result<Vec<SidecarReport>, BoxError> {
+pub(crate) async fn report_all(cluster: &Cluster) -> Result<Vec<SidecarReport>, BoxError> {
     let pods = cluster.list(|pod| is_active(pod) && sidecars(pod).next().is_some()).await?;
     if pods.is_empty() {
         cluster.require_namespace().await?;

@@ -31,9 +31,10 @@ pub(crate) async fn hold_deadline() -> io::Result<()> {
     signals::ignore_termination()?;
     let scope = Scope::own_container()?;
     // Without a shared PID namespace nothing can be killed, and the freezer only reports that.
-    let _guard = match scope.includes_first_process()? {
-        true => None,
-        false => Some(own_command("guard")?.stdin(Stdio::piped()).spawn()?),
+    let _guard = if scope.includes_first_process()? {
+        None
+    } else {
+        Some(own_command("guard")?.stdin(Stdio::piped()).spawn()?)
     };
     let binary = env::current_exe()?;
     let state_dir = binary.parent().ok_or(io::ErrorKind::NotFound)?;

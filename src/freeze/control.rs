@@ -91,6 +91,11 @@ impl FreezeStatus {
     }
 }
 
+/// The message for users about a `reason` from [`FreezeStatus::why_unavailable`].
+pub(crate) fn cannot_freeze(reason: &str) -> String {
+    format!("the controller cannot be frozen: {reason}")
+}
+
 /// A handle on the freezer, for all threads of the sidecar.
 #[derive(Clone)]
 pub(crate) struct FreezeControl(Arc<Shared>);
@@ -141,10 +146,7 @@ impl FreezeControl {
         if self.0.status.borrow().problem.is_none() {
             let _ = tokio::time::timeout(FREEZER_WAIT, self.available()).await;
         }
-        match self.status().why_unavailable() {
-            Some(reason) => Err(format!("the controller cannot be frozen: {reason}")),
-            None => Ok(()),
-        }
+        self.status().why_unavailable().map(cannot_freeze).map_or(Ok(()), Err)
     }
 
     /// Passes on a change in a term that the processes of `generation` hold. When this returns, the

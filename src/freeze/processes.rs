@@ -85,7 +85,7 @@ impl Scope {
         let began = Instant::now();
         let mut were_all_stopped = false;
         loop {
-            let is_last_chance = began.elapsed() > limit;
+            let is_past_limit = began.elapsed() > limit;
             let processes = self.list()?;
             let running: Vec<_> = processes.iter().filter(|process| process.can_run()).collect();
             if running.is_empty() {
@@ -95,7 +95,7 @@ impl Scope {
                 were_all_stopped = true;
                 continue;
             }
-            if is_last_chance {
+            if is_past_limit {
                 return Ok(None);
             }
             were_all_stopped = false;

@@ -16,7 +16,8 @@ use rustls::pki_types::CertificateDer;
 pub(crate) use self::proxy::{Login, Proxy};
 use crate::{BoxError, support::tls};
 
-const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// Where in-cluster clients look for the service account's files.
+pub(crate) const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
@@ -136,8 +137,7 @@ impl Source {
         config.tls_server_name = cluster.tls_server_name;
 
         if let Some(data) = cluster.certificate_authority_data {
-            let one_line: String = data.split_ascii_whitespace().collect();
-            let pem = BASE64_STANDARD.decode(one_line).map_err(Error::unusable)?;
+            let pem = decode_data(&data).map_err(Error::unusable)?;
             config.root_cert = Some(der_certificates(&pem));
         } else if let Some(path) = cluster.certificate_authority {
             let unreadable =
@@ -152,6 +152,12 @@ impl Source {
         }
         Ok(config)
     }
+}
+
+/// Decodes a field such as `certificate-authority-data`, which may be wrapped over several lines.
+pub(crate) fn decode_data(data: &str) -> Result<Vec<u8>, base64::DecodeError> {
+    let one_line: String = data.split_ascii_whitespace().collect();
+    BASE64_STANDARD.decode(one_line)
 }
 
 fn der_certificates(pem: &[u8]) -> Vec<Vec<u8>> {

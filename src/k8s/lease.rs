@@ -12,6 +12,8 @@ use tokio::sync::oneshot;
 pub(crate) use self::change::{Change, Write, WriteOptions};
 use super::status::Failure;
 
+/// Where kubelets keep the Leases that they renew as heartbeats.
+pub(crate) const NODE_LEASE_NAMESPACE: &str = "kube-node-lease";
 /// The parts of `metadata` that a client sets, apart from the name.
 const CLIENT_METADATA: [&str; 4] = ["labels", "annotations", "ownerReferences", "finalizers"];
 

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use http::{HeaderMap, header::CONTENT_TYPE};
 use k8s_openapi::{
     api::coordination::v1 as api,
     apimachinery::pkg::apis::meta::v1 as meta,
@@ -10,9 +11,8 @@ use k8s_openapi::{
 };
 use prost::Message;
 
-use super::status::Failure;
+use super::{media_type, status::Failure};
 
-pub(crate) const MEDIA_TYPE: &str = "application/vnd.kubernetes.protobuf";
 const MAGIC: &[u8] = b"k8s\0";
 
 #[derive(Debug, thiserror::Error)]
@@ -23,6 +23,11 @@ pub(crate) enum Error {
     Decode(#[from] prost::DecodeError),
     #[error("a time is out of range")]
     Time(#[from] jiff::Error),
+}
+
+/// Whether the body that goes with `headers` is protobuf.
+pub(crate) fn is_content_type_of(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|value| value == media_type::PROTOBUF)
 }
 
 /// Decodes the fields that a client can set, except for `managedFields`.

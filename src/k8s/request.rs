@@ -25,6 +25,12 @@ pub(crate) struct Target<'a> {
     pub(crate) subresource: &'a str,
 }
 
+impl Target<'_> {
+    fn is_lease(&self) -> bool {
+        (self.group, self.resource) == ("coordination.k8s.io", "leases")
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RequestInfo<'a> {
     pub(crate) class: Class,
@@ -51,6 +57,13 @@ pub(crate) fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<Cow<'a, str>> {
 /// Reads the value of a boolean query parameter as the apiserver does.
 pub(crate) fn is_true(value: &str) -> bool {
     value != "0" && !value.eq_ignore_ascii_case("false")
+}
+
+/// The token in an `Authorization` header, if its scheme is `Bearer`.
+pub(crate) fn bearer_token(authorization: &HeaderValue) -> Option<&[u8]> {
+    const SCHEME: &[u8] = b"bearer ";
+    let (scheme, token) = authorization.as_bytes().split_at_checked(SCHEME.len())?;
+    scheme.eq_ignore_ascii_case(SCHEME).then_some(token)
 }
 
 impl<'a> RequestInfo<'a> {
@@ -123,9 +136,7 @@ impl<'a> RequestInfo<'a> {
 
     /// If the target is Leases, their namespace. It is empty for all namespaces.
     pub(crate) fn lease_namespace(&self) -> Option<&'a str> {
-        let target = self.target?;
-        let is_lease = (target.group, target.resource) == ("coordination.k8s.io", "leases");
-        is_lease.then_some(target.namespace)
+        self.target.filter(Target::is_lease).map(|target| target.namespace)
     }
 
     /// The target, if this is a plain call on a Lease or on a namespace's Leases.
@@ -133,9 +144,7 @@ impl<'a> RequestInfo<'a> {
         if self.class == Class::Watch || self.upgrade {
             return None;
         }
-        self.target.filter(|t| {
-            (t.group, t.resource, t.subresource) == ("coordination.k8s.io", "leases", "")
-        })
+        self.target.filter(|target| target.is_lease() && target.subresource.is_empty())
     }
 }
 

@@ -120,7 +120,7 @@ impl Failure {
 
     pub(crate) fn into_response(self) -> Response<Full<Bytes>> {
         let status = self.to_json().to_string();
-        let mut response = server::respond(self.code, "application/json", status);
+        let mut response = server::json(self.code, status);
         if self.gate_closed {
             response.headers_mut().insert("x-write-gate", HeaderValue::from_static("closed"));
         }

@@ -4,7 +4,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use http::{HeaderMap, header};
 use serde_json::json;
 
-use super::{protobuf, status::Failure};
+use super::{media_type, protobuf, status::Failure};
 
 /// An event that is larger than this is passed on as it comes. etcd stores no such object.
 const MAX_EVENT: usize = 16 << 20;
@@ -34,8 +34,8 @@ impl EventBuffer {
         let content_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let framing = match content_type.and_then(|value| value.split(';').next()) {
             _ if headers.contains_key(header::CONTENT_ENCODING) => Framing::Opaque,
-            Some("application/json") => Framing::Json,
-            Some(protobuf::MEDIA_TYPE) => Framing::Protobuf,
+            Some(media_type::JSON) => Framing::Json,
+            Some(media_type::PROTOBUF) => Framing::Protobuf,
             _ => Framing::Opaque,
         };
         Self { framing, partial: BytesMut::new() }

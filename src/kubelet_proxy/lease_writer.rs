@@ -13,8 +13,10 @@ use serde_json::{Value, json};
 use super::heartbeats::LeaseWrite;
 use crate::{
     BoxError,
-    k8s::lease::LeaseName,
-    nodes::client::{JSON, MERGE_PATCH},
+    k8s::{
+        lease::LeaseName,
+        media_type::{JSON, MERGE_PATCH},
+    },
     upstream::{AuthenticateAs, Payload, Pool, SocketPolicy, Upstream, Windows},
 };
 

@@ -78,7 +78,7 @@ impl ProbedNode {
         let echo = request.uri().query().and_then(Echo::from_query);
         let answer = self.heartbeats().answer_probe(echo, Instant::now());
         self.has_input.notify_one();
-        server::respond(StatusCode::OK, "application/json", json!(answer).to_string())
+        server::json(StatusCode::OK, json!(answer).to_string())
     }
 
     /// Writes the real Lease whenever that is due.

@@ -7,12 +7,10 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
 use super::objects::{Lease, Node, PodMeta};
-
-pub(crate) const LEASE_NAMESPACE: &str = "kube-node-lease";
-pub(crate) const JSON: &str = "application/json";
-pub(crate) const MERGE_PATCH: &str = "application/merge-patch+json";
-const JSON_PATCH: &str = "application/json-patch+json";
-const STRATEGIC_PATCH: &str = "application/strategic-merge-patch+json";
+use crate::k8s::{
+    lease::{LeaseName, NODE_LEASE_NAMESPACE},
+    media_type::{JSON_PATCH, MERGE_PATCH, STRATEGIC_MERGE_PATCH},
+};
 
 /// A write can still succeed after an admission webhook's default timeout of 10 s, so wait longer.
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -59,8 +57,8 @@ pub(crate) struct Client(pub(crate) kube::Client);
 
 impl Client {
     pub(crate) async fn get_lease(&self, node: &str) -> Result<Lease, Error> {
-        let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{LEASE_NAMESPACE}/leases");
-        self.get(format!("{leases}/{node}")).await
+        let lease = LeaseName { namespace: NODE_LEASE_NAMESPACE.to_owned(), name: node.to_owned() };
+        self.get(lease.path()).await
     }
 
     pub(crate) async fn get_node(&self, node: &str) -> Result<Box<Node>, Error> {
@@ -90,7 +88,7 @@ impl Client {
         strategic_patch: &Value,
     ) -> Result<IgnoredAny, Error> {
         let path = format!("/api/v1/namespaces/{}/pods/{}/status", pod.namespace, pod.name);
-        self.write(Method::PATCH, path, STRATEGIC_PATCH, strategic_patch).await
+        self.write(Method::PATCH, path, STRATEGIC_MERGE_PATCH, strategic_patch).await
     }
 
     pub(crate) async fn write<T: DeserializeOwned>(

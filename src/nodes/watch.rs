@@ -17,14 +17,14 @@ use kube::{
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use tracing::warn;
 
-use super::{
-    client::LEASE_NAMESPACE,
-    objects::{Lease, Node, Pod, Version},
-};
-use crate::support::{
-    clock::Instant,
-    sync::lock,
-    telemetry::{ErrorChain, LogThrottle},
+use super::objects::{Lease, Node, Pod, Version};
+use crate::{
+    k8s::lease::NODE_LEASE_NAMESPACE,
+    support::{
+        clock::Instant,
+        sync::lock,
+        telemetry::{ErrorChain, LogThrottle},
+    },
 };
 
 /// Each watch is restarted after this long, which also replaces a connection that died silently.
@@ -59,7 +59,7 @@ pub(crate) fn nodes(client: Client, label_selector: Option<String>, health: Heal
 }
 
 pub(crate) fn leases(client: Client, health: Health) -> Watch<Lease> {
-    watch(Api::namespaced(client, LEASE_NAMESPACE), watcher::Config::default(), health)
+    watch(Api::namespaced(client, NODE_LEASE_NAMESPACE), watcher::Config::default(), health)
 }
 
 /// Only the pods that are bound to a node.

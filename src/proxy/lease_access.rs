@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::{Client, Proxy, read::Read};
 use crate::{
     BoxError,
-    k8s::{lease::LeaseName, status::Failure},
+    k8s::{lease::LeaseName, media_type, status::Failure},
     support::{sync::lock, telemetry::ErrorChain, tls},
     upstream::AuthenticateAs,
 };
@@ -133,7 +133,7 @@ async fn review(
     }}});
     let request = Request::post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews")
         .header(AUTHORIZATION, token)
-        .header(CONTENT_TYPE, "application/json")
+        .header(CONTENT_TYPE, media_type::JSON)
         .body(review.to_string().into())?;
     let pool = proxy.pools.reads.pool(AuthenticateAs::UnauthenticatedCaller);
     let (response, _stream) = proxy.fetch(&Read { request, pool, upgrade: false }).await?;

@@ -143,7 +143,7 @@ impl LocalLeases {
         client.proxy.pools.connect_ahead(authenticate_as);
         let response = if is_create { answer.map_err(Failure::on_create)? } else { answer? };
         let body = response.body.to_string();
-        Ok(Routing::Answered(server::respond(response.status, "application/json", body)))
+        Ok(Routing::Answered(server::json(response.status, body)))
     }
 
     /// Returns `None` if the Lease's adoption ended before the call was looked at.

@@ -1,7 +1,7 @@
 //! client-go's old `configmapsleases` lock writes a ConfigMap of the Lease's name before the Lease.
 //! That write passes a closed gate, or the controller could never campaign.
 
-use http::{Request, header::CONTENT_TYPE};
+use http::Request;
 use hyper::body::Body as _;
 use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 
@@ -40,9 +40,7 @@ pub(super) async fn is_written_by(
         return Ok(false);
     }
     let body = body::buffer(request.body_mut(), MAX_LOCK).await?;
-    let is_protobuf =
-        request.headers().get(CONTENT_TYPE).is_some_and(|t| t == protobuf::MEDIA_TYPE);
-    let metadata = if is_protobuf {
+    let metadata = if protobuf::is_content_type_of(request.headers()) {
         protobuf::decode_metadata(&body).ok()
     } else {
         serde_json::from_slice::<ConfigMap>(&body).ok().map(|map| map.metadata)

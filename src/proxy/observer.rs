@@ -16,7 +16,7 @@ use tracing::warn;
 use super::{Rules, Warning, WarningKind};
 use crate::{
     k8s::{
-        lease::LeaseName,
+        lease::{LeaseName, NODE_LEASE_NAMESPACE},
         request::{Class, RequestInfo},
     },
     support::{
@@ -141,7 +141,7 @@ impl Observer {
         let Ok(lease) = format!("{}/{}", target.namespace, target.name).parse::<LeaseName>() else {
             return;
         };
-        if lease.namespace == "kube-node-lease" {
+        if lease.namespace == NODE_LEASE_NAMESPACE {
             if head.method == Method::PUT {
                 self.saw_heartbeat(&lease.name);
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::{
     HeaderValue, Method, Response, StatusCode,
-    header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE},
+    header::{ACCEPT, AUTHORIZATION},
     response::Parts,
 };
 use hyper::body::Body as _;
@@ -180,9 +180,7 @@ fn interpret(head: &Parts, body: &[u8]) -> Option<Reply> {
         StatusCode::TOO_MANY_REQUESTS => Some(Reply::Failed),
         status if status.is_server_error() => Some(Reply::Failed),
         status if status.is_success() => {
-            let is_protobuf =
-                head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind == protobuf::MEDIA_TYPE);
-            let lease: Value = if is_protobuf {
+            let lease: Value = if protobuf::is_content_type_of(&head.headers) {
                 serde_json::to_value(protobuf::decode_lease(body).ok()?).ok()?
             } else {
                 serde_json::from_slice(body).ok()?

@@ -37,7 +37,7 @@ impl Proxy {
         let from_memory = async {
             let Some(version) = remembered else { return std::future::pending().await };
             gate.wait_for(|status| status.state == State::Recovering).await;
-            server::respond(StatusCode::OK, "application/json", version).map(Body::Local)
+            server::json(StatusCode::OK, version).map(Body::Local)
         };
         let (head, body) = tokio::select! {
             biased;

@@ -19,6 +19,7 @@ use crate::{
         driver::LeaseHandle,
         elections::{Elections, Leases},
     },
+    freeze::cannot_freeze,
     gate::{GateStatus, State},
     k8s::request,
     proxy::{
@@ -160,7 +161,7 @@ impl Admin {
         let freeze_problem = freeze.as_ref().and_then(|freeze| freeze.reason.as_ref());
         let is_open = gate.is_open() && freeze_problem.is_none();
         if let Some(problem) = freeze_problem {
-            main.reason = Some(format!("the controller cannot be frozen: {problem}"));
+            main.reason = Some(cannot_freeze(problem));
         } else if is_open {
             main.reason = None;
         } else if main.reason.is_none() {
@@ -176,7 +177,7 @@ impl Admin {
             freeze,
         };
         let code = if is_open { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-        server::respond(code, "application/json", serde_json::json!(body).to_string() + "\n")
+        server::json(code, serde_json::json!(body).to_string() + "\n")
     }
 
     /// `/leader` has a field of its own for a problem with freezing.

@@ -45,8 +45,7 @@ pub(super) struct Drills {
 
 impl Drills {
     pub(super) fn handle<B>(&self, request: &Request<B>) -> Response<Full<Bytes>> {
-        let authorization = request.headers().get(AUTHORIZATION).map(|value| value.as_bytes());
-        let token = authorization.and_then(|value| value.strip_prefix(b"Bearer "));
+        let token = request.headers().get(AUTHORIZATION).and_then(request::bearer_token);
         if !token.is_some_and(|token| tls::same_secret(token, self.local_token.as_bytes())) {
             let line = "a drill needs the token in this sidecar's state folder; check --state-dir";
             return text(StatusCode::UNAUTHORIZED, line);
@@ -75,10 +74,6 @@ impl Drills {
             writes,
             disconnects: self.traffic.borrow().disconnects,
         };
-        server::respond(
-            StatusCode::OK,
-            "application/json",
-            serde_json::json!(status).to_string() + "\n",
-        )
+        server::json(StatusCode::OK, serde_json::json!(status).to_string() + "\n")
     }
 }

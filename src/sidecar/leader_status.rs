@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     election::{driver::LeaseHandle, unadopted::WatchedElection},
-    freeze::{FreezeState, FreezeStatus},
+    freeze::{FreezeState, FreezeStatus, cannot_freeze},
     gate::State,
     support::clock::Instant,
 };
@@ -40,10 +40,8 @@ pub(crate) struct Freeze {
 impl LeaderStatus {
     /// The warnings, and why the controller cannot be frozen.
     pub(crate) fn all_warnings(&self) -> Vec<String> {
-        let reason = self.freeze.as_ref().and_then(|freeze| freeze.reason.as_ref());
-        let freeze_problem =
-            reason.map(|reason| format!("the controller cannot be frozen: {reason}"));
-        self.warnings.iter().cloned().chain(freeze_problem).collect()
+        let reason = self.freeze.as_ref().and_then(|freeze| freeze.reason.as_deref());
+        self.warnings.iter().cloned().chain(reason.map(cannot_freeze)).collect()
     }
 }
 
@@ -92,11 +90,10 @@ impl LeaseStatus {
 
     /// An adopted Lease has no term just after a restart of the sidecar, and for a while after a loss.
     pub(super) fn of_adopted_outside_term(lease: &LeaseHandle) -> Self {
-        let (state, reason) = match lease.report().is_term_resumable {
-            true => {
-                (State::Recovering, "the controller has not renewed since the sidecar restarted")
-            }
-            false => (State::Ended, "the controller may not know yet that its term has ended"),
+        let (state, reason) = if lease.report().is_term_resumable {
+            (State::Recovering, "the controller has not renewed since the sidecar restarted")
+        } else {
+            (State::Ended, "the controller may not know yet that its term has ended")
         };
         Self { reason: Some(reason.to_owned()), ..Self::of(lease, state) }
     }

@@ -6,6 +6,7 @@ use tracing::warn;
 
 use crate::{
     election::{automatic::MAX_ADOPTED, driver::LeaseHandle, elections::Elections},
+    freeze::cannot_freeze,
     proxy::{self, Observer, Warning, WarningKind},
     support::sync::lock,
 };
@@ -54,8 +55,7 @@ impl Warnings {
         if let Some(freezer) = self.elections.freezing()
             && let Some(problem) = freezer.status().why_unavailable()
         {
-            let message = format!("the controller cannot be frozen: {problem}");
-            warnings.push(WarningKind::CannotFreeze.with(message));
+            warnings.push(WarningKind::CannotFreeze.with(cannot_freeze(problem)));
         }
         warnings
     }

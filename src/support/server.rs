@@ -241,8 +241,12 @@ where
     }
 }
 
-/// A complete response.
-pub(crate) fn respond(
+/// A response whose `body` is JSON.
+pub(crate) fn json(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
+    respond(status, "application/json", body)
+}
+
+fn respond(
     status: StatusCode,
     content_type: &'static str,
     body: impl Into<Bytes>,

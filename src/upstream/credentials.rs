@@ -16,7 +16,7 @@ use super::{
     trust::{Tls, TlsInputs},
 };
 use crate::{
-    k8s::kubeconfig::{Profile, Source},
+    k8s::kubeconfig::{self, Profile, Source},
     support::tls,
 };
 
@@ -151,8 +151,7 @@ fn data_or_file(
 ) -> Result<Option<Vec<u8>>, Error> {
     match (data, path) {
         (Some(data), _) => {
-            let one_line: String = data.split_ascii_whitespace().collect();
-            let decoded = BASE64_STANDARD.decode(one_line);
+            let decoded = kubeconfig::decode_data(data);
             decoded.map(Some).map_err(|_| Error::invalid(what, "its data is not base64"))
         }
         (None, Some(path)) => read(what, path).map(Some),

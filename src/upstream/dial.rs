@@ -51,15 +51,22 @@ pub(super) struct Dialer {
     pub(super) resolver: Resolver,
     pub(super) partition: Partition,
     /// `None` if the last dial succeeded.
-    last_failure: Mutex<Option<Failure>>,
+    last_failure: Mutex<Option<DialFailure>>,
     /// After a failure, only the holder of this lock dials.
     redial_lock: tokio::sync::Mutex<()>,
 }
 
+/// A dial's error, and when it came.
 #[derive(Clone)]
-struct Failure {
-    error: DialError,
-    at: Instant,
+pub(super) struct DialFailure {
+    pub(super) error: DialError,
+    pub(super) at: Instant,
+}
+
+impl From<DialError> for DialFailure {
+    fn from(error: DialError) -> Self {
+        Self { error, at: Instant::now() }
+    }
 }
 
 impl Dialer {
@@ -86,7 +93,7 @@ impl Dialer {
             Err(_) => Err(DialError::unanswered("the connection timed out")),
         };
         let error = result.as_ref().err().cloned();
-        *lock(&self.last_failure) = error.map(|error| Failure { error, at: Instant::now() });
+        *lock(&self.last_failure) = error.map(DialFailure::from);
         result
     }
 
@@ -202,7 +209,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn after_a_failure_a_crowd_makes_one_dial() {
+    async fn after_a_failure_many_callers_share_one_dial() {
         let (_listener, address) = listener().await;
         let dialer = Dialer::new(Resolver::fixed(&[address]));
         let handshakes = AtomicUsize::new(0);

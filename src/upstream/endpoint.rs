@@ -25,6 +25,7 @@ use super::{AuthenticateAs, Error, credentials::non_empty, trust::Tls};
 use crate::{
     BoxError,
     k8s::kubeconfig::{Login, Proxy},
+    support::url::{host, port},
 };
 
 pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -153,18 +154,4 @@ fn server_url(cluster: &Cluster) -> Result<(Uri, Authority), Error> {
         return Err(wrong_form());
     }
     Ok((url, authority))
-}
-
-/// The URL's host, without the brackets of an IPv6 address.
-pub(super) fn host(url: &Uri) -> &str {
-    url.host().unwrap_or_default().trim_matches(['[', ']'])
-}
-
-/// The URL's port, or the default of its scheme: HTTPS, HTTP or SOCKS.
-pub(super) fn port(url: &Uri) -> u16 {
-    url.port_u16().unwrap_or(match url.scheme_str() {
-        Some("https") => 443,
-        Some("http") => 80,
-        _ => 1080,
-    })
 }

@@ -165,7 +165,7 @@ impl Round<'_> {
         let all_answer = async {
             let checks = streams.into_iter().map(|stream| self.check_until_answered(stream));
             let answered = join_all(checks).await;
-            // Such a connection can never pass, so its watches must be moved to another.
+            // A connection that closed while suspect can never pass. Wait until it is replaced.
             if !pool.closed_while_suspect(self.policy).is_empty() {
                 std::future::pending::<()>().await;
             }

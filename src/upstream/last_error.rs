@@ -14,7 +14,7 @@ const SLOW_ANSWER: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(crate) struct LastError(watch::Sender<Instant>);
 
-/// A request that has been sent. It is judged when it is dropped, answered or not.
+/// A request that has been sent. When it is dropped, a failure or a long wait is recorded.
 pub(super) struct SentRequest<'a> {
     last_error: &'a LastError,
     sent_at: Instant,

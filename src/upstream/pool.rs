@@ -18,6 +18,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use super::{
     AuthenticateAs, DialError, SocketPolicy, Stream, Upstream, Windows,
     connection::{Connection, ConnectionSpec},
+    dial::DialFailure,
 };
 use crate::support::sync::lock;
 
@@ -30,7 +31,7 @@ pub(crate) struct Pool {
     windows: Windows,
     /// In order of preference.
     connections: Mutex<Vec<Arc<Connection>>>,
-    /// Requests that find no room queue for this lock, so that a crowd makes one connection.
+    /// Requests that find no room queue for this lock, so that together they make one connection.
     dial: tokio::sync::Mutex<Option<Dial>>,
     replacement_added: Notify,
     wanted: SetOnce<()>,
@@ -48,11 +49,6 @@ enum DialState {
     /// A task of its own, so that a slow dial goes on when the request that began it gives up.
     InProgress(AbortOnDropHandle<Result<Arc<Connection>, DialFailure>>),
     Failed(DialFailure),
-}
-
-struct DialFailure {
-    error: DialError,
-    at: Instant,
 }
 
 impl Pool {
@@ -212,11 +208,5 @@ impl Pool {
         let stream = connection.take_stream();
         lock(&self.connections).push(connection);
         stream
-    }
-}
-
-impl From<DialError> for DialFailure {
-    fn from(error: DialError) -> Self {
-        Self { error, at: Instant::now() }
     }
 }

@@ -20,7 +20,7 @@ pub(super) struct Resolver {
     host: String,
     port: u16,
     lookups: watch::Sender<Lookups>,
-    /// The addresses that have failed us. The one that did so last is last.
+    /// The addresses on which a connection has failed, with the latest failure last.
     avoided: Mutex<Vec<SocketAddr>>,
 }
 

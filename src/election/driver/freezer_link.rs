@@ -31,7 +31,7 @@ impl FreezerLink {
         self.control.add_term(&self.lease);
     }
 
-    /// Waits until [`Self::inform_election`] has news. Cancel safe.
+    /// Waits until the freezer's status changes. Cancel safe.
     pub(super) async fn changed(link: &mut Option<Self>) {
         match link {
             // This cannot fail, since `control` holds the sender.

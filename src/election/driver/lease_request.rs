@@ -11,7 +11,10 @@ use serde_json::{Value, json};
 use crate::{
     BoxError,
     election::machine::{LeaseRecord, Outgoing, Request},
-    k8s::lease::{Change, LeaseName, Write, WriteOptions},
+    k8s::{
+        lease::{Change, LeaseName, Write, WriteOptions},
+        media_type,
+    },
     upstream::Payload,
 };
 
@@ -27,7 +30,7 @@ pub(super) fn build(
 ) -> Result<http::Request<Payload>, BoxError> {
     let mut query = form_urlencoded::Serializer::new(String::new());
     query.append_pair("timeout", &format!("{}ms", timeout.as_millis()));
-    let request = http::Request::builder().header(header::ACCEPT, "application/json");
+    let request = http::Request::builder().header(header::ACCEPT, media_type::JSON);
 
     let Some(write) = conditional_write(lease, outgoing)? else {
         let request = request.uri(format!("{}?{}", lease.path(), query.finish()));

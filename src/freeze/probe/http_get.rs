@@ -29,7 +29,7 @@ pub(super) async fn check(address: Authority, action: &HTTPGetAction) -> Result<
         let response = http_client::send(request).await?;
         match redirect(&url, &response)? {
             Some(next) if next.host() == url.host() => url = next,
-            _ => return judge(response).await,
+            _ => return check_response(response).await,
         }
     }
     Err(format!("stopped after {MAX_REQUESTS} redirects").into())
@@ -72,7 +72,7 @@ fn join(base: &Uri, reference: &str) -> Result<Uri, BoxError> {
     Ok(Uri::from_parts(parts)?)
 }
 
-async fn judge(response: Response<Incoming>) -> Result<(), BoxError> {
+async fn check_response(response: Response<Incoming>) -> Result<(), BoxError> {
     let status = response.status();
     if !status.is_success() && !status.is_redirection() {
         return Err(format!("HTTP probe failed with statuscode: {}", status.as_u16()).into());

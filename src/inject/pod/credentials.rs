@@ -58,7 +58,7 @@ impl<'a> Credentials<'a> {
     }
 }
 
-/// A container that cannot is no controller.
+/// Whether `container` has credentials for some cluster. One that has none is no controller.
 pub(super) fn can_reach_a_cluster(spec: &Value, container: &Value, may_add_token: bool) -> bool {
     let mut mounts = list(container, "volumeMounts").iter();
     (may_add_token && spec["automountServiceAccountToken"] != false)

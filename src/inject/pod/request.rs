@@ -130,7 +130,8 @@ pub(super) fn sidecar_requests(
         let Some(own) = by_container.remove(name(container)) else { continue };
         requests.push(sidecar_request(container, &own, &pod_wide, settings)?);
         if requests.len() > MAX_SIDECARS {
-            let problem = format!("is past the limit of {MAX_SIDECARS} gates a pod; split the pod");
+            let problem =
+                format!("is past the limit of {MAX_SIDECARS} sidecars a pod; split the pod");
             return Err(Error::Container { name: name(container).to_owned(), problem });
         }
     }

@@ -10,9 +10,8 @@ use std::{fs, io, os::unix::fs::symlink, path::Path};
 use serde_json::{Value, json};
 
 use super::names::STATE_DIR;
+pub(super) use crate::k8s::kubeconfig::SERVICE_ACCOUNT as PATH;
 
-/// Where in-cluster clients look for the service account's files.
-pub(super) const PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// Where the real volume is mounted in an injected controller.
 pub(super) const MOVED_PATH: &str = "/var/run/secrets/writegate.io/serviceaccount";
 /// The name of [`volume`].

@@ -26,7 +26,7 @@ use crate::{
         pod::{self, NamespaceLimits, Settings, Stage},
     },
     support::{
-        server::{self, respond, text},
+        server::{self, text},
         telemetry::ErrorChain,
     },
 };
@@ -138,7 +138,7 @@ impl Admission {
                     "kind": "AdmissionReview",
                     "response": response,
                 });
-                respond(StatusCode::OK, "application/json", review.to_string())
+                server::json(StatusCode::OK, review.to_string())
             }
             Err(error) => text(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {error}")),
         }

@@ -30,6 +30,7 @@ use crate::support::{
     clock::Instant,
     telemetry::{ErrorChain, LogThrottle},
     tls::{self, PemPair, Validity},
+    url,
 };
 
 const RECONCILE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -202,8 +203,8 @@ fn server_name(webhook: &MutatingWebhook) -> Option<String> {
     if let Some(service) = &webhook.client_config.service {
         return Some(format!("{}.{}.svc", service.name, service.namespace));
     }
-    let url: http::Uri = webhook.client_config.url.as_ref()?.parse().ok()?;
-    Some(url.host()?.trim_matches(['[', ']']).to_owned())
+    let address = webhook.client_config.url.as_ref()?.parse().ok()?;
+    Some(url::host(&address).to_owned())
 }
 
 #[cfg(test)]

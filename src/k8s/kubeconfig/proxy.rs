@@ -9,6 +9,7 @@ use secrecy::{ExposeSecret, SecretString};
 use tracing::warn;
 
 use super::Error;
+use crate::support::url;
 
 #[derive(Debug)]
 pub(crate) struct Proxy {
@@ -83,7 +84,7 @@ fn variable(names: [&str; 2]) -> Option<String> {
 
 /// Whether `server` is reached directly although the environment names a proxy.
 fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
-    let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
+    let host = url::host(server);
     if host == "localhost" || ip_address(host).is_some_and(|ip| ip.is_loopback()) {
         return true;
     }

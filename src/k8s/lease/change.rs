@@ -8,13 +8,14 @@ use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::k8s::{protobuf, status::Failure};
+use crate::k8s::{
+    media_type::{
+        APPLY_PATCH, JSON, JSON_PATCH, MERGE_PATCH, PROTOBUF, STRATEGIC_MERGE_PATCH, YAML,
+    },
+    protobuf,
+    status::Failure,
+};
 
-const JSON: &str = "application/json";
-const MERGE_PATCH: &str = "application/merge-patch+json";
-const STRATEGIC_MERGE_PATCH: &str = "application/strategic-merge-patch+json";
-const JSON_PATCH: &str = "application/json-patch+json";
-const APPLY_PATCH: &str = "application/apply-patch+yaml";
 /// A `copy` can double the document, so a short patch could otherwise fill the memory.
 const MAX_COPIES: usize = 4;
 
@@ -176,8 +177,8 @@ fn decode_object<T: Serialize>(
 ) -> Result<Value, Failure> {
     match media_type {
         "" | JSON => parse_json(body).map(Value::Object),
-        "application/yaml" => parse_yaml(body),
-        protobuf::MEDIA_TYPE => {
+        YAML => parse_yaml(body),
+        PROTOBUF => {
             serde_json::to_value(from_protobuf(body).map_err(invalid_body)?).map_err(invalid_body)
         }
         _ => Err(Failure::unsupported_media_type(media_type)),

@@ -10,9 +10,10 @@ use tokio::sync::mpsc;
 use tracing::warn;
 
 use crate::{
+    k8s::media_type::{JSON, MERGE_PATCH},
     node_lifecycle::machine::{Event, EventKind, Failure},
     nodes::{
-        client::{self, Client, JSON, MERGE_PATCH},
+        client::{self, Client},
         objects::Time,
     },
     pause::Gate,

@@ -12,6 +12,7 @@ use tracing::{debug, info};
 use super::{Event, PodReference};
 use crate::{
     BoxError,
+    k8s::media_type,
     support::{clock::Instant, token_bucket::TokenBucket},
     upstream::{AuthenticateAs, Payload, Pool, SocketPolicy, Upstream, Windows},
 };
@@ -85,7 +86,7 @@ impl EventSender {
 
     async fn post(&self, pool: &Pool, group: &str, body: Value) -> Result<StatusCode, BoxError> {
         let request = Request::post(format!("{group}/namespaces/{}/events", self.pod.namespace))
-            .header(CONTENT_TYPE, "application/json")
+            .header(CONTENT_TYPE, media_type::JSON)
             .body(Payload::Buffered(Bytes::from(body.to_string())))?;
         let stream = pool.stream(&SocketPolicy::Ordinary).await?;
         Ok(stream.send(request).await?.status())

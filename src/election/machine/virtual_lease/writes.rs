@@ -62,7 +62,7 @@ impl VirtualLease {
         election: &mut Election,
         now: Now,
     ) -> Step {
-        let proposal = match self.judge(write, election, now) {
+        let proposal = match self.check_write(write, election, now) {
             Ok(proposal) => proposal,
             // Our copy of the Lease may be out of date, and the controller's not.
             Err(refusal) => {
@@ -91,7 +91,7 @@ impl VirtualLease {
     }
 
     /// What `write` asks for, unless it must be refused whatever the election's state.
-    fn judge(
+    fn check_write(
         &mut self,
         write: &Write,
         election: &mut Election,
