@@ -194,10 +194,10 @@ impl Connection {
         Instant::now() < lock(&self.usage).checked_until
     }
 
-    /// Whether it takes no more requests, while those that it has may be stalled on a broken
-    /// apiserver. The apiserver sends a GOAWAY after a 401, for example.
-    pub(super) fn is_closed_while_suspect(&self) -> bool {
-        self.is_closed() && self.is_suspect() && self.is_in_use() && !self.retired.is_cancelled()
+    /// Whether the server takes no more requests on it, while earlier ones go on. The apiserver
+    /// sends a GOAWAY after a 401, for example.
+    pub(super) fn is_draining(&self) -> bool {
+        self.is_closed() && self.is_in_use() && !self.retired.is_cancelled()
     }
 
     pub(super) fn is_suspect(&self) -> bool {

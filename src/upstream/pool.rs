@@ -124,9 +124,13 @@ impl Pool {
         connections.iter().filter(|connection| connection.serves(policy)).cloned().collect()
     }
 
+    /// The connections that take no more requests, and whose earlier ones may be stalled on a
+    /// broken apiserver.
     pub(super) fn closed_while_suspect(&self, policy: &SocketPolicy) -> Vec<Arc<Connection>> {
         let mut connections = self.pruned().clone();
-        connections.retain(|other| other.spec.policy == *policy && other.is_closed_while_suspect());
+        connections.retain(|other| {
+            other.spec.policy == *policy && other.is_draining() && other.is_suspect()
+        });
         connections
     }
 
@@ -144,18 +148,19 @@ impl Pool {
         healthy.chain(suspect).find_map(Connection::reserve)
     }
 
-    /// Locks the list, and drops from it the connections that are closed, outdated or spare. One
-    /// that closed while suspect stays until a health check retires it.
+    /// Locks the list, and drops from it the connections that are closed, outdated or spare.
+    ///
+    /// One that the server has closed stays while it has requests, so that a health check can
+    /// retire it if it is suspect. The GOAWAY may arrive before the 401 that makes it so.
     fn pruned(&self) -> std::sync::MutexGuard<'_, Vec<Arc<Connection>>> {
         let tls = self.upstream.credentials().tls.clone();
         let mut connections = lock(&self.connections);
-        connections.retain(|connection| {
-            connection.is_usable(&tls) || connection.is_closed_while_suspect()
+        connections.retain(|connection| connection.is_usable(&tls) || connection.is_draining());
+        let preferred = connections.iter().find(|connection| !connection.is_closed());
+        let preferred = preferred.map(|connection| connection.generation);
+        connections.retain(|other| {
+            Some(other.generation) == preferred || !other.is_idle_for(IDLE_TIMEOUT)
         });
-        if let Some(first) = connections.first().map(|connection| connection.generation) {
-            connections
-                .retain(|other| other.generation == first || !other.is_idle_for(IDLE_TIMEOUT));
-        }
         connections
     }
 

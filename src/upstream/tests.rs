@@ -63,7 +63,7 @@ fn is_retired(stream: &Stream) -> bool {
 }
 
 #[tokio::test]
-async fn a_crowd_shares_connections_and_leaves_each_a_stream_for_checks() {
+async fn many_requests_share_connections_and_leave_each_a_stream_for_checks() {
     let fixture = Fixture::new("h2").await;
     let streams = join_all((0..200).map(|_| fixture.stream())).await;
     let on = |generation| streams.iter().filter(|stream| stream.0.generation == generation).count();
@@ -99,7 +99,7 @@ async fn a_dial_outlives_the_request_that_began_it() {
 }
 
 #[tokio::test]
-async fn a_crowd_shares_one_failure_and_a_later_request_dials_again() {
+async fn many_requests_share_one_failure_and_a_later_request_dials_again() {
     let fixture = Fixture::new("h2").await;
     fixture.mock.link.set(Fault::Refuse);
     let results = join_all((0..50).map(|_| fixture.pool.stream(ORDINARY))).await;
@@ -170,4 +170,17 @@ async fn a_useful_answer_stands_in_for_a_check() {
     let timings = CheckTimings { period: Duration::from_secs(3600), ..TIMINGS };
     let mut checker = HealthChecker::new(&fixture.pool, "/lease".to_owned(), timings, None);
     within("the round ends", checker.run_round(ORDINARY)).await;
+}
+
+#[tokio::test]
+async fn a_connection_that_closes_before_it_becomes_suspect_is_still_retired() {
+    let fixture = Fixture::new("h2").await;
+    let stream = fixture.stream().await;
+    fixture.mock.link.set(Fault::Refuse);
+    until("it is closed", async || fixture.pool.usable(ORDINARY).is_empty()).await;
+    fixture.mock.link.heal();
+
+    stream.0.mark_suspect();
+    within("the round ends", fixture.run_round()).await;
+    assert!(is_retired(&stream));
 }
