@@ -1,6 +1,7 @@
 //! What every program here needs: time, TLS, serving, state on disk, logs and metrics.
 
 pub(crate) mod clock;
+pub(crate) mod coalesce;
 pub(crate) mod http_client;
 pub(crate) mod server;
 pub(crate) mod signals;

@@ -1,6 +1,5 @@
 //! The accept loop behind every port that we serve.
 
-mod coalesce;
 mod connections;
 
 use std::{
@@ -33,11 +32,11 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tracing::{debug, warn};
 
-use self::{
-    coalesce::Coalesce,
-    connections::{Activity, Connections},
+use self::connections::{Activity, Connections};
+use crate::{
+    BoxError,
+    support::{coalesce::Coalesce, telemetry::LogThrottle},
 };
-use crate::{BoxError, support::telemetry::LogThrottle};
 
 /// How long a client may take over the TLS handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -13,7 +13,7 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
 use super::{Keepalive, Payload, endpoint::Io};
-use crate::BoxError;
+use crate::{BoxError, support::coalesce::Coalesce};
 
 /// The apiserver's default. A server that allows fewer says so, and is obeyed.
 const MAX_STREAMS: usize = 100;
@@ -68,7 +68,7 @@ pub(super) async fn http2(
         .keep_alive_interval(keepalive.ping_after)
         .keep_alive_timeout(PING_TIMEOUT)
         .keep_alive_while_idle(keepalive.pings_while_idle)
-        .handshake(TokioIo::new(io))
+        .handshake(TokioIo::new(Coalesce::new(io)))
         .await?;
 
     // hyper does not signal the arrival of the server's settings, so we must poll for it.

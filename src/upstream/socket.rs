@@ -3,7 +3,7 @@
 use std::{io, time::Duration};
 
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::TcpStream;
+use tokio::{io::BufReader, net::TcpStream};
 
 use super::{Keepalive, endpoint::Io};
 use crate::{gate::OpenPeriod, support::tcp::set_user_timeout};
@@ -14,6 +14,7 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 const KEEPALIVE_PROBES: u32 = 17;
 /// A tunnel cannot be resumed, so it gets the most that Linux allows.
 const TUNNEL_KEEPALIVE_PROBES: u32 = 127;
+const READ_BUFFER: usize = 64 << 10;
 
 /// How long the kernel may go on trying to deliver what was written to a socket.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,9 +62,14 @@ impl SocketPolicy {
                 set_user_timeout(&socket, *limit)?;
             }
             Self::Gated { period, overrun } => {
-                return Ok(Box::new(period.attach(socket, *overrun)?));
+                return Ok(buffer_reads(period.attach(socket, *overrun)?));
             }
         }
-        Ok(Box::new(socket))
+        Ok(buffer_reads(socket))
     }
+}
+
+/// rustls asks for only 4 KiB at a time, which would cost a large list a system call for each.
+fn buffer_reads(socket: impl Io + 'static) -> Box<dyn Io> {
+    Box::new(BufReader::with_capacity(READ_BUFFER, socket))
 }

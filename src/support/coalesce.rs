@@ -1,11 +1,12 @@
 //! Gathers the frames of an HTTP/2 connection into few writes.
 //!
-//! h2 flushes after every DATA frame, so that twenty watch events cost twenty system calls. Here a
-//! flush does nothing, and the first write asks for the connection's task to be polled again. That
-//! task begins each turn by reading, which is when the frames leave. An HTTP/1.1 connection does
-//! not, and must not use this.
+//! h2 flushes after every DATA frame, so twenty watch events cost twenty system calls. It also
+//! flushes a request's headers before the task that sends the body has run. Here the first write
+//! only asks for the connection's task to be polled again, which lets all other ready tasks run
+//! first. The frames leave at the first flush of that next poll.
 //!
-//! Without this, a watch event in `cargo bench --bench proxy` takes about half as much CPU again.
+//! h2 begins each poll by reading, which is how a new poll is recognised. HTTP/1.1 does not, and
+//! must not use this.
 
 use std::{
     io::{self, IoSlice},
@@ -18,16 +19,18 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 /// What rustls takes at once.
 const CAPACITY: usize = 64 << 10;
 
-pub(super) struct Coalesce<T> {
+pub(crate) struct Coalesce<T> {
     io: T,
     frames: Vec<u8>,
     /// How much of `frames` has been written, until all of it has been flushed too.
     written: usize,
+    /// The task has been polled again since the first of `frames` was added.
+    is_due: bool,
 }
 
 impl<T: AsyncWrite + Unpin> Coalesce<T> {
-    pub(super) fn new(io: T) -> Self {
-        Self { io, frames: Vec::new(), written: 0 }
+    pub(crate) fn new(io: T) -> Self {
+        Self { io, frames: Vec::new(), written: 0, is_due: false }
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -43,6 +46,7 @@ impl<T: AsyncWrite + Unpin> Coalesce<T> {
         ready!(Pin::new(&mut self.io).poll_flush(cx))?;
         self.frames.clear();
         self.written = 0;
+        self.is_due = false;
         Poll::Ready(Ok(()))
     }
 }
@@ -53,8 +57,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Coalesce<T> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        // A client that does not read may still write.
-        let _ = self.poll_send(cx)?;
+        self.is_due = !self.frames.is_empty();
         Pin::new(&mut self.io).poll_read(cx, buf)
     }
 }
@@ -91,8 +94,8 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Coalesce<T> {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.is_due { self.poll_send(cx) } else { Poll::Ready(Ok(())) }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -110,13 +113,19 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn everything_arrives_in_order_whether_the_task_reads_or_shuts_down() {
+    async fn everything_arrives_in_order_whether_the_task_flushes_or_shuts_down() {
         let sent: Vec<u8> = (0..3 * CAPACITY + 5).map(|i| (i % 251) as u8).collect();
         let (near, mut far) = duplex(1000);
         let server = async {
             let mut io = Coalesce::new(near);
             io.write_all(&sent).await?;
-            io.read_u8().await?;
+            std::future::poll_fn(|cx| {
+                // As h2 does in each poll.
+                let read = Pin::new(&mut io).poll_read(cx, &mut ReadBuf::new(&mut [0]));
+                let _ = Pin::new(&mut io).poll_flush(cx)?;
+                read
+            })
+            .await?;
             io.write_all(b"the end").await?;
             io.shutdown().await
         };
