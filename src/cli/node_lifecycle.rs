@@ -120,14 +120,13 @@ impl Cli {
             let terminated = signals::termination()?;
             let admin = Server::bind("--admin-listen", self.admin_listen)?;
             let gate = self.gate_url.as_deref().map(Gate::connect).transpose()?;
-            let client = kube::Client::try_from(cluster)?;
             info!(admin = %admin.address(), version = env!("CARGO_PKG_VERSION"), "starting");
             if self.no_gate {
                 warn!("there is no gate and no election; run exactly one copy");
             }
             tokio::select! {
                 () = terminated => Ok::<_, BoxError>(()),
-                Err(error) = node_lifecycle::run(config, client, gate, limit, admin) => {
+                Err(error) = node_lifecycle::run(config, cluster, gate, limit, admin) => {
                     Err(error.into())
                 }
             }

@@ -1,11 +1,13 @@
 //! Connects the machine to the apiserver, the gate and the clock.
 
 mod events;
+mod heartbeats;
 mod metrics;
 
 use std::{
     convert::Infallible,
     future::pending,
+    io,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -32,7 +34,8 @@ use crate::{
     nodes::{
         admin,
         client::{self, Client},
-        watch,
+        objects::Lease,
+        watch::{self, Watch},
     },
     pause::Gate,
     support::{
@@ -49,6 +52,10 @@ const MAX_JOBS: usize = 16;
 /// Why the controller cannot go on.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
+    #[error(transparent)]
+    Client(#[from] Box<kube::Error>),
+    #[error("cannot start a thread")]
+    Thread(#[source] io::Error),
     #[error("cannot register the metrics")]
     Metrics(#[from] prometheus::Error),
     #[error("the {0} failed")]
@@ -61,17 +68,22 @@ pub(crate) enum Error {
 /// events each have a rate `limit` of their own.
 pub(crate) async fn run(
     config: Config,
-    client: kube::Client,
+    cluster: kube::Config,
     gate: Option<Gate>,
     limit: TokenBucket,
     admin: Server,
 ) -> Result<Infallible, Error> {
+    let client = kube::Client::try_from(cluster.clone()).map_err(Box::new)?;
+    let leases = if config.pods_only {
+        None
+    } else {
+        Some(heartbeats::watch(cluster).map_err(Error::Thread)?)
+    };
     let registry = Registry::new();
     let synced = Arc::new(AtomicBool::new(false));
     let (recorder, event_sender) = events::channel(Client(client.clone()), gate.clone(), limit);
     let driver = Driver {
         metrics: Metrics::new(&registry, &config)?,
-        watch_leases: !config.pods_only,
         machine: Machine::new(config),
         client: Client(client),
         calls: FuturesUnordered::new(),
@@ -85,7 +97,7 @@ pub(crate) async fn run(
     let event_sender = AbortOnDropHandle::new(tokio::spawn(event_sender.run()));
     let admin = AbortOnDropHandle::new(tokio::spawn(admin::serve(admin, registry, synced)));
     tokio::select! {
-        result = driver.run() => result,
+        result = driver.run(leases) => result,
         Err(error) = event_sender => Err(Error::TaskFailed("event sender", error)),
         Err(error) = admin => Err(Error::TaskFailed("admin server", error)),
     }
@@ -106,7 +118,6 @@ struct SyncedCaches {
 
 struct Driver {
     machine: Machine,
-    watch_leases: bool,
     client: Client,
     gate: Option<Gate>,
     limit: TokenBucket,
@@ -119,18 +130,15 @@ struct Driver {
 }
 
 impl Driver {
-    async fn run(mut self) -> Result<Infallible, Error> {
+    /// `leases` is `None` if heartbeats are not monitored.
+    async fn run(mut self, leases: Option<Watch<Lease>>) -> Result<Infallible, Error> {
         let client = &self.client.0;
         let mut nodes = watch::nodes(client.clone(), None, watch::Health::default());
         let mut pods = watch::pods(client.clone());
-        let mut leases = if self.watch_leases {
-            watch::leases(client.clone(), watch::Health::default())
-        } else {
-            stream::pending().boxed()
-        };
-        let mut caches = SyncedCaches::default();
+        let mut caches = SyncedCaches { leases: leases.is_none(), ..SyncedCaches::default() };
+        let mut leases = leases.unwrap_or_else(|| stream::pending().boxed());
         loop {
-            let synced = caches.nodes && caches.pods && (caches.leases || !self.watch_leases);
+            let synced = caches.nodes && caches.pods && caches.leases;
             self.synced.store(synced, Ordering::Relaxed);
             let gate_is_open = self.gate.as_ref().is_none_or(Gate::is_open);
             self.set_running(synced && gate_is_open);
