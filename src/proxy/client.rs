@@ -60,16 +60,7 @@ impl Client {
         let path = request::decode_path(&uri);
         let info = RequestInfo::new(&head, &path);
         let authenticate_as = self.authenticate_as(&head).await?;
-        proxy.observer.saw_request(&head, &info);
-        let automatic = proxy.elections().and_then(|all| Some((all, all.automatic()?)));
-        if let Some((elections, _)) = automatic {
-            elections.traffic.send_if_modified(|traffic| {
-                traffic.last_request_at = Instant::now();
-                // Stores the time without waking the drivers.
-                false
-            });
-        }
-
+        proxy.note_request(&head, &info);
         if info.class == Class::Write || info.lease().is_some() {
             proxy.require_freezer().await?;
         }
@@ -89,24 +80,9 @@ impl Client {
 
         proxy.metrics.count(info.class);
         let guards = RequestGuards::new(proxy.open_request(info.class)?, self.connection.clone());
-        if let (Class::Write, Some(elections), Some(leases)) =
-            (info.class, proxy.elections(), &proxy.local_leases)
-            && info.target.is_some_and(|target| leases.has_any_in(target.namespace))
-        {
-            let is_local = |lease: &_| leases.contains(lease);
-            if Box::pin(lock_config_map::is_written_by(&mut request, &info, is_local)).await? {
-                is_part_of_election = true;
-                elections.traffic.send_modify(|traffic| traffic.locks_config_map = true);
-            }
-        }
+        is_part_of_election |= proxy.is_lock_config_map_write(&mut request, &info).await?;
         relay::strip_hop_headers(request.headers_mut(), info.upgrade);
-        // A CONNECT is never forwarded. While writes pass it gets 400, and otherwise it goes on to
-        // get the same 503 as any other write.
-        if request.method() == Method::CONNECT
-            && proxy.write_gate.as_ref().is_none_or(WriteGate::passes_writes)
-        {
-            return Err(Failure::bad_request("this is an apiserver's address, not an HTTP proxy"));
-        }
+        proxy.refuse_connect(request.method())?;
         let callers_token = match authenticate_as {
             AuthenticateAs::Sidecar => None,
             _ => request.headers().get(AUTHORIZATION).cloned(),
@@ -124,6 +100,7 @@ impl Client {
         if is_list {
             self.caches.wait_if_about_to_expire().await;
         }
+        let automatic = proxy.elections().and_then(|all| Some((all, all.automatic()?)));
         let response = match (automatic, info.lease()) {
             _ if info.class == Class::Watch => self.watch(exchange, &info).await?,
             (Some((elections, automatic)), Some(target)) => {
@@ -198,5 +175,52 @@ impl Client {
                 ))
             }
         }
+    }
+}
+
+impl Proxy {
+    /// Tells the observer, and in automatic mode the elections, that the controller is running.
+    fn note_request(&self, head: &Parts, info: &RequestInfo<'_>) {
+        self.observer.saw_request(head, info);
+        if let Some(elections) = self.elections().filter(|all| all.automatic().is_some()) {
+            elections.traffic.send_if_modified(|traffic| {
+                traffic.last_request_at = Instant::now();
+                // Stores the time without waking the drivers.
+                false
+            });
+        }
+    }
+
+    /// Whether `request` writes the ConfigMap of a `configmapsleases` lock. If so, the election is
+    /// told that the controller has such a lock.
+    async fn is_lock_config_map_write(
+        &self,
+        request: &mut Request<Payload>,
+        info: &RequestInfo<'_>,
+    ) -> Result<bool, Failure> {
+        let (Class::Write, Some(elections), Some(leases)) =
+            (info.class, self.elections(), &self.local_leases)
+        else {
+            return Ok(false);
+        };
+        if !info.target.is_some_and(|target| leases.has_any_in(target.namespace)) {
+            return Ok(false);
+        }
+        let is_local = |lease: &_| leases.contains(lease);
+        let is_lock = Box::pin(lock_config_map::is_written_by(request, info, is_local)).await?;
+        if is_lock {
+            elections.traffic.send_modify(|traffic| traffic.locks_config_map = true);
+        }
+        Ok(is_lock)
+    }
+
+    /// A CONNECT is never forwarded. While writes pass it gets 400, and otherwise it goes on to get
+    /// the same 503 as any other write.
+    fn refuse_connect(&self, method: &Method) -> Result<(), Failure> {
+        let passes_writes = || self.write_gate.as_ref().is_none_or(WriteGate::passes_writes);
+        if method == Method::CONNECT && passes_writes() {
+            return Err(Failure::bad_request("this is an apiserver's address, not an HTTP proxy"));
+        }
+        Ok(())
     }
 }
