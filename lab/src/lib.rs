@@ -39,6 +39,12 @@ pub use self::{
     wait::{WAIT_LIMIT, holds_for, until, until_some, within},
 };
 
+/// The number in the environment variable `name`, if it is set.
+pub fn env_number(name: &str) -> Option<u64> {
+    let value = std::env::var(name).ok()?;
+    Some(value.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {value:?}")))
+}
+
 pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0

@@ -152,6 +152,10 @@ impl Process {
         ticks / 100.0
     }
 
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
+    }
+
     pub fn freeze(&self) {
         self.signal(Signal::STOP);
     }

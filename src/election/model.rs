@@ -193,9 +193,3 @@ impl World {
         })
     }
 }
-
-/// The number in the environment variable `name`, if it is set.
-fn env_number(name: &str) -> Option<u64> {
-    let value = std::env::var(name).ok()?;
-    Some(value.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {value:?}")))
-}

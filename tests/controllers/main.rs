@@ -5,3 +5,4 @@ mod backlog;
 mod clients;
 mod lifecycle;
 mod outages;
+mod soak;

@@ -28,7 +28,7 @@ enum Fault {
 #[tokio::test]
 #[ignore = "needs root, containerd and Go"]
 async fn no_frozen_leader_acts_after_its_successor_and_unfrozen_ones_do() {
-    let takeovers = std::env::var("FAULT_TAKEOVERS").map_or(5, |text| text.parse().unwrap());
+    let takeovers = lab::env_number("FAULT_TAKEOVERS").unwrap_or(5) as usize;
     crate::node::require_supported_host();
     let programs = [go_build("tests/programs/leases")];
     let node = Node::start().await;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use lab::{
-    Attempt, Cluster, ClusterOptions, Elector, Fault, Fixture, Replica, http::Api, until,
-    until_some,
+    Attempt, Cluster, ClusterOptions, Elector, Fault, Fixture, Replica, env_number, http::Api,
+    until, until_some,
 };
 use serde_json::{Value, json};
 use tokio::{
@@ -15,7 +15,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{assert_running_without_panic, env_number, history::History};
+use crate::{assert_running_without_panic, history::History};
 
 const IDENTITIES: [&str; 3] = ["a", "b", "c"];
 /// For each replica, which also has one writer on HTTP/1.1.

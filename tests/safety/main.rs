@@ -12,12 +12,6 @@ mod soak;
 
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
-/// The number in the environment variable `name`, if it is set.
-fn env_number(name: &str) -> Option<u64> {
-    let value = std::env::var(name).ok()?;
-    Some(value.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {value:?}")))
-}
-
 /// Sets a running process's soft limit.
 fn set_soft_limit(process: &lab::Process, resource: Resource, current: Option<u64>) {
     let limit = Rlimit { current, ..getrlimit(resource) };

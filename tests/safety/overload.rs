@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Request;
 use lab::{
-    Balancer, Fault, Fixture, Replica, holds_for,
+    Balancer, Fault, Fixture, Replica, env_number, holds_for,
     http::{Api, Reply},
     mock::Mock,
     until, within,
@@ -16,7 +16,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{cap_memory, env_number};
+use crate::cap_memory;
 
 /// A sidecar that holds writes.
 async fn recovering(fixture: &Fixture<'_>) -> Replica {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::future::join_all;
 use http::Request;
 use http_body_util::BodyExt;
-use lab::{Fault, Fixture, Process, Replica, http::Api, median, until, within};
+use lab::{Fault, Fixture, Replica, env_number, http::Api, median, until, within};
 use serde_json::json;
 use tokio::{
     task::JoinSet,
@@ -17,7 +17,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{env_number, renew_forever};
+use crate::renew_forever;
 
 const FAULTS: [Fault; 3] = [Fault::Partition, Fault::Refuse, Fault::LoseReplies];
 /// One pooled connection each for reads, writes and the election, the controller's, and spares.
@@ -51,7 +51,7 @@ async fn outages_leak_no_memory_sockets_or_tasks() {
     let sidecar = fixture.controller_sidecar(&["--pause-writes"]).await;
     let process = &sidecar.process;
     let tasks = async || sidecar.metric("writegate_tasks").await as usize;
-    let idle_descriptors = descriptors(process);
+    let idle_descriptors = process.descriptors();
     let idle_tasks = tasks().await;
     let election = renew_forever(sidecar.api(), fixture.lease_path(), "controller", 60);
     let _election = AbortOnDropHandle::new(tokio::spawn(election));
@@ -76,7 +76,7 @@ async fn outages_leak_no_memory_sockets_or_tasks() {
         let clients = (0..CLIENTS).map(|_| send_requests(&fixture, sidecar.api()));
         within("the round's requests are answered", join_all(clients)).await;
         until("the traffic leaves nothing behind", async || {
-            descriptors(process) <= idle_descriptors + RESTING_CONNECTIONS
+            process.descriptors() <= idle_descriptors + RESTING_CONNECTIONS
                 && tasks().await <= idle_tasks + 2 * RESTING_CONNECTIONS
                 && sidecar.metric("writegate_writes_held").await == 0.0
         })
@@ -86,7 +86,7 @@ async fn outages_leak_no_memory_sockets_or_tasks() {
         let requests = sidecar.metric("writegate_requests_total").await;
         println!(
             "outage {round}: {requests} requests, {kilobytes} kB, {} descriptors, {} tasks",
-            descriptors(process),
+            process.descriptors(),
             tasks().await
         );
         samples.push(Sample { requests, anonymous_bytes: kilobytes as f64 * 1024.0 });
@@ -109,10 +109,6 @@ fn assert_no_leak(samples: &[Sample]) {
     let warmed_up = &samples[samples.len() / 3];
     let total = samples.last().unwrap().anonymous_bytes - warmed_up.anonymous_bytes;
     assert!(total <= MAX_TOTAL_BYTES, "memory grew by {total} bytes: {samples:?}");
-}
-
-fn descriptors(process: &Process) -> usize {
-    std::fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap().count()
 }
 
 /// Sends one client's share of a round's requests: reads, writes and watches in equal parts.

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use lab::env_number;
 use stateright::{Checker, Model, Property};
 
 use super::{
-    Action, CONTROLLER_SIDECAR, World, env_number,
+    Action, CONTROLLER_SIDECAR, World,
     vocabulary::{Condition, Delivery, Finding, Violation},
 };
 use crate::election::machine::{Recovery, Timings};

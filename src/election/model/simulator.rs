@@ -3,9 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
+use lab::env_number;
 
 use super::{
-    Action, World, env_number,
+    Action, World,
     vocabulary::{Delivery, Finding, Violation},
 };
 use crate::election::machine::{Recovery, Timings};
