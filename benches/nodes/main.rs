@@ -5,7 +5,7 @@
 
 mod load;
 
-use std::{process::ExitCode, time::Duration};
+use std::{ops::Add, process::ExitCode, time::Duration};
 
 use lab::{Cluster, ClusterOptions, Port, Process, Sidecar};
 use load::{Load, PODS_PER_NODE};
@@ -15,7 +15,7 @@ const SIZES: [usize; 2] = [500, 5000];
 /// How long the controllers run once both have made their first pass.
 const STEADY: Duration = Duration::from_secs(120);
 const MEMORY_TARGET: f64 = 0.25;
-const CPU_TARGET: f64 = 0.5;
+const CPU_TARGET: f64 = 0.35;
 const PASSES: &str = "node_collector_update_all_nodes_health_duration_seconds_count";
 
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +23,18 @@ struct Usage {
     peak_mib: f64,
     cpu_seconds: f64,
     steady_cpu_seconds: f64,
+}
+
+impl Add for Usage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            peak_mib: self.peak_mib + other.peak_mib,
+            cpu_seconds: self.cpu_seconds + other.cpu_seconds,
+            steady_cpu_seconds: self.steady_cpu_seconds + other.steady_cpu_seconds,
+        }
+    }
 }
 
 struct Run {
@@ -138,8 +150,8 @@ fn report(runs: &[Run]) -> bool {
     println!();
     let mut all_met = true;
     for run in runs {
-        let what = format!("ours against stock at {} nodes", run.nodes);
-        all_met &= compare(&what, run.ours, run.stock, MEMORY_TARGET, CPU_TARGET);
+        let what = format!("ours with its sidecar against stock at {} nodes", run.nodes);
+        all_met &= compare(&what, run.ours + run.sidecar, run.stock, MEMORY_TARGET, CPU_TARGET);
     }
     for (small, large) in runs.iter().zip(&runs[1..]) {
         let what = format!("ours from {} to {} nodes", small.nodes, large.nodes);

@@ -115,6 +115,7 @@ async fn cpu_per_unit(peer: &Peer, work: impl Future<Output = f64>) -> f64 {
 
 async fn compare_memory(cluster: &Cluster, data: &Workload<'_>) {
     let mut peaks = [const { Vec::new() }; 3];
+    let mut anonymous = Vec::new();
     for kind in KINDS {
         eprintln!("running kube-controller-manager through {kind:?}");
         let peer = Peer::start(cluster, kind).await;
@@ -123,6 +124,7 @@ async fn compare_memory(cluster: &Cluster, data: &Workload<'_>) {
         join_all((0..50).map(|_| data.fixture.reconciles(Work::Deployment))).await;
         tokio::time::sleep(Duration::from_secs(10)).await;
         peaks[0].push(peak());
+        anonymous.push(peer.process().kilobytes("RssAnon") as f64 / 1024.0);
         for (path, peaks) in data.lists.iter().zip(&mut peaks[1..]) {
             list(&peer.api, path).await;
             peaks.push(peak());
@@ -136,6 +138,7 @@ async fn compare_memory(cluster: &Cluster, data: &Workload<'_>) {
     for (title, peaks) in titles.iter().zip(peaks) {
         print_row(&format!("{title} (MiB)"), &peaks);
     }
+    print_row("Anonymous memory in front of kube-controller-manager (MiB)", &anonymous);
 }
 
 async fn open_watches(cluster: &Cluster, data: &Workload<'_>) {
