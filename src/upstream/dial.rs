@@ -17,8 +17,11 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const SYN_INTERVAL: Duration = Duration::from_millis(250);
 /// How many SYNs of one dial may await an answer. This covers a round trip of four seconds.
 const MAX_PENDING_SYNS: usize = 16;
-/// If a handshake takes this long, another begins beside it.
-const HANDSHAKE_INTERVAL: Duration = Duration::from_secs(2);
+/// If a handshake takes this long, another begins beside it. The interval then doubles, because an
+/// overloaded apiserver is slow with every handshake, and each one adds to its load.
+const MIN_HANDSHAKE_INTERVAL: Duration = Duration::from_secs(2);
+/// client-go begins again after 10 s.
+const MAX_HANDSHAKE_INTERVAL: Duration = Duration::from_secs(8);
 /// The average pause after a dial that failed.
 const REDIAL_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -122,15 +125,16 @@ impl Dialer {
     where
         F: Future<Output = Result<T, DialError>>,
     {
-        let next_socket = async |stalled: Option<SocketAddr>| {
+        let next_socket = async |stalled: Option<SocketAddr>, interval: Duration| {
             if let Some(stalled) = stalled {
-                sleep(HANDSHAKE_INTERVAL).await;
+                sleep(interval).await;
                 self.resolver.avoid(stalled);
             }
             self.partition.over().await;
             self.connect().await
         };
-        let mut connecting = pin!(next_socket(None));
+        let mut interval = MIN_HANDSHAKE_INTERVAL;
+        let mut connecting = pin!(next_socket(None, interval));
         let mut handshakes = FuturesUnordered::new();
         loop {
             tokio::select! {
@@ -138,7 +142,8 @@ impl Dialer {
                     let (socket, address) = connected.map_err(|error| DialError::new(&error))?;
                     let handshake = handshake(socket, address);
                     handshakes.push(async move { (handshake.await, address) });
-                    connecting.set(next_socket(Some(address)));
+                    connecting.set(next_socket(Some(address), interval));
+                    interval = MAX_HANDSHAKE_INTERVAL.min(2 * interval);
                 }
                 Some((result, address)) = handshakes.next() => {
                     return result.inspect_err(|_| self.resolver.avoid(address));
@@ -206,6 +211,22 @@ mod tests {
             Ok(address)
         });
         assert_eq!(within("the dial ends", dial).await.unwrap(), healthy);
+    }
+
+    #[tokio::test]
+    async fn a_server_that_stalls_every_handshake_gets_them_ever_more_seldom() {
+        let (_listener, address) = listener().await;
+        let dialer = Dialer::new(Resolver::fixed(&[address]));
+        let handshakes = AtomicUsize::new(0);
+        let began = Instant::now();
+        let dial = dialer.dial(async |_, _| {
+            if handshakes.fetch_add(1, Relaxed) < 2 {
+                std::future::pending::<()>().await;
+            }
+            Ok(())
+        });
+        within("the third handshake ends", dial).await.unwrap();
+        assert!(began.elapsed() >= 3 * MIN_HANDSHAKE_INTERVAL);
     }
 
     #[tokio::test]

@@ -8,7 +8,10 @@
 //! apiserver that has lost etcd answers them. A connection that fails is retired only once another
 //! has passed: while no apiserver works, closing it would gain nothing.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
@@ -20,7 +23,10 @@ use tracing::warn;
 use super::{
     AuthenticateAs, Payload, Pool, SocketPolicy, Stream, connection::Connection, dial::jitter,
 };
-use crate::gate::{Gate, State};
+use crate::{
+    gate::{Gate, State},
+    support::{clock, sync::lock, token_bucket::TokenBucket},
+};
 
 const USER_AGENT: &str = concat!("writegate/", env!("CARGO_PKG_VERSION"), "/health-check");
 /// How often a failed check is repeated, and how often a new connection is tried.
@@ -28,6 +34,10 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// The same once checks have failed for [`LONG_FAILURE`], to spare an apiserver that is in trouble.
 const SLOW_RETRY_INTERVAL: Duration = Duration::from_secs(3);
 const LONG_FAILURE: Duration = Duration::from_secs(30);
+/// This many replacements may fail in quick succession, and then one in each interval. A slow
+/// apiserver fails the checks of all sidecars at once, and their handshakes must not keep it slow.
+const FAILED_REPLACEMENT_BURST: u32 = 8;
+const FAILED_REPLACEMENT_INTERVAL: Duration = Duration::from_secs(15);
 const MAX_PROXY_PERIOD: Duration = Duration::from_secs(3);
 const CREDENTIALS_POLL_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -79,6 +89,8 @@ pub(crate) struct HealthChecker<'a> {
     gate: Option<Gate>,
     /// How long the last round of checks took, or [`CheckTimings::retire_after`] if that is less.
     latency: Duration,
+    /// It lasts from one round to the next, since an overloaded apiserver passes a round now and then.
+    failed_replacements: Mutex<TokenBucket>,
 }
 
 /// One round of checks. It lasts until the pool has only connections that work.
@@ -95,7 +107,9 @@ impl<'a> HealthChecker<'a> {
         timings: CheckTimings,
         gate: Option<Gate>,
     ) -> Self {
-        Self { pool, lease_path, timings, gate, latency: Duration::ZERO }
+        let failed_replacements =
+            TokenBucket::every(FAILED_REPLACEMENT_INTERVAL, FAILED_REPLACEMENT_BURST).into();
+        Self { pool, lease_path, timings, gate, latency: Duration::ZERO, failed_replacements }
     }
 
     /// Waits until the pool is in use and can be checked. Cancel safe.
@@ -229,12 +243,12 @@ impl Round<'_> {
     /// The tries overlap, since a check on an apiserver without etcd hangs instead of failing.
     async fn dial_until_one_passes(&self) -> Arc<Connection> {
         let mut checks = FuturesUnordered::new();
-        let mut dial = Box::pin(self.dial_after(Duration::ZERO));
+        let mut dial = Box::pin(self.dial_after(Duration::ZERO, false));
         loop {
             tokio::select! {
                 connection = &mut dial => {
+                    dial.set(self.dial_after(self.retry_interval(), connection.is_some()));
                     checks.extend(connection.map(|connection| self.check_new(connection)));
-                    dial.set(self.dial_after(self.retry_interval()));
                 }
                 Some(passed) = checks.next() => {
                     if let Some(connection) = passed {
@@ -245,8 +259,16 @@ impl Round<'_> {
         }
     }
 
-    async fn dial_after(&self, pause: Duration) -> Option<Arc<Connection>> {
+    /// `has_connected` says that the last dial reached a server. If that connection has not passed
+    /// its check by the end of `pause`, it counts as a failed replacement.
+    async fn dial_after(&self, pause: Duration, has_connected: bool) -> Option<Arc<Connection>> {
         self.pause(pause).await;
+        if has_connected {
+            let failures = &self.checker.failed_replacements;
+            let wait = lock(failures).ready_at() - clock::Instant::now();
+            self.pause(jitter(wait)).await;
+            lock(failures).take(clock::Instant::now());
+        }
         self.checker.pool.spec(self.policy).dial().await.ok()
     }
 

@@ -184,3 +184,20 @@ async fn a_connection_that_closes_before_it_becomes_suspect_is_still_retired() {
     within("the round ends", fixture.run_round()).await;
     assert!(is_retired(&stream));
 }
+
+#[tokio::test]
+async fn an_apiserver_that_fails_every_check_gets_few_new_connections() {
+    let fixture = Fixture::new("h2").await;
+    let _stream = fixture.stream().await;
+    fixture.status.store(429, Relaxed);
+    let connections = || fixture.mock.link.connections();
+    let dials_slow_down = async {
+        // The first connection, its first replacement, and a burst of eight more.
+        until("the burst is used up", async || connections() >= 10).await;
+        holds_for(Duration::from_secs(4), "it dials seldom", async || connections() <= 11).await;
+    };
+    tokio::select! {
+        () = fixture.run_round() => panic!("429 passed the check"),
+        () = dials_slow_down => {}
+    }
+}
