@@ -8,12 +8,12 @@ use lab::{
     comparison::{ComparedManager, Setup},
     controllers::Work,
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::time::sleep;
 
 use crate::{first_reconcile, supervised};
 
 const MINUTE: Duration = Duration::from_secs(60);
-const CROWD: usize = 200;
 /// Each operator of the crowd has this many objects in its cache.
 const OBJECTS: usize = 20;
 const OUTAGE: Duration = Duration::from_secs(30);
@@ -42,11 +42,17 @@ pub(crate) async fn compare_idle() {
     }
 }
 
+/// `OPERATORS` says how many there are.
 pub(crate) async fn compare_crowds() {
-    let stock = crowd(Setup::Stock).await;
-    let ours = crowd(Setup::Automatic).await;
+    let size = lab::env_number("OPERATORS").unwrap_or(200);
+    // Each connection takes two descriptors in the link that relays it.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let stock = crowd(Setup::Stock, size).await;
+    eprintln!("stock: {stock:.0?}");
+    let ours = crowd(Setup::Automatic, size).await;
     println!(
-        "| {CROWD} operators, in the minute after | | Stock | With sidecars | Ratio |\n|---|---|---|---|---|"
+        "| {size} operators, in the minute after | | Stock | With sidecars | Ratio |\n|---|---|---|---|---|"
     );
     for (outage, (stock, ours)) in ["A partition", "A restart"].iter().zip(stock.iter().zip(ours)) {
         for (index, name) in
@@ -61,7 +67,7 @@ pub(crate) async fn compare_crowds() {
 }
 
 /// Requests, connections, CPU seconds and restarts: for a partition, and for a restart of the apiserver.
-async fn crowd(setup: Setup) -> [[f64; 4]; 2] {
+async fn crowd(setup: Setup, size: u64) -> [[f64; 4]; 2] {
     let cluster = Cluster::start().await;
     let shared = Fixture::on(&cluster).await;
     let start = async |_| {
@@ -73,7 +79,7 @@ async fn crowd(setup: Setup) -> [[f64; 4]; 2] {
         first_reconcile(&manager, Instant::now()).await;
         manager
     };
-    let managers: Vec<_> = stream::iter(0..CROWD).map(start).buffer_unordered(4).collect().await;
+    let managers: Vec<_> = stream::iter(0..size).map(start).buffer_unordered(4).collect().await;
     let requests = || cluster.audit(&shared.user.name).len() as f64;
     let connections =
         || managers.iter().map(|manager| manager.link.connections() as f64).sum::<f64>();
