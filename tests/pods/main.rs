@@ -12,5 +12,6 @@ mod label_alone;
 mod ledger;
 mod node;
 mod operator;
+mod previous_release;
 mod release;
 mod static_pod;
