@@ -140,6 +140,7 @@ impl FakeCluster {
         if self.readiness(name) != changes["status"] {
             changes["lastTransitionTime"] = self.time();
         }
+        self.invariants.note_readiness(name, changes["status"].as_str().unwrap());
         let ready =
             |node: &mut Value| json_patch::merge(&mut node["status"]["conditions"][1], &changes);
         self.change(Resource::Nodes, name, ready);
@@ -365,7 +366,8 @@ impl FakeCluster {
                 return Ok(Reply::Pod);
             }
             Request::GetNode => {
-                self.invariants.note_node_read(name, self.readiness(name).to_owned())
+                let readiness = self.readiness(name).to_owned();
+                self.invariants.note_node_read(name, &readiness);
             }
             Request::PatchNode(patch) => self.patch_node(name, patch)?,
             Request::PatchNodeStatus(patch) => self.patch_node_status(name, patch)?,

@@ -9,8 +9,9 @@ pub(super) struct Invariants {
     last_heartbeat_at: BTreeMap<String, u64>,
     /// How long each node had been silent when the machine last read its Lease.
     silence_at_lease_read: BTreeMap<String, u64>,
-    /// Each node's Ready status when the machine last read it, until a pod patch relies on that.
-    readiness_at_node_read: BTreeMap<String, String>,
+    /// Whether each node has been down since the machine last read it, until a pod patch relies on
+    /// that. The watch can show a later failure before the answer to the read arrives.
+    was_down_since_node_read: BTreeMap<String, bool>,
 }
 
 impl Invariants {
@@ -27,14 +28,20 @@ impl Invariants {
         self.silence_at_lease_read.insert(node.to_owned(), now - last_heartbeat_at);
     }
 
-    pub(super) fn note_node_read(&mut self, node: &str, readiness: String) {
-        self.readiness_at_node_read.insert(node.to_owned(), readiness);
+    pub(super) fn note_node_read(&mut self, node: &str, readiness: &str) {
+        self.was_down_since_node_read.insert(node.to_owned(), readiness != "True");
     }
 
-    /// Each pod patch needs a read of its own that showed the node to be down.
+    pub(super) fn note_readiness(&mut self, node: &str, readiness: &str) {
+        if let Some(was_down) = self.was_down_since_node_read.get_mut(node) {
+            *was_down |= readiness != "True";
+        }
+    }
+
+    /// Each pod patch needs a read of its own, and the node must have been down then or later.
     pub(super) fn check_pod_patch(&mut self, node: &str) {
-        let readiness = self.readiness_at_node_read.remove(node);
-        assert!(readiness.is_some_and(|status| status != "True"), "{node} was not read as down");
+        let was_down = self.was_down_since_node_read.remove(node);
+        assert_eq!(was_down, Some(true), "{node} was not read as down");
     }
 
     /// A node may become Unknown only after a read of its Lease that followed a whole grace period

@@ -114,6 +114,23 @@ fn run_steps(config: Config, steps: Vec<Step>) -> FakeCluster {
     cluster
 }
 
+#[test]
+fn a_failure_that_the_watch_shows_before_the_answer_to_an_older_read_marks_the_pods() {
+    let steps = vec![
+        Step::ToggleKubelet("a1"),
+        Step::PostStatus("a1", "True"),
+        Step::DetectorMarksUnknown("b1"),
+        Step::Restart,
+        Step::Serve(None),
+        Step::PostStatus("b1", "True"),
+        Step::ToggleWatch(Resource::Nodes),
+        Step::Reply(None),
+        Step::Serve(None),
+        Step::DetectorMarksUnknown("b1"),
+    ];
+    assert_eq!(run_steps(config(LivenessSource::Kubelet), steps).marked_pods("b1"), 2);
+}
+
 proptest! {
     // Set PROPTEST_CASES for a longer search.
     #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::with_cases(128) })]
