@@ -40,6 +40,6 @@ pub(crate) use self::{
     lease_election::State,
     record::{LeaseRecord, Reply, Request},
     timings::{Recovery, Timings},
-    unadopted_lease::{UnadoptedLease, WinningWrite},
+    unadopted_lease::{PassingWrite, UnadoptedLease, WinningWrite},
     virtual_lease::{CallId, Outgoing, VirtualLease},
 };

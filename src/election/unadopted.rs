@@ -2,11 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::machine::{LeaseRecord, Reply, Timings, UnadoptedLease, WinningWrite};
-use crate::{
-    k8s::lease::{LeaseName, Write},
-    support::clock::Instant,
-};
+use super::machine::{LeaseRecord, PassingWrite, Reply, Timings, UnadoptedLease, WinningWrite};
+use crate::{k8s::lease::LeaseName, support::clock::Instant};
 
 /// Past this, the Lease that was seen longest ago is forgotten.
 const MAX_REMEMBERED: usize = 8192;
@@ -14,6 +11,8 @@ const MAX_REMEMBERED: usize = 8192;
 pub(crate) struct UnadoptedLeases {
     timings: Timings,
     leases: BTreeMap<LeaseName, UnadoptedLease>,
+    /// Stands for each Lease that is not in `leases`.
+    never_seen: UnadoptedLease,
     has_seen_election: bool,
 }
 
@@ -26,7 +25,12 @@ pub(crate) struct WatchedElection {
 
 impl UnadoptedLeases {
     pub(super) fn new(timings: Timings) -> Self {
-        Self { timings, leases: BTreeMap::new(), has_seen_election: false }
+        Self {
+            timings,
+            leases: BTreeMap::new(),
+            never_seen: UnadoptedLease::default(),
+            has_seen_election: false,
+        }
     }
 
     /// Whether the controller has ever read or won an election.
@@ -47,19 +51,15 @@ impl UnadoptedLeases {
         })
     }
 
-    pub(crate) fn is_too_early(&self, lease: &LeaseName, write: &Write) -> bool {
-        self.leases.get(lease).is_some_and(|known| known.is_too_early(write, Instant::now()))
-    }
-
-    pub(crate) fn would_be_held(&self, lease: &LeaseName, write: &Write) -> bool {
-        self.leases.get(lease).unwrap_or(&UnadoptedLease::default()).would_be_held(write)
+    pub(crate) fn get(&self, lease: &LeaseName) -> &UnadoptedLease {
+        self.leases.get(lease).unwrap_or(&self.never_seen)
     }
 
     /// `write` is `None` for a read. Returns it if the Lease is to be adopted.
     pub(crate) fn handle_reply(
         &mut self,
         lease: &LeaseName,
-        write: Option<Write>,
+        write: Option<PassingWrite>,
         reply: Reply,
         sent: Instant,
     ) -> Option<WinningWrite> {

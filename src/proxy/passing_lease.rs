@@ -3,11 +3,13 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{
-    HeaderValue, Method, Response, StatusCode,
+    HeaderValue, Method, Request, Response, StatusCode,
     header::{ACCEPT, AUTHORIZATION},
     response::Parts,
 };
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Body as _;
 use serde_json::Value;
 
@@ -15,12 +17,14 @@ use super::{
     Client, Exchange,
     body::{self, Body},
     local_lease::{self, MAX_LEASE},
+    read::Read,
 };
 use crate::{
+    BoxError,
     election::{
         automatic::AutomaticHandle,
         elections::Elections,
-        machine::{LeaseRecord, Reply, StandbyWrites, WinningWrite},
+        machine::{LeaseRecord, PassingWrite, Reply, StandbyWrites, WinningWrite},
     },
     gate::State,
     k8s::{
@@ -29,7 +33,7 @@ use crate::{
         request::{RequestInfo, Target},
         status::Failure,
     },
-    support::{clock::Instant, sync::lock},
+    support::{clock::Instant, sync::lock, telemetry::ErrorChain},
     upstream::AuthenticateAs,
 };
 
@@ -39,7 +43,7 @@ const REFUSAL_PAUSE: Duration = Duration::from_millis(250);
 /// A call that is on its way. If this is dropped without a reply, the call counts as failed.
 struct PassingCall<'a> {
     automatic: &'a AutomaticHandle,
-    lease: LeaseName,
+    lease: &'a LeaseName,
     sent: Instant,
     is_settled: bool,
 }
@@ -63,41 +67,32 @@ impl Client {
         if !config.may_adopt(&lease) {
             return self.proxy.forward(exchange, info).await;
         }
-        let has_sidecars_credentials = self.has_sidecars_credentials(&exchange);
         // With freezing, the controller must not win an election that no freezer would know of.
         let must_adopt = elections.freezing().is_some();
-        let is_claim = |write: &Write| lock(&automatic.unadopted).would_be_held(&lease, write);
-        if must_adopt && write.as_ref().is_some_and(is_claim) {
-            if !has_sidecars_credentials {
-                self.proxy.observer.saw_other_credentials(exchange.request.headers(), &lease);
+        if !self.has_sidecars_credentials(&exchange) {
+            self.proxy.observer.saw_other_credentials(exchange.request.headers(), &lease);
+            let would_be_held = |write| lock(&automatic.unadopted).get(&lease).would_be_held(write);
+            if must_adopt && write.as_ref().is_some_and(would_be_held) {
                 return Err(not_adopted(&lease, "it uses other credentials than the sidecar"));
             }
-            if automatic.is_full() {
-                return Err(not_adopted(&lease, "too many Leases are adopted already"));
-            }
-        }
-        if !has_sidecars_credentials {
-            self.proxy.observer.saw_other_credentials(exchange.request.headers(), &lease);
             return self.proxy.forward(exchange, info).await;
         }
-        if let Some(write) = &write
-            && lock(&automatic.unadopted).is_too_early(&lease, write)
-        {
-            tokio::time::sleep(REFUSAL_PAUSE).await;
-            let message = format!("the holder of Lease {lease} may still renew it after an outage");
-            return Err(Failure::conflict(message));
-        }
 
-        if write.is_none() {
-            // A claim may follow this read. Neither it nor our first renewal must have to wait for a
-            // connection, which on a slow link takes longer than an elector waits.
-            automatic.expect_election();
-            self.proxy.connect_ahead_for_writes(exchange.authenticate_as);
-        }
-        let call = PassingCall { automatic, lease, sent: Instant::now(), is_settled: false };
+        let write = match write {
+            Some(write) => {
+                Some(self.prepare_write(automatic, &exchange, &lease, write, must_adopt).await?)
+            }
+            None => {
+                // A claim may follow this read. Neither it nor our first renewal must have to wait
+                // for a connection, which on a slow link takes longer than an elector waits.
+                automatic.expect_election();
+                self.proxy.connect_ahead_for_writes(exchange.authenticate_as);
+                None
+            }
+        };
+        let call = PassingCall::begin(automatic, &lease);
         let method = exchange.request.method().clone();
         let (head, body) = body::collect(self.proxy.forward(exchange, info).await?).await?;
-        let lease = call.lease.clone();
         self.proxy.observer.saw_lease_answer(&lease, method, head.status);
         if let Some(won) = call.settle(write, interpret(&head, &body)) {
             if !automatic.adopt(lease.clone(), won).await && must_adopt {
@@ -107,6 +102,62 @@ impl Client {
             self.proxy.require_freezer().await?;
         }
         Ok(Response::from_parts(head, Body::Local(body.into())))
+    }
+
+    /// Finds out whether `write` is a claim, and refuses it if it may not win now.
+    async fn prepare_write(
+        &self,
+        automatic: &AutomaticHandle,
+        exchange: &Exchange,
+        lease: &LeaseName,
+        write: Write,
+        must_adopt: bool,
+    ) -> Result<PassingWrite, Failure> {
+        let needs_read = || lock(&automatic.unadopted).get(lease).needs_read_before(&write);
+        let read =
+            if needs_read() { self.read_lease(automatic, exchange, lease).await } else { Ok(()) };
+        if must_adopt && lock(&automatic.unadopted).get(lease).would_be_held(&write) {
+            if automatic.is_full() {
+                return Err(not_adopted(lease, "too many Leases are adopted already"));
+            }
+            if needs_read() {
+                return Err(match read {
+                    Ok(()) => Failure::conflict(format!("Lease {lease} has been modified")),
+                    Err(error) => {
+                        let why = format!("the sidecar cannot read it ({})", ErrorChain(&*error));
+                        not_adopted(lease, &why)
+                    }
+                });
+            }
+        }
+        if lock(&automatic.unadopted).get(lease).is_too_early(&write, Instant::now()) {
+            tokio::time::sleep(REFUSAL_PAUSE).await;
+            let message = format!("the holder of Lease {lease} may still renew it after an outage");
+            return Err(Failure::conflict(message));
+        }
+        Ok(lock(&automatic.unadopted).get(lease).begin_write(write))
+    }
+
+    /// Reads the Lease as the sender of `exchange` would, and remembers the answer.
+    async fn read_lease(
+        &self,
+        automatic: &AutomaticHandle,
+        exchange: &Exchange,
+        lease: &LeaseName,
+    ) -> Result<(), BoxError> {
+        let mut request = Request::get(lease.path()).body(Bytes::new())?;
+        let token = exchange.request.headers().get(AUTHORIZATION).cloned();
+        request.headers_mut().extend(token.map(|token| (AUTHORIZATION, token)));
+        let pool = self.proxy.pools.reads.pool(exchange.authenticate_as);
+
+        let call = PassingCall::begin(automatic, lease);
+        let (response, _stream) = self.proxy.fetch(&Read { request, pool, upgrade: false }).await?;
+        let (head, body) = response.into_parts();
+        let body = Limited::new(body, MAX_LEASE).collect().await?.to_bytes();
+        let reply = interpret(&head, &body);
+        let has_read = matches!(reply, Some(Reply::Found(_) | Reply::Missing));
+        call.settle(None, reply);
+        if has_read { Ok(()) } else { Err(format!("the apiserver answers {}", head.status).into()) }
     }
 
     /// We renew an adopted Lease with our own credentials, which may lack another caller's rights.
@@ -122,11 +173,15 @@ impl Client {
     }
 }
 
-impl PassingCall<'_> {
+impl<'a> PassingCall<'a> {
+    fn begin(automatic: &'a AutomaticHandle, lease: &'a LeaseName) -> Self {
+        Self { automatic, lease, sent: Instant::now(), is_settled: false }
+    }
+
     /// `reply` is `None` for an answer that says nothing about the Lease or about an outage.
-    fn settle(mut self, write: Option<Write>, reply: Option<Reply>) -> Option<WinningWrite> {
+    fn settle(mut self, write: Option<PassingWrite>, reply: Option<Reply>) -> Option<WinningWrite> {
         self.is_settled = true;
-        lock(&self.automatic.unadopted).handle_reply(&self.lease, write, reply?, self.sent)
+        lock(&self.automatic.unadopted).handle_reply(self.lease, write, reply?, self.sent)
     }
 }
 
@@ -134,7 +189,7 @@ impl Drop for PassingCall<'_> {
     fn drop(&mut self) {
         if !self.is_settled {
             let mut unadopted = lock(&self.automatic.unadopted);
-            unadopted.handle_reply(&self.lease, None, Reply::Unreachable, self.sent);
+            unadopted.handle_reply(self.lease, None, Reply::Unreachable, self.sent);
         }
     }
 }

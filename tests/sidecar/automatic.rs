@@ -204,6 +204,28 @@ async fn an_edit_of_somebody_elses_lease_is_not_a_win() {
     assert_eq!(states(&sidecar).await, ["standby"]);
 }
 
+/// The elector may have read it before the sidecar restarted, or may have it from an informer.
+#[tokio::test]
+async fn a_claim_on_a_version_that_the_sidecar_has_not_seen_is_adopted_before_its_answer() {
+    for (method, has_seen_older_version) in [("PUT", false), ("PUT", true), ("PATCH", false)] {
+        let fixture = Fixture::shared().await;
+        let sidecar = fixture.automatic_sidecar(&[]).await;
+        let mut rival = Elector::new(fixture.api.clone(), fixture.lease_path(), "rival", DECLARED);
+        rival.acquire().await;
+        if has_seen_older_version {
+            sidecar.api().get(&fixture.lease_path()).await.ok();
+        }
+        rival.release().await;
+
+        let mut claim = if method == "PUT" { fixture.lease().await } else { json!({}) };
+        claim["spec"]["holderIdentity"] = "controller".into();
+        claim["spec"]["leaseDurationSeconds"] = 600.into();
+        claim["spec"]["renewTime"] = lease_time();
+        sidecar.api().try_call(method, &fixture.lease_path(), &claim).await.unwrap().ok();
+        assert_eq!(states(&sidecar).await, ["leading"], "{method}, {has_seen_older_version}");
+    }
+}
+
 #[tokio::test]
 async fn a_start_up_lock_costs_no_write_whether_it_is_released_or_left_to_expire() {
     let fixture = Fixture::shared().await;

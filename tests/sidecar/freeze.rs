@@ -186,6 +186,26 @@ async fn an_election_that_cannot_be_adopted_is_refused() {
 }
 
 #[tokio::test]
+async fn a_claim_is_refused_if_the_sidecar_cannot_read_the_version_that_it_replaces() {
+    let fixture = Fixture::shared().await;
+    lab::Elector::new(fixture.api.clone(), fixture.lease_path(), "rival", LEASE_DURATION)
+        .acquire()
+        .await;
+    let user = fixture.cluster.service_account(&fixture.namespace, "cannot-get").await;
+    let rule =
+        json!({"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["update"]});
+    fixture.cluster.grant(&user.name, json!([rule])).await;
+    let run = Run::start(&Fixture { user, ..fixture.clone() }, &["--freeze"], WRITER).await;
+
+    let mut claim = fixture.lease().await;
+    claim["spec"]["holderIdentity"] = "controller".into();
+    claim["spec"]["renewTime"] = http::lease_time();
+    let reply = run.replica.api().put(&fixture.lease_path(), &claim).await;
+    assert!(reply.is_rejection() && reply.text().contains("cannot read it"), "{reply:?}");
+    assert_eq!(fixture.holder().await, "rival");
+}
+
+#[tokio::test]
 async fn a_program_that_is_shutting_down_is_killed_at_the_deadline() {
     let fixture = Fixture::shared().await;
     let args = ["--freeze", "--lease", &fixture.lease_name()];

@@ -21,6 +21,13 @@ use crate::{
 const WORKLOAD_KINDS: [&str; 7] =
     ["Pod", "ReplicaSet", "Deployment", "StatefulSet", "DaemonSet", "Job", "CronJob"];
 
+/// A write of the controller's on its way to the apiserver.
+pub(crate) struct PassingWrite {
+    write: Write,
+    /// The Lease as the write would leave it, if that is a claim or a renewal.
+    claimed: Option<LeaseRecord>,
+}
+
 /// A write of the controller's that claimed or renewed the Lease of an election.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct WinningWrite {
@@ -62,10 +69,32 @@ impl UnadoptedLease {
         self.wanted_by(write).as_ref().is_some_and(is_election)
     }
 
+    /// Whether `write` may win an election, and changes a version of the Lease that we have not seen.
+    /// Only a read can then tell a claim from an edit of somebody else's Lease.
+    pub(crate) fn needs_read_before(&self, write: &Write) -> bool {
+        let is_based_on_unseen_version = |wanted: LeaseRecord| {
+            let seen_version = self.record().map_or("", |record| &record.version);
+            is_election(&wanted) && (self.observed.is_none() || wanted.version != seen_version)
+        };
+        match write.change {
+            Change::Create(_) | Change::Delete(_) => false,
+            Change::Update(_) => self.wanted_by(write).is_some_and(is_based_on_unseen_version),
+            _ if self.observed.is_none() => true,
+            _ => self.wanted_by(write).is_none_or(is_based_on_unseen_version),
+        }
+    }
+
+    /// Call this as `write` leaves. By the time of its answer, a read may have shown its result.
+    pub(crate) fn begin_write(&self, write: Write) -> PassingWrite {
+        let wanted = self.wanted_by(&write);
+        let claimed = wanted.filter(|wanted| self.is_claim_or_renewal(&write.change, wanted));
+        PassingWrite { write, claimed }
+    }
+
     /// `write` is `None` for a read. Returns it if the Lease is to be adopted.
     pub(crate) fn handle_reply(
         &mut self,
-        write: Option<Write>,
+        write: Option<PassingWrite>,
         reply: Reply,
         sent: Instant,
         now: Instant,
@@ -73,8 +102,8 @@ impl UnadoptedLease {
     ) -> Option<WinningWrite> {
         self.has_missed_contact |= timings.attempt_timeout() < now - sent;
         match (reply, write) {
-            (Reply::Found(record), Some(write)) if self.is_won_by(&write, &record) => {
-                return Some(WinningWrite { write, record, sent });
+            (Reply::Found(record), Some(passing)) if passing.has_won(&record) => {
+                return Some(WinningWrite { write: passing.write, record, sent });
             }
             (Reply::Found(record), _) => self.observe(Some(record), now, timings),
             (Reply::Missing, _) => self.observe(None, now, timings),
@@ -101,24 +130,21 @@ impl UnadoptedLease {
         LeaseRecord::decode(&wanted).ok()
     }
 
-    /// Whether `write` itself has claimed or renewed `stored`. An edit of somebody else's Lease must
-    /// never count, or we would renew that Lease and later release it.
-    fn is_won_by(&self, write: &Write, stored: &LeaseRecord) -> bool {
-        let Some(wanted) = self.wanted_by(write) else { return false };
-        if !is_election(stored)
-            || wanted.acquisition != stored.acquisition
-            || wanted.renewed != stored.renewed
-        {
-            return false;
-        }
-        let is_update = matches!(write.change, Change::Update(_));
+    /// An edit of somebody else's Lease must never count, or we would renew that Lease and later
+    /// release it.
+    fn is_claim_or_renewal(&self, change: &Change, wanted: &LeaseRecord) -> bool {
+        let is_update = matches!(change, Change::Update(_));
         match self.record() {
-            _ if matches!(write.change, Change::Create(_)) => true,
+            _ if matches!(change, Change::Create(_)) => true,
             // An update repeats every field, so only the version before it shows what it changed.
             Some(before) if is_update && before.version != wanted.version => false,
             None if is_update => self.observed.is_some() && wanted.version.is_empty(),
-            Some(before) if before.holder() == stored.holder() => before.renewed < stored.renewed,
-            Some(before) => before.renewed != stored.renewed,
+            Some(before) if before.holder() == wanted.holder() => before.renewed < wanted.renewed,
+            // Some electors write whole seconds, so a claim may have the time of the release before it.
+            Some(before) => {
+                before.renewed != wanted.renewed
+                    || before.acquisition.transitions < wanted.acquisition.transitions
+            }
             None => true,
         }
     }
@@ -136,6 +162,16 @@ impl UnadoptedLease {
             observed.update_in_contact(record, now, timings);
         }
         self.has_missed_contact = false;
+    }
+}
+
+impl PassingWrite {
+    /// Whether this write itself has claimed or renewed `stored`.
+    fn has_won(&self, stored: &LeaseRecord) -> bool {
+        let is_stored = |claimed: &LeaseRecord| {
+            claimed.acquisition == stored.acquisition && claimed.renewed == stored.renewed
+        };
+        is_election(stored) && self.claimed.as_ref().is_some_and(is_stored)
     }
 }
 

@@ -38,6 +38,14 @@ enum InFlight {
         request: Request,
         sent: Instant,
     },
+    /// The sidecar's own read, which the elector's `write` waits for.
+    ReadBefore {
+        write: Request,
+    },
+    /// That read has been answered.
+    ReadyToSend {
+        write: Request,
+    },
     /// A request whose sender is gone. The model's network carries one request at a time.
     Unawaited,
 }
@@ -60,7 +68,7 @@ impl Automatic {
     }
 
     pub(super) fn restart(&mut self, is_adopted: bool, now: Instant) {
-        if let InFlight::Call { .. } = self.in_flight {
+        if !matches!(self.in_flight, InFlight::Nothing | InFlight::Unawaited) {
             self.elector.handle_reply(now, Reply::Unreachable);
         }
         *self = Self::start(self.elector.clone(), is_adopted, now);
@@ -74,7 +82,11 @@ impl Automatic {
     }
 
     pub(super) fn next_attempt(&self) -> Option<Instant> {
-        self.elector.wake_at().filter(|_| self.in_flight == InFlight::Nothing)
+        match self.in_flight {
+            InFlight::Nothing => self.elector.wake_at(),
+            InFlight::ReadyToSend { .. } => Some(Instant::ZERO),
+            _ => None,
+        }
     }
 
     /// The elector's next request, if it gets through to the apiserver.
@@ -84,10 +96,22 @@ impl Automatic {
         is_sidecar_running: bool,
         findings: &mut Vec<Finding>,
     ) -> Option<Request> {
-        let request = self.elector.poll_request(now)?;
+        let (request, has_read) = match std::mem::replace(&mut self.in_flight, InFlight::Nothing) {
+            InFlight::ReadyToSend { write } => (write, true),
+            _ => (self.elector.poll_request(now)?, false),
+        };
         if !is_sidecar_running {
             self.elector.handle_reply(now, Reply::Unreachable);
             return None;
+        }
+        if as_write(&request).is_some_and(|write| self.unadopted.needs_read_before(&write)) {
+            if has_read {
+                // The model refuses such a write, as a sidecar with freezing does.
+                self.elector.handle_reply(now, Reply::Conflict);
+                return None;
+            }
+            self.in_flight = InFlight::ReadBefore { write: request };
+            return Some(Request::Read);
         }
         if as_write(&request).is_some_and(|write| self.unadopted.is_too_early(&write, now)) {
             findings.push(Finding::TakeoverDelayed);
@@ -103,14 +127,28 @@ impl Automatic {
         reply: Reply,
         timings: &Timings,
         now: Instant,
+        findings: &mut Vec<Finding>,
     ) -> Option<WinningWrite> {
-        let in_flight = std::mem::replace(&mut self.in_flight, InFlight::Nothing);
-        let InFlight::Call { request, sent } = in_flight else { return None };
+        let (request, sent) = match std::mem::replace(&mut self.in_flight, InFlight::Nothing) {
+            InFlight::Call { request, sent } => (request, sent),
+            InFlight::ReadBefore { write } => {
+                self.unadopted.handle_reply(None, reply, now, now, timings);
+                self.in_flight = InFlight::ReadyToSend { write };
+                return None;
+            }
+            _ => return None,
+        };
         self.elector.handle_reply(now, reply.clone());
-        let won = self.unadopted.handle_reply(as_write(&request), reply, sent, now, timings)?;
-        self.is_adopted = true;
-        self.unadopted = UnadoptedLease::default();
-        Some(won)
+        let write = as_write(&request).map(|write| self.unadopted.begin_write(write));
+        let has_won = write.is_some() && matches!(reply, Reply::Found(_));
+        let won = self.unadopted.handle_reply(write, reply, sent, now, timings);
+        if won.is_some() {
+            self.is_adopted = true;
+            self.unadopted = UnadoptedLease::default();
+        } else if has_won {
+            findings.push(Finding::Violation(Violation::WonWithoutAdoption));
+        }
+        won
     }
 
     /// If its elector leads without an adoption, the `uid` of its Lease.

@@ -118,6 +118,7 @@ impl Model for Bounds {
             never!(ReleasedTooSoon),
             never!(DeposedControllerAccepted),
             never!(OpenWhileUnconfirmed),
+            never!(WonWithoutAdoption),
             // Without these, a model in which nothing happens would pass.
             sometimes!(Takeover),
             sometimes!(HeldWriteSent),

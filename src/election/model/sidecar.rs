@@ -211,7 +211,9 @@ impl Sidecar {
         }
         match &mut self.automatic {
             Some(automatic) if !automatic.is_adopted => {
-                if let Some(won) = automatic.handle_reply(reply, &self.timings, now) {
+                if let Some(won) =
+                    automatic.handle_reply(reply, &self.timings, now, &mut self.findings)
+                {
                     self.adopt(won, now);
                 }
             }

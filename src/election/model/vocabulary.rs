@@ -68,4 +68,6 @@ pub(super) enum Violation {
     DeposedControllerAccepted,
     /// In automatic mode, the gate is open for a controller that believes in an unconfirmed Lease.
     OpenWhileUnconfirmed,
+    /// In automatic mode, a controller has learnt that it has won a Lease that is not adopted.
+    WonWithoutAdoption,
 }
