@@ -26,7 +26,6 @@ use lab::{
     Balancer, Cluster,
     http::{Api, lease_time},
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use tokio::{
     net::TcpSocket,
@@ -67,8 +66,7 @@ struct Cost {
 }
 
 pub(crate) async fn compare(nodes: u32) -> bool {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    lab::raise_descriptor_limit();
     let apiserver_args = vec!["--disable-admission-plugins=TaintNodesByCondition".to_owned()];
     let options = lab::ClusterOptions { apiserver_args, ..Default::default() };
     let cluster = Cluster::start_with(options).await;

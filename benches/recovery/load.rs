@@ -8,7 +8,6 @@ use lab::{
     comparison::{ComparedManager, Setup},
     controllers::Work,
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::time::sleep;
 
 use crate::{first_reconcile, supervised};
@@ -46,8 +45,7 @@ pub(crate) async fn compare_idle() {
 pub(crate) async fn compare_crowds() {
     let size = lab::env_number("OPERATORS").unwrap_or(200);
     // Each connection takes two descriptors in the link that relays it.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    lab::raise_descriptor_limit();
     let stock = crowd(Setup::Stock, size).await;
     eprintln!("stock: {stock:.0?}");
     let ours = crowd(Setup::Automatic, size).await;

@@ -21,6 +21,8 @@ mod process;
 mod sidecar;
 mod wait;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 pub use self::{
     balancer::{Balancer, Interruption},
     cluster::{AuditEvent, Cluster, ClusterOptions, ExtraApiserver, User},
@@ -43,6 +45,12 @@ pub use self::{
 pub fn env_number(name: &str) -> Option<u64> {
     let value = std::env::var(name).ok()?;
     Some(value.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {value:?}")))
+}
+
+/// Lets this process, and those that it starts, open as many files as the hard limit allows.
+pub fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 }
 
 pub fn median(mut values: Vec<f64>) -> f64 {

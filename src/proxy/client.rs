@@ -80,7 +80,10 @@ impl Client {
 
         proxy.metrics.count(info.class);
         let guards = RequestGuards::new(proxy.open_request(info.class)?, self.connection.clone());
-        is_part_of_election |= proxy.is_lock_config_map_write(&mut request, &info).await?;
+        if proxy.is_lock_config_map_write(&mut request, &info).await? {
+            is_part_of_election = true;
+            proxy.note_lock_config_map();
+        }
         relay::strip_hop_headers(request.headers_mut(), info.upgrade);
         proxy.refuse_connect(request.method())?;
         let callers_token = match authenticate_as {
@@ -191,27 +194,27 @@ impl Proxy {
         }
     }
 
-    /// Whether `request` writes the ConfigMap of a `configmapsleases` lock. If so, the election is
-    /// told that the controller has such a lock.
+    /// Whether `request` writes the ConfigMap of a `configmapsleases` lock.
     async fn is_lock_config_map_write(
         &self,
         request: &mut Request<Payload>,
         info: &RequestInfo<'_>,
     ) -> Result<bool, Failure> {
-        let (Class::Write, Some(elections), Some(leases)) =
-            (info.class, self.elections(), &self.local_leases)
-        else {
+        let (Class::Write, Some(leases)) = (info.class, &self.local_leases) else {
             return Ok(false);
         };
         if !info.target.is_some_and(|target| leases.has_any_in(target.namespace)) {
             return Ok(false);
         }
         let is_local = |lease: &_| leases.contains(lease);
-        let is_lock = Box::pin(lock_config_map::is_written_by(request, info, is_local)).await?;
-        if is_lock {
+        Box::pin(lock_config_map::is_written_by(request, info, is_local)).await
+    }
+
+    /// Tells the election that the controller has a `configmapsleases` lock.
+    fn note_lock_config_map(&self) {
+        if let Some(elections) = self.elections() {
             elections.traffic.send_modify(|traffic| traffic.locks_config_map = true);
         }
-        Ok(is_lock)
     }
 
     /// A CONNECT is never forwarded. While writes pass it gets 400, and otherwise it goes on to get

@@ -22,7 +22,8 @@ use crate::{
     support::telemetry::ErrorChain,
 };
 
-const PAUSE: Duration = Duration::from_millis(250);
+/// How long the thread sleeps once it has read all buffered events.
+const BATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// If no event comes for this long, all that were buffered have been read.
 const QUIET_TIME: Duration = Duration::from_millis(1);
 const MAX_BATCH: usize = 256;
@@ -56,7 +57,7 @@ async fn send_batches(mut leases: Watch<Lease>, batches: mpsc::Sender<Vec<Event<
         }
         if !has_backlog {
             // This blocks the runtime on purpose. A timer would leave it waiting on the socket.
-            thread::sleep(PAUSE);
+            thread::sleep(BATCH_INTERVAL);
         }
     }
 }
