@@ -46,6 +46,8 @@ pub(super) struct Connection {
     pub(super) address: SocketAddr,
     /// Of two connections, the one that was made later has the higher generation.
     pub(super) generation: u64,
+    /// How long the TLS and HTTP handshakes took.
+    pub(super) handshake_time: Duration,
     tls: Arc<Tls>,
     sender: Sender,
     usage: Mutex<Usage>,
@@ -112,6 +114,7 @@ impl ConnectionSpec {
             spec: self.clone(),
             address,
             generation,
+            handshake_time: began.elapsed(),
             tls,
             sender,
             usage: Mutex::new(usage),

@@ -1,7 +1,7 @@
 //! Starts HTTP on a TLS connection.
 
 use std::{
-    pin::Pin,
+    pin::{Pin, pin},
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -9,8 +9,11 @@ use std::{
     time::Duration,
 };
 
+use futures::future::{Either, select};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::{sync::Notify, time::timeout};
+use tokio_util::io::InspectReader;
 
 use super::{Keepalive, Payload, endpoint::Io};
 use crate::{BoxError, support::coalesce::Coalesce};
@@ -19,9 +22,8 @@ use crate::{BoxError, support::coalesce::Coalesce};
 const MAX_STREAMS: usize = 100;
 /// A connection is closed if the answer to a ping takes as long as client-go allows.
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
-/// The pause between two looks for the server's settings grows from the first to the second.
-const MIN_POLL_PAUSE: Duration = Duration::from_millis(1);
-const MAX_POLL_PAUSE: Duration = Duration::from_millis(50);
+/// The longest time between two looks for the server's settings.
+const SETTINGS_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// HTTP/2's flow-control windows. They limit both what a response can deliver in one round trip,
 /// and what a client that does not read can leave in our memory.
@@ -58,6 +60,9 @@ pub(super) async fn http2(
     windows: Windows,
     keepalive: Keepalive,
 ) -> Result<Sender, BoxError> {
+    let has_read = Arc::new(Notify::new());
+    let reader = has_read.clone();
+    let io = InspectReader::new(io, move |_| reader.notify_one());
     let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .initial_max_send_streams(0)
@@ -71,11 +76,10 @@ pub(super) async fn http2(
         .handshake(TokioIo::new(Coalesce::new(io)))
         .await?;
 
-    // hyper does not signal the arrival of the server's settings, so we must poll for it.
-    let began = tokio::time::Instant::now();
+    // hyper does not signal the arrival of the server's settings, so look for them after each read.
     while connection.current_max_send_streams() == 0 {
-        let pause = (began.elapsed() / 16).clamp(MIN_POLL_PAUSE, MAX_POLL_PAUSE);
-        if let Ok(closed) = tokio::time::timeout(pause, &mut connection).await {
+        let next_look = timeout(SETTINGS_POLL_INTERVAL, has_read.notified());
+        if let Either::Left((closed, _)) = select(&mut connection, pin!(next_look)).await {
             closed?;
             return Err("the server closed the connection after the TLS handshake".into());
         }

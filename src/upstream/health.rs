@@ -14,7 +14,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt, future::join_all, stream::FuturesUnordered};
 use http::{Request, StatusCode, header};
 use http_body_util::BodyExt;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -38,6 +38,10 @@ const LONG_FAILURE: Duration = Duration::from_secs(30);
 /// apiserver fails the checks of all sidecars at once, and their handshakes must not keep it slow.
 const FAILED_REPLACEMENT_BURST: u32 = 8;
 const FAILED_REPLACEMENT_INTERVAL: Duration = Duration::from_secs(15);
+/// An apiserver that has lost etcd is quick with handshakes, and an overloaded one is slow. The next
+/// dial waits this many times as long as the server has delayed the last.
+const OVERLOAD_FACTOR: u32 = 30;
+const ROUND_TRIPS_PER_HANDSHAKE: u32 = 3;
 const MAX_PROXY_PERIOD: Duration = Duration::from_secs(3);
 const CREDENTIALS_POLL_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -243,11 +247,20 @@ impl Round<'_> {
     /// The tries overlap, since a check on an apiserver without etcd hangs instead of failing.
     async fn dial_until_one_passes(&self) -> Arc<Connection> {
         let mut checks = FuturesUnordered::new();
-        let mut dial = Box::pin(self.dial_after(Duration::ZERO, false));
+        let dial = || async { self.checker.pool.spec(self.policy).dial().await.ok() };
+        let dial_again = |handshake_time: Option<Duration>| async move {
+            match handshake_time {
+                Some(handshake_time) => self.pause_after_connecting(handshake_time).await,
+                None => self.pause(self.retry_interval()).await,
+            }
+            dial().await
+        };
+        self.pause(Duration::ZERO).await;
+        let mut dialling = dial().boxed();
         loop {
             tokio::select! {
-                connection = &mut dial => {
-                    dial.set(self.dial_after(self.retry_interval(), connection.is_some()));
+                connection = &mut dialling => {
+                    dialling = dial_again(connection.as_ref().map(|new| new.handshake_time)).boxed();
                     checks.extend(connection.map(|connection| self.check_new(connection)));
                 }
                 Some(passed) = checks.next() => {
@@ -259,17 +272,17 @@ impl Round<'_> {
         }
     }
 
-    /// `has_connected` says that the last dial reached a server. If that connection has not passed
-    /// its check by the end of `pause`, it counts as a failed replacement.
-    async fn dial_after(&self, pause: Duration, has_connected: bool) -> Option<Arc<Connection>> {
-        self.pause(pause).await;
-        if has_connected {
-            let failures = &self.checker.failed_replacements;
-            let wait = lock(failures).ready_at() - clock::Instant::now();
-            self.pause(jitter(wait)).await;
-            lock(failures).take(clock::Instant::now());
-        }
-        self.checker.pool.spec(self.policy).dial().await.ok()
+    /// Gives a new connection time to pass its check, and then counts it as a failed replacement.
+    async fn pause_after_connecting(&self, handshake_time: Duration) {
+        let round_trip = self.checker.pool.upstream.round_trip.estimate();
+        let delay_by_server = handshake_time.saturating_sub(round_trip * ROUND_TRIPS_PER_HANDSHAKE);
+        let overload_pause = (delay_by_server * OVERLOAD_FACTOR).min(FAILED_REPLACEMENT_INTERVAL);
+        self.pause(self.retry_interval().max(jitter(overload_pause))).await;
+
+        let failures = &self.checker.failed_replacements;
+        let wait = lock(failures).ready_at() - clock::Instant::now();
+        self.pause(jitter(wait)).await;
+        lock(failures).take(clock::Instant::now());
     }
 
     /// Waits for `time`. If the gate is recovering meanwhile, waits until it no longer is instead.

@@ -201,3 +201,20 @@ async fn an_apiserver_that_fails_every_check_gets_few_new_connections() {
         () = dials_slow_down => {}
     }
 }
+
+#[tokio::test]
+async fn an_apiserver_that_is_slow_with_handshakes_gets_one_new_connection_at_first() {
+    let fixture = Fixture::new("h2").await;
+    let _stream = fixture.stream().await;
+    fixture.status.store(429, Relaxed);
+    fixture.mock.link.set(lab::Fault::Delay(Duration::from_millis(150)));
+    let connections = || fixture.mock.link.connections();
+    let dials_slow_down = async {
+        until("a replacement is dialled", async || connections() == 2).await;
+        holds_for(Duration::from_secs(3), "no other is", async || connections() == 2).await;
+    };
+    tokio::select! {
+        () = fixture.run_round() => panic!("429 passed the check"),
+        () = dials_slow_down => {}
+    }
+}
