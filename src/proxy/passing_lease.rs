@@ -12,6 +12,7 @@ use http::{
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Body as _;
 use serde_json::Value;
+use tokio::time::{sleep, timeout};
 
 use super::{
     Client, Exchange,
@@ -39,6 +40,8 @@ use crate::{
 
 /// Some electors try again at once for as long as they get a 409.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(250);
+/// The limit on our own read of a Lease, which a write of the controller's waits for.
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A call that is on its way. If this is dropped without a reply, the call counts as failed.
 struct PassingCall<'a> {
@@ -113,29 +116,30 @@ impl Client {
         write: Write,
         must_adopt: bool,
     ) -> Result<PassingWrite, Failure> {
-        let needs_read = || lock(&automatic.unadopted).get(lease).needs_read_before(&write);
-        let read =
-            if needs_read() { self.read_lease(automatic, exchange, lease).await } else { Ok(()) };
-        if must_adopt && lock(&automatic.unadopted).get(lease).would_be_held(&write) {
-            if automatic.is_full() {
-                return Err(not_adopted(lease, "too many Leases are adopted already"));
-            }
-            if needs_read() {
-                return Err(match read {
-                    Ok(()) => Failure::conflict(format!("Lease {lease} has been modified")),
-                    Err(error) => {
-                        let why = format!("the sidecar cannot read it ({})", ErrorChain(&*error));
-                        not_adopted(lease, &why)
-                    }
-                });
+        let known = || lock(&automatic.unadopted).get(lease).clone();
+        if known().needs_read_before(&write) {
+            let read = timeout(READ_TIMEOUT, self.read_lease(automatic, exchange, lease)).await;
+            let read = read.unwrap_or_else(|elapsed| Err(elapsed.into()));
+            if must_adopt {
+                read.map_err(|error| {
+                    let cause = ErrorChain(&*error);
+                    not_adopted(lease, &format!("the sidecar cannot read it ({cause})"))
+                })?;
+                if known().names_unseen_version(&write) {
+                    return Err(Failure::conflict(format!("Lease {lease} has been modified")));
+                }
             }
         }
-        if lock(&automatic.unadopted).get(lease).is_too_early(&write, Instant::now()) {
-            tokio::time::sleep(REFUSAL_PAUSE).await;
+        let known = known();
+        if must_adopt && automatic.is_full() && known.would_be_held(&write) {
+            return Err(not_adopted(lease, "too many Leases are adopted already"));
+        }
+        if known.is_too_early(&write, Instant::now()) {
+            sleep(REFUSAL_PAUSE).await;
             let message = format!("the holder of Lease {lease} may still renew it after an outage");
             return Err(Failure::conflict(message));
         }
-        Ok(lock(&automatic.unadopted).get(lease).begin_write(write))
+        Ok(known.begin_write(write))
     }
 
     /// Reads the Lease as the sender of `exchange` would, and remembers the answer.

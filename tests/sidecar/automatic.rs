@@ -202,12 +202,20 @@ async fn an_edit_of_somebody_elses_lease_is_not_a_win() {
     })
     .await;
     assert_eq!(states(&sidecar).await, ["standby"]);
+
+    // This patch repeats a renewal that the sidecar has not seen.
+    let seen = api.get(&fixture.lease_path()).await.ok();
+    until("the rival renews", async || fixture.lease().await["spec"] != seen["spec"]).await;
+    api.patch(&fixture.lease_path(), &json!({"spec": fixture.lease().await["spec"]})).await.ok();
+    assert_eq!(states(&sidecar).await, ["standby"]);
 }
 
 /// The elector may have read it before the sidecar restarted, or may have it from an informer.
 #[tokio::test]
 async fn a_claim_on_a_version_that_the_sidecar_has_not_seen_is_adopted_before_its_answer() {
-    for (method, has_seen_older_version) in [("PUT", false), ("PUT", true), ("PATCH", false)] {
+    for (method, has_seen_older_version) in
+        [("PUT", false), ("PUT", true), ("PATCH", false), ("PATCH", true)]
+    {
         let fixture = Fixture::shared().await;
         let sidecar = fixture.automatic_sidecar(&[]).await;
         let mut rival = Elector::new(fixture.api.clone(), fixture.lease_path(), "rival", DECLARED);
@@ -216,6 +224,7 @@ async fn a_claim_on_a_version_that_the_sidecar_has_not_seen_is_adopted_before_it
             sidecar.api().get(&fixture.lease_path()).await.ok();
         }
         rival.release().await;
+        fixture.edit_lease(json!({"leaseTransitions": 7})).await;
 
         let mut claim = if method == "PUT" { fixture.lease().await } else { json!({}) };
         claim["spec"]["holderIdentity"] = "controller".into();

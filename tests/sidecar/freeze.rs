@@ -192,16 +192,18 @@ async fn a_claim_is_refused_if_the_sidecar_cannot_read_the_version_that_it_repla
         .acquire()
         .await;
     let user = fixture.cluster.service_account(&fixture.namespace, "cannot-get").await;
-    let rule =
-        json!({"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["update"]});
+    let rule = json!({"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["update", "patch"]});
     fixture.cluster.grant(&user.name, json!([rule])).await;
     let run = Run::start(&Fixture { user, ..fixture.clone() }, &["--freeze"], WRITER).await;
 
     let mut claim = fixture.lease().await;
     claim["spec"]["holderIdentity"] = "controller".into();
     claim["spec"]["renewTime"] = http::lease_time();
-    let reply = run.replica.api().put(&fixture.lease_path(), &claim).await;
-    assert!(reply.is_rejection() && reply.text().contains("cannot read it"), "{reply:?}");
+    for method in ["PUT", "PATCH"] {
+        let reply =
+            run.replica.api().try_call(method, &fixture.lease_path(), &claim).await.unwrap();
+        assert!(reply.is_rejection() && reply.text().contains("cannot read it"), "{reply:?}");
+    }
     assert_eq!(fixture.holder().await, "rival");
 }
 

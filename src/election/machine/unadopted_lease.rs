@@ -69,19 +69,24 @@ impl UnadoptedLease {
         self.wanted_by(write).as_ref().is_some_and(is_election)
     }
 
-    /// Whether `write` may win an election, and changes a version of the Lease that we have not seen.
-    /// Only a read can then tell a claim from an edit of somebody else's Lease.
+    /// Whether `write` may win an election, and may change a version of the Lease that we have not
+    /// seen. Only a read can then tell a claim from an edit of somebody else's Lease.
     pub(crate) fn needs_read_before(&self, write: &Write) -> bool {
-        let is_based_on_unseen_version = |wanted: LeaseRecord| {
-            let seen_version = self.record().map_or("", |record| &record.version);
-            is_election(&wanted) && (self.observed.is_none() || wanted.version != seen_version)
-        };
         match write.change {
             Change::Create(_) | Change::Delete(_) => false,
-            Change::Update(_) => self.wanted_by(write).is_some_and(is_based_on_unseen_version),
+            Change::Update(_) => self.would_be_held(write) && self.names_unseen_version(write),
+            // A patch need not name the version that it changes.
             _ if self.observed.is_none() => true,
-            _ => self.wanted_by(write).is_none_or(is_based_on_unseen_version),
+            _ => self.wanted_by(write).as_ref().is_none_or(is_election),
         }
+    }
+
+    /// Whether `write` is conditional on another version of the Lease than the one last seen.
+    pub(crate) fn names_unseen_version(&self, write: &Write) -> bool {
+        let seen_version = self.record().map_or("", |record| &record.version);
+        let is_unseen =
+            |wanted: LeaseRecord| self.observed.is_none() || wanted.version != seen_version;
+        self.wanted_by(write).is_some_and(is_unseen)
     }
 
     /// Call this as `write` leaves. By the time of its answer, a read may have shown its result.
@@ -141,10 +146,10 @@ impl UnadoptedLease {
             None if is_update => self.observed.is_some() && wanted.version.is_empty(),
             Some(before) if before.holder() == wanted.holder() => before.renewed < wanted.renewed,
             // Some electors write whole seconds, so a claim may have the time of the release before it.
-            Some(before) => {
-                before.renewed != wanted.renewed
-                    || before.acquisition.transitions < wanted.acquisition.transitions
+            Some(before) if before.holder().is_none() && before.renewed == wanted.renewed => {
+                before.acquisition.transitions < wanted.acquisition.transitions
             }
+            Some(before) => before.renewed != wanted.renewed,
             None => true,
         }
     }
@@ -169,7 +174,7 @@ impl PassingWrite {
     /// Whether this write itself has claimed or renewed `stored`.
     fn has_won(&self, stored: &LeaseRecord) -> bool {
         let is_stored = |claimed: &LeaseRecord| {
-            claimed.acquisition == stored.acquisition && claimed.renewed == stored.renewed
+            claimed.holder() == stored.holder() && claimed.renewed == stored.renewed
         };
         is_election(stored) && self.claimed.as_ref().is_some_and(is_stored)
     }

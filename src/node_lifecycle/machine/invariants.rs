@@ -41,7 +41,7 @@ impl Invariants {
     /// Each pod patch needs a read of its own, and the node must have been down then or later.
     pub(super) fn check_pod_patch(&mut self, node: &str) {
         let was_down = self.was_down_since_node_read.remove(node);
-        assert_eq!(was_down, Some(true), "{node} was not read as down");
+        assert_eq!(was_down, Some(true), "{node} has not been down since a read of it");
     }
 
     /// A node may become Unknown only after a read of its Lease that followed a whole grace period
