@@ -5,7 +5,7 @@
 //! evicted, and that a pod is marked only after its node was read as down. These tests also check
 //! the eviction rate, and that the cluster reaches the right state once the faults stop.
 
-use proptest::{prelude::*, sample::select};
+use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 use serde_json::json;
 
 use super::{
@@ -131,9 +131,28 @@ fn a_failure_that_the_watch_shows_before_the_answer_to_an_older_read_marks_the_p
     assert_eq!(run_steps(config(LivenessSource::Kubelet), steps).marked_pods("b1"), 2);
 }
 
+#[test]
+fn a_read_of_a_lease_whose_answer_takes_a_whole_grace_period_marks_no_node() {
+    let steps = vec![
+        Step::ToggleWatch(Resource::Leases),
+        Step::RunUpToRequest,
+        Step::RunUpToRequest,
+        Step::RunUpToRequest,
+        Step::Serve(None),
+        Step::Relist(Resource::Leases),
+        Step::Advance(GRACE + 1),
+        Step::Run(0),
+    ];
+    assert_eq!(run_steps(config(LivenessSource::Kubelet), steps).readiness("a1"), "True");
+}
+
 proptest! {
-    // Set PROPTEST_CASES for a longer search.
-    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::with_cases(128) })]
+    // Each run tries the same schedules. Set PROPTEST_CASES or PROPTEST_RNG_SEED for others.
+    #![proptest_config(ProptestConfig {
+        failure_persistence: None,
+        rng_seed: RngSeed::Fixed(1),
+        ..ProptestConfig::with_cases(128)
+    })]
 
     #[test]
     fn every_schedule_is_safe_and_converges(steps in steps()) {

@@ -199,7 +199,8 @@ impl Machine {
         now: Now,
     ) -> Option<Step> {
         let record = self.nodes.get_mut(name)?;
-        if !record.has_expired(&self.config, now.instant) {
+        // The read of the Lease shows nothing about the time in which its answer was on the way.
+        if !record.has_expired(&self.config, check.began) {
             return None;
         }
         record.sent_unknown = true;
