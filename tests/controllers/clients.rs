@@ -93,6 +93,8 @@ impl Candidate {
         sidecar.link.heal();
         self.writes().await;
 
+        // The first renewal after a recovery may be the sidecar's own.
+        self.renews().await;
         self.renews().await;
         sidecar.process.restart();
         sidecar.ready().await;
