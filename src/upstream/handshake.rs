@@ -60,9 +60,9 @@ pub(super) async fn http2(
     windows: Windows,
     keepalive: Keepalive,
 ) -> Result<Sender, BoxError> {
-    let has_read = Arc::new(Notify::new());
-    let reader = has_read.clone();
-    let io = InspectReader::new(io, move |_| reader.notify_one());
+    let data_arrived = Arc::new(Notify::new());
+    let notifier = data_arrived.clone();
+    let io = InspectReader::new(io, move |_| notifier.notify_one());
     let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .initial_max_send_streams(0)
@@ -78,7 +78,7 @@ pub(super) async fn http2(
 
     // hyper does not signal the arrival of the server's settings, so look for them after each read.
     while connection.current_max_send_streams() == 0 {
-        let next_look = timeout(SETTINGS_POLL_INTERVAL, has_read.notified());
+        let next_look = timeout(SETTINGS_POLL_INTERVAL, data_arrived.notified());
         if let Either::Left((closed, _)) = select(&mut connection, pin!(next_look)).await {
             closed?;
             return Err("the server closed the connection after the TLS handshake".into());

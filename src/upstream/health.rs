@@ -255,6 +255,7 @@ impl Round<'_> {
             }
             dial().await
         };
+        // This waits only if the gate is recovering.
         self.pause(Duration::ZERO).await;
         let mut dialling = dial().boxed();
         loop {

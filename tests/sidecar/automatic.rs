@@ -210,7 +210,7 @@ async fn an_edit_of_somebody_elses_lease_is_not_a_win() {
     assert_eq!(states(&sidecar).await, ["standby"]);
 }
 
-/// The elector may have read it before the sidecar restarted, or may have it from an informer.
+/// The elector may have read that version before the sidecar restarted, or may have it from an informer.
 #[tokio::test]
 async fn a_claim_on_a_version_that_the_sidecar_has_not_seen_is_adopted_before_its_answer() {
     for (method, has_seen_older_version) in

@@ -2,7 +2,7 @@
 //! a gate that opens and closes.
 //!
 //! [`FakeCluster`] checks at every write that no live node is marked Unknown, that no Ready node is
-//! evicted, and that a pod is marked only after its node was read as down. These tests also check
+//! evicted, and that a pod is marked only on a node that is known to be down. These tests also check
 //! the eviction rate, and that the cluster reaches the right state once the faults stop.
 
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};

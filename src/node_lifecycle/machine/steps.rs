@@ -199,7 +199,7 @@ impl Machine {
         now: Now,
     ) -> Option<Step> {
         let record = self.nodes.get_mut(name)?;
-        // The read of the Lease shows nothing about the time in which its answer was on the way.
+        // Judge by when the check began: the kubelet may have renewed its Lease since we read it.
         if !record.has_expired(&self.config, check.began) {
             return None;
         }
