@@ -11,8 +11,6 @@ const MAX_REMEMBERED: usize = 8192;
 pub(crate) struct UnadoptedLeases {
     timings: Timings,
     leases: BTreeMap<LeaseName, UnadoptedLease>,
-    /// Stands for each Lease that is not in `leases`.
-    never_seen: UnadoptedLease,
     has_seen_election: bool,
 }
 
@@ -25,12 +23,7 @@ pub(crate) struct WatchedElection {
 
 impl UnadoptedLeases {
     pub(super) fn new(timings: Timings) -> Self {
-        Self {
-            timings,
-            leases: BTreeMap::new(),
-            never_seen: UnadoptedLease::default(),
-            has_seen_election: false,
-        }
+        Self { timings, leases: BTreeMap::new(), has_seen_election: false }
     }
 
     /// Whether the controller has ever read or won an election.
@@ -51,8 +44,9 @@ impl UnadoptedLeases {
         })
     }
 
-    pub(crate) fn get(&self, lease: &LeaseName) -> &UnadoptedLease {
-        self.leases.get(lease).unwrap_or(&self.never_seen)
+    /// What is known of `lease` now, which may be nothing.
+    pub(crate) fn get(&self, lease: &LeaseName) -> UnadoptedLease {
+        self.leases.get(lease).cloned().unwrap_or_default()
     }
 
     /// `write` is `None` for a read. Returns it if the Lease is to be adopted.

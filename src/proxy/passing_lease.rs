@@ -116,7 +116,7 @@ impl Client {
         write: Write,
         must_adopt: bool,
     ) -> Result<PassingWrite, Failure> {
-        let known = || lock(&automatic.unadopted).get(lease).clone();
+        let known = || lock(&automatic.unadopted).get(lease);
         if known().needs_read_before(&write) {
             let read = timeout(READ_TIMEOUT, self.read_lease(automatic, exchange, lease)).await;
             let read = read.unwrap_or_else(|elapsed| Err(elapsed.into()));
