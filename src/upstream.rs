@@ -12,6 +12,7 @@ mod handshake;
 mod health;
 mod keepalive;
 mod last_error;
+mod last_reset;
 mod metrics;
 mod partition;
 mod payload;
@@ -60,6 +61,7 @@ use self::{
     credentials::{CredentialLoader, Credentials},
     dial::Dialer,
     last_error::LastError,
+    last_reset::LastReset,
     metrics::UpstreamMetrics,
     registry::Registry,
     resolver::Resolver,
@@ -121,6 +123,7 @@ pub(crate) struct Upstream {
     dialer: Dialer,
     connections: Registry,
     keepalive: Keepalive,
+    last_reset: LastReset,
     pub(crate) last_contact: LastContact,
     pub(crate) last_error: LastError,
     pub(crate) round_trip: RoundTrip,
@@ -146,6 +149,7 @@ impl Upstream {
             dialer: Dialer::new(resolver),
             connections: Registry::default(),
             keepalive,
+            last_reset: LastReset::default(),
             last_contact: LastContact::default(),
             round_trip: RoundTrip::default(),
             read_health: ReadHealth::default(),

@@ -41,6 +41,8 @@ struct State {
     accepted: u64,
     /// The numbers of the connections that pass nothing, while neither end is told.
     blackholed: Range<u64>,
+    /// The numbers of the connections that are reset when their client next sends something.
+    forgotten: Range<u64>,
 }
 
 pub struct Link {
@@ -91,6 +93,15 @@ impl Link {
         self.state.send_modify(|state| state.blackholed = first..u64::MAX);
     }
 
+    /// Resets each connection that exists, but only once its client sends something on it: a load
+    /// balancer that restarted during a partition.
+    pub fn forget_existing(&self) {
+        self.state.send_modify(|state| {
+            state.blackholed = 0..state.accepted;
+            state.forgotten = 0..state.accepted;
+        });
+    }
+
     /// How many connections have been made so far.
     pub fn connections(&self) -> u64 {
         self.state.borrow().accepted
@@ -114,8 +125,11 @@ async fn relay(
     let replies_pass =
         move |state: &State| requests_pass(state) && state.fault != Fault::LoseReplies;
     let was_held = AtomicBool::new(false);
-    let requests = forward(from_client, to_server, state.clone(), requests_pass, &was_held);
-    let replies = forward(from_server, to_client, state.clone(), replies_pass, &was_held);
+    let is_forgotten = move |state: &State| state.forgotten.contains(&number);
+    let requests =
+        forward(from_client, to_server, state.clone(), requests_pass, is_forgotten, &was_held);
+    let replies =
+        forward(from_server, to_client, state.clone(), replies_pass, |_| false, &was_held);
     let relayed = async {
         // Forward requests before replies. A reply to a client that has closed its socket draws a
         // reset, which would discard the requests that are still unread.
@@ -144,11 +158,15 @@ async fn forward(
     mut to: WriteHalf<'_>,
     mut state: watch::Receiver<State>,
     passes: impl Fn(&State) -> bool,
+    draws_reset: impl Fn(&State) -> bool,
     was_held: &AtomicBool,
 ) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     loop {
         let read = from.read(&mut buffer).await;
+        if draws_reset(&state.borrow()) {
+            return Err(io::ErrorKind::ConnectionReset.into());
+        }
         if !passes(&state.borrow()) {
             was_held.store(true, Relaxed);
         }

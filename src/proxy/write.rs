@@ -135,6 +135,8 @@ impl Proxy {
         policy: &SocketPolicy,
         exchange: &mut Exchange,
     ) -> Outcome {
+        // A write that left on a dead connection could not be sent again.
+        pool.drop_possibly_reset();
         let stream = match policy.while_open(relay::connect(pool, exchange.upgrade, policy)).await {
             Some(Ok(stream)) => stream,
             Some(Err(error)) => return Outcome::NotProcessed(NotProcessed::Unreachable(error)),

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     AuthenticateAs, DialError, FailedBackend, Payload, SocketPolicy, Upstream,
     handshake::{self, Sender, Windows},
+    last_reset::LastReset,
     trust::Tls,
 };
 use crate::{BoxError, support::sync::lock};
@@ -48,6 +49,7 @@ pub(super) struct Connection {
     pub(super) generation: u64,
     /// How long the TLS and HTTP handshakes took.
     pub(super) handshake_time: Duration,
+    connected_at: Instant,
     tls: Arc<Tls>,
     sender: Sender,
     usage: Mutex<Usage>,
@@ -97,6 +99,13 @@ impl ConnectionSpec {
 
         let is_http2 = io.get_ref().1.alpn_protocol() == Some(b"h2");
         let io = upstream.last_contact.record_reads_of(io);
+        // The apiserver drops a connection after each request that it cannot authenticate.
+        let is_reset_expected = self.authenticate_as == AuthenticateAs::UnauthenticatedCaller;
+        let io = if is_reset_expected {
+            LastReset::default().record_resets_of(io)
+        } else {
+            upstream.last_reset.record_resets_of(io)
+        };
         let sender = if is_http2 {
             handshake::http2(io, self.windows, upstream.keepalive).await
         } else {
@@ -115,6 +124,7 @@ impl ConnectionSpec {
             address,
             generation,
             handshake_time: began.elapsed(),
+            connected_at: Instant::now(),
             tls,
             sender,
             usage: Mutex::new(usage),
@@ -187,6 +197,10 @@ impl Connection {
 
     pub(super) fn has_answered_since(&self, time: Instant) -> bool {
         self.last_useful_answer().is_some_and(|at| at >= time)
+    }
+
+    pub(super) fn has_worked_since(&self, time: Instant) -> bool {
+        self.connected_at >= time || self.has_answered_since(time)
     }
 
     pub(super) fn note_checked_for(&self, time: Duration) {

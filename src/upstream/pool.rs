@@ -84,6 +84,14 @@ impl Pool {
         Ok(spec.dial().await?.take_stream())
     }
 
+    /// Sends no more requests on the connections that may have been reset together with another
+    /// connection of this process. Their open requests go on.
+    pub(crate) fn drop_possibly_reset(&self) {
+        if let Some(reset_at) = self.upstream.last_reset.at() {
+            lock(&self.connections).retain(|connection| connection.has_worked_since(reset_at));
+        }
+    }
+
     /// Begins to dial if there is no connection, so that the first request need not wait for one.
     pub(crate) fn connect_ahead(&self, policy: &SocketPolicy) {
         if self.usable(policy).is_empty() {

@@ -52,6 +52,19 @@ async fn a_leader_with_no_open_read_goes_on_although_it_cannot_dial() {
 }
 
 #[tokio::test]
+async fn once_one_connection_is_found_reset_no_write_is_sent_on_the_others() {
+    let fixture = Fixture::shared().await;
+    let (leader, _) = leader(&fixture, &[]).await;
+    let api = leader.api();
+    fixture.create(&api, "before").await.ok();
+    api.get(&fixture.config_maps()).await.ok();
+
+    leader.link.forget_existing();
+    api.get(&fixture.config_maps()).await.ok();
+    fixture.create(&api, "afterwards").await.ok();
+}
+
+#[tokio::test]
 async fn watches_leave_a_connection_that_the_apiserver_has_closed_after_a_401() {
     let fixture = Fixture::shared().await;
     let kubeconfig =

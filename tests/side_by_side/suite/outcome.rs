@@ -19,8 +19,6 @@ pub(super) struct Figures {
 pub(crate) struct Outcome {
     pub(super) stock: Figures,
     pub(super) sidecar: Figures,
-    /// How many more writes than stock's may fail, for a reason that docs/safety.md gives.
-    pub(super) tolerated_failed_writes: usize,
     /// The scenario's own requirements that the sidecar did not meet.
     pub(super) unmet: Vec<String>,
     /// Figures that only this scenario has.
@@ -36,7 +34,7 @@ impl Outcome {
     pub(crate) fn shortfalls(&self) -> Vec<String> {
         let Self { stock, sidecar, .. } = self;
         // Where stock exits, the gate rejects writes instead: that is how both keep to one writer.
-        let mut failed_writes = sidecar.failed_writes.saturating_sub(self.tolerated_failed_writes);
+        let mut failed_writes = sidecar.failed_writes;
         if stock.restarts > 0 {
             failed_writes = failed_writes.saturating_sub(sidecar.rejected_writes);
         }

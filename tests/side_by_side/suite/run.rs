@@ -1,7 +1,7 @@
 //! One run of a scenario: a cluster, the two sides, and the steps that scenarios share.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     convert::Infallible,
     net::SocketAddr,
     path::Path,
@@ -62,7 +62,6 @@ pub(super) struct ScenarioRun<'a> {
     pub(super) sidecar: Side<'a>,
     unmet: RefCell<Vec<String>>,
     notes: RefCell<Vec<String>>,
-    tolerated_failed_writes: Cell<usize>,
 }
 
 impl<'a> ScenarioRun<'a> {
@@ -81,7 +80,6 @@ impl<'a> ScenarioRun<'a> {
             sidecar: Side::with_sidecar(cluster, mode).await,
             unmet: RefCell::default(),
             notes: RefCell::default(),
-            tolerated_failed_writes: Cell::default(),
         }
     }
 
@@ -154,11 +152,6 @@ impl<'a> ScenarioRun<'a> {
         self.notes.borrow_mut().push(note);
     }
 
-    /// Lets one more write fail on the sidecar's side than on stock's.
-    pub(super) fn tolerate_failed_write(&self) {
-        self.tolerated_failed_writes.update(|count| count + 1);
-    }
-
     pub(super) async fn restart_whatever_exits(&self) -> Infallible {
         loop {
             self.sides().iter().for_each(|side| side.restart_if_exited());
@@ -175,7 +168,6 @@ impl<'a> ScenarioRun<'a> {
         Outcome {
             stock: self.stock.figures().await,
             sidecar: self.sidecar.figures().await,
-            tolerated_failed_writes: self.tolerated_failed_writes.get(),
             unmet: self.unmet.take(),
             notes: self.notes.take(),
         }

@@ -14,7 +14,7 @@ const SEED_VARIABLE: &str = "SIDE_BY_SIDE_SEED";
 /// The short form must give the same answer each time, so only the long form draws a new seed.
 const SHORT_FORM_SEED: u64 = 1;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 enum Fault {
     Partition,
     RefusedConnections,
@@ -61,13 +61,6 @@ pub(crate) async fn random_faults(run: &ScenarioRun<'_>) {
         let count = random.usize(2..=3);
         let faults = random.choose_multiple(FAULTS, count);
         eprintln!("{faults:?} for {length:?}");
-        // A reset that is lost goes unnoticed until the connection is next used. Stock's watches
-        // share its connection, so it has a new one before it sees new work. The sidecar's do not.
-        let drops_packets =
-            faults.contains(&Fault::Partition) || faults.contains(&Fault::PacketLoss);
-        if drops_packets && faults.contains(&Fault::ResetConnections) {
-            run.tolerate_failed_write();
-        }
         faults.iter().for_each(|fault| fault.begin(run, &backend));
         sleep(length).await;
         heal(run, &backend);
