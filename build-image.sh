@@ -4,13 +4,14 @@ set -euo pipefail
 
 usage() {
   cat <<END
-Usage: $0 [--tag NAME:TAG] [--output FILE] [--profile PROFILE] [--arch ARCH] [--rootfs DIR]
+Usage: $0 [--tag NAME:TAG] [--output FILE] [--profile PROFILE] [--profile-guided] [--arch ARCH] [--rootfs DIR]
 
-  --tag      the image's name (default: $tag)
-  --output   the archive, in the format of \`docker save\` (default: $output)
-  --profile  the cargo profile (default: $profile)
-  --arch     amd64 or arm64 (default: this machine's). Another needs its Rust target and its gcc
-  --rootfs   put the image's files into DIR, and make no archive
+  --tag             the image's name (default: $tag)
+  --output          the archive, in the format of \`docker save\` (default: $output)
+  --profile         the cargo profile (default: $profile)
+  --profile-guided  build twice, and optimise for what the first build runs most. Needs llvm-profdata
+  --arch            amd64 or arm64 (default: this machine's). Another needs its Rust target and its gcc
+  --rootfs          put the image's files into DIR, and make no archive
 END
 }
 die() { echo "error: $*" >&2; exit 1; }
@@ -19,19 +20,21 @@ source=$(dirname "$(readlink -f "$0")")
 tag=localhost/writegate:$(sed -n 's/^version = "\(.*\)"/\1/p' "$source/Cargo.toml" | head -n1)
 output=$source/target/writegate-image.tar
 profile=release
+is_guided=false
 rootfs=
 architecture=
 while (($#)); do
   case $1 in
-    --tag) tag=${2:?--tag needs a value} ;;
-    --output) output=${2:?--output needs a value} ;;
-    --profile) profile=${2:?--profile needs a value} ;;
-    --arch) architecture=${2:?--arch needs a value} ;;
-    --rootfs) rootfs=${2:?--rootfs needs a value} ;;
+    --tag) tag=${2:?--tag needs a value}; shift ;;
+    --output) output=${2:?--output needs a value}; shift ;;
+    --profile) profile=${2:?--profile needs a value}; shift ;;
+    --profile-guided) is_guided=true ;;
+    --arch) architecture=${2:?--arch needs a value}; shift ;;
+    --rootfs) rootfs=${2:?--rootfs needs a value}; shift ;;
     -h | --help) usage; exit ;;
     *) usage >&2; exit 2 ;;
   esac
-  shift 2
+  shift
 done
 
 [[ $tag =~ ^[a-z0-9][a-z0-9._:/-]*:[A-Za-z0-9_][A-Za-z0-9._-]*$ ]] ||
@@ -59,18 +62,50 @@ for roots in /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt
 done
 [[ -n $roots ]] || die "this machine has no CA roots; install the package ca-certificates"
 
+if $is_guided; then
+  [[ $profile == release && $architecture == "$native" ]] ||
+    die "--profile-guided builds only the release profile, for this machine's architecture"
+  llvm=$(rustc --version --verbose | sed -n 's/^LLVM version: \([0-9]*\).*/\1/p')
+  # rustup puts its LLVM tools beside the standard library.
+  PATH=$(rustc --print target-libdir)/../bin:$PATH
+  [[ $(llvm-profdata --version 2>&1) == *"LLVM version $llvm."* ]] ||
+    die "--profile-guided needs llvm-profdata of LLVM $llvm; run \`rustup component add llvm-tools\`"
+fi
+
+binaries=(writegate writegate-node-lifecycle)
+build_binaries() {
+  local folder=$1 binary built
+  for binary in "${binaries[@]}"; do
+    # Only the last step differs from an ordinary build, so the two share all compiled libraries.
+    built=$(cargo rustc --manifest-path "$source/Cargo.toml" --locked --profile "$profile" "${target[@]}" \
+      --bin "$binary" --message-format json-render-diagnostics \
+      -- -C target-feature=+crt-static -C strip=symbols |
+      sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+    install -D -m 755 "$built" "$folder/$binary"
+  done
+}
+
+build_guided_binaries() {
+  local folder=$1 counts=$scratch/counts
+  # The compiler still optimises for size whatever the training does not run.
+  export CARGO_PROFILE_RELEASE_OPT_LEVEL=2
+  RUSTFLAGS="${RUSTFLAGS:-} -C profile-generate=$counts" build_binaries "$scratch/instrumented"
+  # The crates' build scripts were instrumented too, and have left their counts.
+  rm -rf "$counts"
+  LAB_WRITEGATE=$scratch/instrumented/writegate \
+    cargo bench --manifest-path "$source/Cargo.toml" --locked --profile dev --bench training
+  llvm-profdata merge --output "$counts.profdata" "$counts"
+  RUSTFLAGS="${RUSTFLAGS:-} -C profile-use=$counts.profdata" build_binaries "$folder"
+}
+
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 files=${rootfs:-$scratch/rootfs}
-binaries=(writegate writegate-node-lifecycle)
-for binary in "${binaries[@]}"; do
-  # Only the last step differs from an ordinary build, so the two share all compiled libraries.
-  built=$(cargo rustc --manifest-path "$source/Cargo.toml" --locked --profile "$profile" "${target[@]}" \
-    --bin "$binary" --message-format json-render-diagnostics \
-    -- -C target-feature=+crt-static -C strip=symbols |
-    sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
-  install -D -m 755 "$built" "$files/$binary"
-done
+if $is_guided; then
+  build_guided_binaries "$files"
+else
+  build_binaries "$files"
+fi
 install -D -m 644 "$roots" "$files/etc/ssl/certs/ca-certificates.crt"
 [[ -z $rootfs ]] || exit 0
 

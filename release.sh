@@ -54,8 +54,12 @@ check_inputs() {
 
 # Adds one architecture's image to the OCI layout, and packs the same binaries on their own.
 build_architecture() {
-  local architecture=$1 folder=$scratch/$1
-  "$source/build-image.sh" --arch "$architecture" --profile "$profile" --output "$folder/image.tar"
+  local architecture=$1 folder=$scratch/$1 options=(--profile "$profile")
+  # A profile-guided build runs its binaries, which only this machine's architecture allows.
+  case "$profile $architecture $(uname -m)" in
+    "release amd64 x86_64" | "release arm64 aarch64") options+=(--profile-guided) ;;
+  esac
+  "$source/build-image.sh" --arch "$architecture" "${options[@]}" --output "$folder/image.tar"
   skopeo copy --quiet "docker-archive:$folder/image.tar" "oci:$layout:$architecture"
   tar --extract --file "$folder/image.tar" --to-stdout layer.tar | tar --extract --directory "$folder"
   cp "$source/LICENSE" "$folder"

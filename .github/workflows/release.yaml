@@ -18,7 +18,8 @@ jobs:
         run: |
           sudo apt-get update
           sudo apt-get install --yes gcc-aarch64-linux-gnu skopeo
-          rustup toolchain install 1.95 --profile minimal --target aarch64-unknown-linux-gnu
+          rustup toolchain install 1.95 --profile minimal --component llvm-tools \
+            --target aarch64-unknown-linux-gnu
           rustup default 1.95
           "$CONDA/bin/conda" create --yes --override-channels --channel conda-forge \
             --prefix "$RUNNER_TEMP/tools" cargo-deny=0.19 kubernetes-helm=4 syft=1

@@ -75,7 +75,7 @@ async fn measure(cluster: &Cluster, load: &mut Load, nodes: usize) -> Run {
     let sidecar = Sidecar::launch(&cluster.sandbox, command).await;
 
     let (our_port, stock_port) = (Port::reserve(), Port::reserve());
-    let mut command = cluster.sandbox.command(env!("CARGO_BIN_EXE_writegate-node-lifecycle"));
+    let mut command = cluster.sandbox.command(lab::node_lifecycle());
     command.arg("--kubeconfig").arg(sidecar.kubeconfig());
     command.arg(format!("--gate-url=http://{}", sidecar.admin()));
     command.arg(format!("--admin-listen={}", our_port.address()));

@@ -36,7 +36,7 @@ pub use self::{
     process::{Port, Process, Sandbox},
     sidecar::{
         HOUR_LONG_LEASE, LEASE_DURATION, REJECTIONS, RENEW_DEADLINE, RETRY_PERIOD, Sidecar, metric,
-        writegate,
+        node_lifecycle, writegate,
     },
     wait::{WAIT_LIMIT, holds_for, until, until_some, within},
 };

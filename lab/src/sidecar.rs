@@ -36,6 +36,11 @@ pub fn writegate() -> PathBuf {
     if folder.ends_with("examples") { running } else { folder.with_file_name("writegate") }
 }
 
+/// The `writegate-node-lifecycle` binary in the same folder as [`writegate`].
+pub fn node_lifecycle() -> PathBuf {
+    writegate().with_file_name("writegate-node-lifecycle")
+}
+
 pub struct Sidecar {
     pub process: Process,
     pub state_dir: PathBuf,
