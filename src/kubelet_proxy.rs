@@ -110,7 +110,7 @@ impl KubeletProxy {
             info!(address = %server.address(), "answering probes");
             supervisor.spawn("the writing of the node's Lease", node.clone().write_lease());
             let route = move |request| ready(node.answer_probe(&request));
-            supervisor.spawn("the probe port", server.serve(move || route.clone()));
+            supervisor.spawn("the probe port", server.serve(move |_| route.clone()));
         }
         tokio::select! {
             () = termination => Ok(()),

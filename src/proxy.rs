@@ -129,9 +129,8 @@ impl Proxy {
             observer,
             metrics,
         } = settings;
-        let traffic = write_gate.as_ref().map(|gate| gate.elections.traffic.clone());
         Self {
-            presence: Presence::new(traffic.unwrap_or_default()),
+            presence: Presence::new(write_gate.as_ref().map(|gate| gate.elections.clone())),
             pools: Pools::new(upstream.clone()),
             refused_tokens: RefusedTokens::default(),
             stale_caches: StaleCaches::default(),
@@ -152,8 +151,8 @@ impl Proxy {
 
     async fn serve(self: Arc<Self>, server: Server) -> Infallible {
         keep_freed_memory();
-        let on_connection = || {
-            let client = Arc::new(Client::new(self.clone()));
+        let on_connection = |end| {
+            let client = Arc::new(Client::new(self.clone(), end));
             move |request| {
                 let client = client.clone();
                 async move { client.handle(request).await.unwrap_or_else(Body::refusal) }

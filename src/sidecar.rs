@@ -93,7 +93,7 @@ impl Sidecar {
         };
         let is_state_shared = config.frontend.shared_state;
         let frontend =
-            Frontend::prepare(config.frontend, &default_folder, Keepalive::FREQUENT).await?;
+            Frontend::prepare(config.frontend, &default_folder, Keepalive::FOR_CONTROLLER).await?;
         let state_dir = frontend.state_dir.clone();
         let freezer_listener = match config.elections.enforcement {
             Some(enforcement) => Some(prepare_freezer(&state_dir, enforcement, is_state_shared)?),

@@ -3,6 +3,7 @@
 pub(crate) mod clock;
 pub(crate) mod coalesce;
 pub(crate) mod http_client;
+pub(crate) mod resets;
 pub(crate) mod server;
 pub(crate) mod signals;
 pub(crate) mod state_dir;

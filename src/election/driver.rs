@@ -31,8 +31,8 @@ use self::{
 };
 use super::{
     machine::{
-        CallId, Candidate, Elector, EndReason, Event, Output, StoredTerm, TermEnded, Timings,
-        VirtualLease, WinningWrite, gate_move,
+        CallId, Candidate, Elector, EndReason, Event, Notice, Output, StoredTerm, TermEnded,
+        Timings, VirtualLease, WinningWrite, gate_move,
     },
     shared_gate::SharedGate,
 };
@@ -65,9 +65,7 @@ pub(crate) enum Mode {
 /// What the proxy sees of the controller, apart from its calls on the Lease.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct ControllerTraffic {
-    /// When it closed its last connection with a watch open, if it has made none since.
-    pub(crate) hung_up_at: Option<Instant>,
-    /// How often it has hung up in that way.
+    /// How often it has closed its last connection with a watch open. Only a drill reads this.
     pub(crate) disconnects: u64,
     /// It has begun a watch that includes its Lease.
     pub(crate) watches_lease: bool,
@@ -85,11 +83,17 @@ pub(crate) struct LeaseHandle {
     pub(crate) gate: Gate,
     /// Where to send the controller's calls on the Lease. `None` with `--lease`.
     pub(crate) calls: Option<mpsc::Sender<LeaseCall>>,
+    notices: mpsc::UnboundedSender<Notice>,
     report: watch::Receiver<Report>,
     timings: watch::Receiver<Timings>,
 }
 
 impl LeaseHandle {
+    pub(crate) fn notify(&self, notice: Notice) {
+        // An error means that the election has stopped.
+        let _ = self.notices.send(notice);
+    }
+
     pub(crate) fn report(&self) -> Report {
         self.report.borrow().clone()
     }
@@ -111,7 +115,8 @@ impl LeaseHandle {
         let (control, gate) = gate::new();
         let (_, report) = Reporter::new(&name, &Counters::new(&Registry::new()).unwrap());
         let (_, timings) = watch::channel(timings);
-        (control, Self { name, timings, gate, calls: None, report })
+        let (notices, _) = mpsc::unbounded_channel();
+        (control, Self { name, timings, gate, calls: None, notices, report })
     }
 }
 
@@ -182,6 +187,7 @@ pub(super) struct Driver {
     term_file: TermFile,
     app_health: Option<HealthUrl>,
     calls: mpsc::Receiver<LeaseCall>,
+    notices: mpsc::UnboundedReceiver<Notice>,
     traffic: watch::Receiver<ControllerTraffic>,
     last_ran: Instant,
     unanswered_calls: HashMap<CallId, oneshot::Sender<LeaseAnswer>>,
@@ -253,6 +259,7 @@ impl Driver {
     ) -> (Self, LeaseHandle) {
         let (control, gate) = gate::new();
         let (call_sender, calls) = mpsc::channel(CALL_QUEUE);
+        let (notice_sender, notices) = mpsc::unbounded_channel();
         let (reporter, report) = Reporter::new(&name, &context.counters);
         let (timings_sender, timings) = watch::channel(elector.timings());
         let freezer =
@@ -273,13 +280,15 @@ impl Driver {
             term_file,
             app_health: None,
             calls,
+            notices,
             traffic: context.traffic.subscribe(),
             context,
             last_ran: Instant::now(),
             unanswered_calls: HashMap::new(),
             calls_received: 0,
         };
-        (driver, LeaseHandle { name, gate, calls: Some(call_sender), report, timings })
+        let calls = Some(call_sender);
+        (driver, LeaseHandle { name, gate, calls, notices: notice_sender, report, timings })
     }
 
     pub(super) fn name(&self) -> &LeaseName {
@@ -322,6 +331,11 @@ impl Driver {
             let awaits_writes = self.elector.drain_deadline().is_some() && !self.is_kill_pending();
             tokio::select! {
                 biased;
+                // This comes before a shutdown, which would leave an exited controller's Lease held.
+                Some(notice) = self.notices.recv() => {
+                    self.check_for_stall();
+                    self.elector.handle_notice(Instant::now(), notice);
+                }
                 () = &mut shutdown, if !shutdown.is_terminated() => self.elector.handle_shutdown(),
                 () = FreezerLink::changed(&mut self.freezer) => {}
                 Ok(()) = self.traffic.changed() => {
@@ -429,9 +443,8 @@ impl Driver {
     }
 
     fn handle_traffic(&mut self) {
-        let ControllerTraffic { hung_up_at, watches_lease, locks_config_map, .. } =
+        let ControllerTraffic { watches_lease, locks_config_map, .. } =
             *self.traffic.borrow_and_update();
-        self.elector.handle_hang_up(hung_up_at);
         if watches_lease {
             self.elector.handle_lease_watch();
         }

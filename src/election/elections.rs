@@ -7,9 +7,9 @@ use tokio::sync::watch;
 use super::{
     automatic::AutomaticHandle,
     driver::{ControllerTraffic, EndedTerms, LeaseHandle},
-    machine::Timings,
+    machine::{Notice, Timings},
 };
-use crate::{freeze::FreezeControl, gate::Gate};
+use crate::{freeze::FreezeControl, gate::Gate, k8s::lease::LeaseName};
 
 /// Everything that the rest of the process may know of its elections.
 #[derive(Clone)]
@@ -39,6 +39,17 @@ impl Elections {
             Leases::Named(lease) => vec![lease.clone()],
             Leases::Automatic(automatic) => automatic.adopted.borrow().values().cloned().collect(),
         }
+    }
+
+    pub(crate) fn lease(&self, name: &LeaseName) -> Option<LeaseHandle> {
+        match &self.leases {
+            Leases::Named(lease) => (lease.name == *name).then(|| lease.clone()),
+            Leases::Automatic(automatic) => automatic.adopted.borrow().get(name).cloned(),
+        }
+    }
+
+    pub(crate) fn notify_all(&self, notice: Notice) {
+        self.all().iter().for_each(|lease| lease.notify(notice));
     }
 
     /// A Lease that keeps the gate closed if there is one, and otherwise the first.

@@ -35,7 +35,7 @@ pub(crate) use self::{
     adoption::StandbyWrites,
     controller_session::StoredTerm,
     elector::{Candidate, Elector, Output, TermEnded},
-    event::{EndReason, Event, gate_move},
+    event::{EndReason, Event, Notice, gate_move},
     joint_gate::JointGate,
     lease_election::State,
     record::{LeaseRecord, Reply, Request},

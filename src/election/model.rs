@@ -60,6 +60,8 @@ enum Action {
     /// SIGKILL for the controller, and a new process at once.
     RestartController {
         new_identity: bool,
+        /// The way in which its connection ends shows the sidecar that it has exited.
+        hangs_up: bool,
     },
     /// The application turns unhealthy, or the controller releases, with a write in flight.
     Resign(usize),
@@ -92,10 +94,12 @@ impl World {
         let mut faults = vec![
             Action::Begin(CONTROLLER_SIDECAR, Condition::ControllerFrozen),
             Action::Begin(CONTROLLER_SIDECAR, Condition::Down),
-            Action::RestartController { new_identity: false },
-            Action::RestartController { new_identity: true },
             Action::DeleteLease,
         ];
+        for new_identity in [false, true] {
+            let restart = |hangs_up| Action::RestartController { new_identity, hangs_up };
+            faults.extend([false, true].map(restart));
+        }
         for i in 0..3 {
             faults.push(Action::Begin(i, Condition::Partitioned));
             faults.push(Action::Begin(i, Condition::Frozen));
@@ -138,8 +142,8 @@ impl World {
             Action::End(i, condition) => replicas[i].end(*now, condition),
             Action::Restart(i) => replicas[i].restart(*now),
             Action::Terminate(i) => replicas[i].terminate(*now),
-            Action::RestartController { new_identity } => {
-                replicas[CONTROLLER_SIDECAR].restart_controller(*now, new_identity);
+            Action::RestartController { new_identity, hangs_up } => {
+                replicas[CONTROLLER_SIDECAR].restart_controller(*now, new_identity, hangs_up);
             }
             Action::Resign(i) => replicas[i].resign(*now),
             Action::DeleteLease => apiserver.delete(*now),

@@ -101,7 +101,7 @@ impl Webhook {
         let termination = signals::termination()?;
         info!(address = %server.address(), "listening");
 
-        let accept = server.serve(|| {
+        let accept = server.serve(|_| {
             let admission = admission.clone();
             move |request| admission.clone().handle(request)
         });

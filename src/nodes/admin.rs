@@ -30,5 +30,5 @@ pub(crate) async fn serve(
             _ => server::text(StatusCode::NOT_FOUND, "try /metrics, /livez or /readyz"),
         })
     };
-    admin.serve(move || handler.clone()).await
+    admin.serve(move |_| handler.clone()).await
 }

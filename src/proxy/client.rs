@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::AtomicBool};
 
-use http::{Method, Request, Response, header::AUTHORIZATION, request::Parts};
+use http::{Extensions, Method, Request, Response, header::AUTHORIZATION, request::Parts};
 use hyper::body::Incoming;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
@@ -20,17 +20,21 @@ use super::{
 use crate::{
     election::elections::Leases,
     k8s::{
+        lease::LeaseName,
         request::{self, Class, RequestInfo},
         status::Failure,
     },
-    support::{clock::Instant, server::ClientCertificate},
+    support::{
+        clock::Instant,
+        server::{AbruptEnd, ClientCertificate},
+    },
     upstream::{AuthenticateAs, Payload},
 };
 
 /// One connection from a client.
 pub(super) struct Client {
     pub(super) proxy: Arc<Proxy>,
-    connection: Arc<OpenConnection>,
+    pub(super) connection: Arc<OpenConnection>,
     /// It has shown credentials that allow calls on all local Leases.
     pub(super) may_call_leases: AtomicBool,
     /// Whether its client certificate, if it has one, is the sidecar's own.
@@ -40,9 +44,9 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub(super) fn new(proxy: Arc<Proxy>) -> Self {
+    pub(super) fn new(proxy: Arc<Proxy>, end: AbruptEnd) -> Self {
         Self {
-            connection: proxy.presence.connect(),
+            connection: proxy.presence.connect(end),
             may_call_leases: AtomicBool::new(false),
             has_sidecar_certificate: OnceCell::new(),
             caches: proxy.stale_caches.validity(),
@@ -147,6 +151,11 @@ impl Client {
             watch.note_end();
         }
         answer
+    }
+
+    /// `extensions` are those of a successful write to a Lease that is named, or is or will be adopted.
+    pub(super) fn note_lease_write(&self, lease: &LeaseName, extensions: &Extensions) {
+        self.connection.note_lease_write(lease, extensions.get::<ClientCertificate>().is_some());
     }
 
     /// A client is told once to list again, and its later watches last until the next restore.

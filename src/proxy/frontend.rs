@@ -164,7 +164,7 @@ impl BoundFrontend {
             let _locked = state_dir;
             proxy.serve(api).await
         });
-        supervisor.spawn("the admin server", admin.serve(move || admin_routes.clone()));
+        supervisor.spawn("the admin server", admin.serve(move |_| admin_routes.clone()));
         supervisor
             .spawn("the reloading of credentials", async move { upstream.keep_fresh().await });
     }

@@ -95,9 +95,11 @@ impl Client {
         };
         let call = PassingCall::begin(automatic, &lease);
         let method = exchange.request.method().clone();
+        let extensions = exchange.request.extensions().clone();
         let (head, body) = body::collect(self.proxy.forward(exchange, info).await?).await?;
         self.proxy.observer.saw_lease_answer(&lease, method, head.status);
         if let Some(won) = call.settle(write, interpret(&head, &body)) {
+            self.note_lease_write(&lease, &extensions);
             if !automatic.adopt(lease.clone(), won).await && must_adopt {
                 return Err(not_adopted(&lease, "the sidecar cannot take it up now"));
             }

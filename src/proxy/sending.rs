@@ -15,9 +15,9 @@ use crate::{
     upstream::{Payload, SendError, Stream},
 };
 
-/// How long a write on a retired connection may still wait for its answer. Admission webhooks get
-/// as long by default.
-const RETIRED_WAIT: Duration = Duration::from_secs(10);
+/// How long a write on a retired connection may still wait for its answer. client-go waits as long
+/// on a silent connection: 30 s until it sends a ping, and 15 s for the answer.
+const RETIRED_WAIT: Duration = Duration::from_secs(45);
 /// How long we wait for the answer after the client has hung up. A controller cancels its writes
 /// when it shuts down, and an unanswered one would delay the release of its Lease.
 const HANG_UP_WAIT: Duration = Duration::from_secs(1);

@@ -7,7 +7,10 @@ use std::{
     fmt::Display,
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -35,7 +38,11 @@ use tracing::{debug, warn};
 use self::connections::{Activity, Connections};
 use crate::{
     BoxError,
-    support::{coalesce::Coalesce, telemetry::LogThrottle},
+    support::{
+        coalesce::Coalesce,
+        resets::{Direction, InspectResets},
+        telemetry::LogThrottle,
+    },
 };
 
 /// How long a client may take over the TLS handshake.
@@ -91,6 +98,20 @@ pub(crate) struct BindError {
 #[derive(Clone)]
 pub(crate) struct ClientCertificate(pub(crate) Arc<CertificateDer<'static>>);
 
+/// Whether an HTTP/2 connection has ended without TLS's closing alert, as when its process exits.
+#[derive(Clone, Default)]
+pub(crate) struct AbruptEnd(Arc<AtomicBool>);
+
+impl AbruptEnd {
+    pub(crate) fn has_happened(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    pub(crate) fn record(&self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
 /// A bound port that is not being served yet.
 pub(crate) struct Server {
     listener: TcpListener,
@@ -139,7 +160,10 @@ impl Server {
 
     /// Serves until dropped. `on_connection` makes each connection's request handler, which is
     /// dropped when that connection ends.
-    pub(crate) async fn serve<H, F, B>(self, mut on_connection: impl FnMut() -> H) -> Infallible
+    pub(crate) async fn serve<H, F, B>(
+        self,
+        mut on_connection: impl FnMut(AbruptEnd) -> H,
+    ) -> Infallible
     where
         H: Fn(Request<Incoming>) -> F + Send + Sync + 'static,
         F: Future<Output = Response<B>> + Send + 'static,
@@ -173,9 +197,12 @@ impl Server {
                 }
             }
             let tls = self.tls.clone();
-            let handler = on_connection();
+            let end = AbruptEnd::default();
+            let handler = on_connection(end.clone());
             connections.spawn(|activity| async move {
-                if let Err(error) = serve_connection(stream, tls, limits, activity, handler).await {
+                if let Err(error) =
+                    serve_connection(stream, tls, limits, activity, end, handler).await
+                {
                     debug!(%error, "a client's connection failed");
                 }
             });
@@ -188,6 +215,7 @@ async fn serve_connection<H, F, B>(
     tls: Option<TlsAcceptor>,
     limits: Limits,
     activity: Activity,
+    end: AbruptEnd,
     handler: H,
 ) -> Result<(), BoxError>
 where
@@ -234,6 +262,12 @@ where
         handler(request).map(Ok::<_, Infallible>)
     });
     if http2 {
+        // A write can fail although the client has sent the alert, if we have not read that yet.
+        let stream = InspectResets::new(stream, move |direction| {
+            if direction == Direction::Read {
+                end.record();
+            }
+        });
         http.http2_only().serve_connection(TokioIo::new(Coalesce::new(stream)), service).await
     } else {
         http.serve_connection_with_upgrades(TokioIo::new(stream), service).await

@@ -21,12 +21,10 @@ pub(crate) struct Keepalive {
 }
 
 impl Keepalive {
-    /// For a controller, which should find a working connection whenever it needs one.
-    pub(crate) const FREQUENT: Self = Self {
-        ping_after: Duration::from_secs(5),
-        pings_while_idle: true,
-        tcp_after: Duration::from_secs(3),
-    };
+    /// For a controller, which should find a working connection whenever it needs one. An earlier
+    /// ping would give up on a connection, and fail its writes, while client-go still waits.
+    pub(crate) const FOR_CONTROLLER: Self =
+        Self { pings_while_idle: true, tcp_after: Duration::from_secs(3), ..Self::RARE };
     /// For a kubelet, of which there are thousands. These are client-go's own intervals.
     pub(crate) const RARE: Self = Self {
         ping_after: Duration::from_secs(30),

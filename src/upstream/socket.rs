@@ -10,8 +10,8 @@ use crate::{gate::OpenPeriod, support::tcp::set_user_timeout};
 
 /// TCP keepalive, for HTTP/1.1 and for tunnels, which have no pings.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
-/// An HTTP/1.1 connection is given up after about as long as an HTTP/2 one.
-const KEEPALIVE_PROBES: u32 = 17;
+/// A connection is given up no sooner than client-go would, which is after 45 s of silence.
+const KEEPALIVE_PROBES: u32 = 45;
 /// A tunnel cannot be resumed, so it gets the most that Linux allows.
 const TUNNEL_KEEPALIVE_PROBES: u32 = 127;
 const READ_BUFFER: usize = 64 << 10;

@@ -36,10 +36,12 @@ impl MockUpstream {
         });
         let file = NamedTempFile::new().unwrap();
         std::fs::write(&file, kubeconfig.to_string()).unwrap();
-        let upstream =
-            Upstream::load(Source::find(Some(file.path())).unwrap(), super::Keepalive::FREQUENT)
-                .await
-                .unwrap();
+        let upstream = Upstream::load(
+            Source::find(Some(file.path())).unwrap(),
+            super::Keepalive::FOR_CONTROLLER,
+        )
+        .await
+        .unwrap();
         Self { upstream: Arc::new(upstream), link, _server: server, _kubeconfig: file }
     }
 }

@@ -58,7 +58,8 @@ fn conditional_write(lease: &LeaseName, outgoing: &Outgoing) -> Result<Option<Wr
         Request::Create(record) => (record, None),
         Request::Update(record) | Request::Delete(record) => (record, Some(&*record.document)),
     };
-    let mut write = outgoing.form.clone().unwrap_or_else(|| plain_write(lease, record, current));
+    let mut write =
+        outgoing.form.clone().unwrap_or_else(|| plain_write(lease, &outgoing.request, record));
     let mut outcome = write.outcome(current)?;
     let mut corrections =
         json!({"spec": differing_fields(record, &LeaseRecord::decode(&outcome)?)});
@@ -94,12 +95,13 @@ fn conditional_write(lease: &LeaseName, outgoing: &Outgoing) -> Result<Option<Wr
     Ok(Some(write))
 }
 
-/// A create or an update that keeps the fields that are not the election's. A Lease that is created
-/// again keeps no owner, since the garbage collector may be what deleted it.
-fn plain_write(lease: &LeaseName, record: &LeaseRecord, current: Option<&Value>) -> Write {
-    let change = match current {
-        Some(current) => Change::Update(current.clone()),
-        None => Change::Create(json!({
+/// A write that keeps the fields that are not the election's. A Lease that is created again keeps no
+/// owner, since the garbage collector may be what deleted it.
+fn plain_write(lease: &LeaseName, request: &Request, record: &LeaseRecord) -> Write {
+    let change = match request {
+        Request::Delete(_) => Change::Delete(DeleteOptions::default()),
+        Request::Update(_) => Change::Update(Value::clone(&record.document)),
+        _ => Change::Create(json!({
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
             "metadata": {

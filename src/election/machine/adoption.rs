@@ -67,8 +67,6 @@ struct WriteBlock {
     seen_running_at: Option<Instant>,
     /// How long writes stay blocked after `seen_running_at`, if no call on the Lease was refused.
     call_wait: Duration,
-    /// How long the adoption goes on after the process has given up, for the next process to claim.
-    successor_wait: Duration,
 }
 
 impl WriteBlock {
@@ -102,12 +100,6 @@ impl Adoption {
     /// Whether the gate still follows a term.
     pub(super) fn is_holding(&self) -> bool {
         self.phase == Phase::Holding
-    }
-
-    /// Whether another identity may claim the Lease, because the deposed process has given up.
-    pub(super) fn awaits_successor(&self, now: Instant) -> bool {
-        let Phase::Blocking(block) = self.phase else { return false };
-        !block.successor_wait.is_zero() && block.gave_up_at().is_some_and(|at| at <= now)
     }
 
     /// The requirement, if it has changed since the last call.
@@ -185,20 +177,18 @@ impl Adoption {
         }
     }
 
-    /// When the block on writes ends. `exited_at` is when we know, or will know, that the process has
-    /// exited.
-    pub(super) fn ends_at(&self, exited_at: Option<Instant>) -> Option<Instant> {
+    /// When the block on writes ends. `is_gone` says that the process is known to have exited.
+    pub(super) fn ends_at(&self, is_gone: bool) -> Option<Instant> {
         let Phase::Blocking(block) = self.phase else { return None };
         // The writes of the term are still draining.
         if self.requirement == Some(GateMove::Drain) {
             return None;
         }
-        let block_ends_at = block.gave_up_at().map(|at| at + block.successor_wait);
-        [block_ends_at, exited_at].into_iter().flatten().min()
+        if is_gone { Some(Instant::ZERO) } else { block.gave_up_at() }
     }
 
-    pub(super) fn tick(&mut self, exited_at: Option<Instant>, now: Instant) {
-        if self.ends_at(exited_at).is_some_and(|at| at <= now) {
+    pub(super) fn tick(&mut self, is_gone: bool, now: Instant) {
+        if self.ends_at(is_gone).is_some_and(|at| at <= now) {
             self.phase = Phase::Over;
             self.require(None);
         }
@@ -232,7 +222,6 @@ impl Adoption {
             told_at: None,
             seen_running_at: None,
             call_wait: knowledge.lease_duration,
-            successor_wait: Duration::ZERO,
         };
         if needs_no_write_block {
             // The gate is about to close, so the writes in flight get their time to finish first.
@@ -241,11 +230,6 @@ impl Adoption {
         } else if reason == Some(EndReason::ControllerSilent) && !knowledge.was_vouched_for {
             // The process is either stopped, or idle after a lock that it has left to expire.
             block.call_wait = OVERDUE_RENEWAL_WAIT;
-        } else if reason == Some(EndReason::EtcdRestored) {
-            // The restored Lease still names this process. Go on answering the calls on it, so that
-            // the next process can claim it at its expiry. Once its calls pass through, that process
-            // sees a different holder, and its elector waits for a whole lease duration again.
-            block.successor_wait = knowledge.lease_duration / 2;
         }
         Phase::Blocking(block)
     }
@@ -255,34 +239,5 @@ impl Adoption {
             self.requirement = requirement;
             self.is_requirement_reported = false;
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const DURATION: Duration = Duration::from_secs(10);
-
-    /// An adoption whose term has ended for `reason`, and whose process was told so at time zero.
-    fn told_of(reason: EndReason) -> Adoption {
-        let mut adoption = Adoption::new(StandbyWrites::Allow);
-        let knowledge = ControllerKnowledge { lease_duration: DURATION, was_vouched_for: true };
-        adoption.handle_event(Event::Lost, Some(reason), knowledge, Instant::ZERO);
-        adoption.handle_refused_call(Instant::ZERO);
-        adoption
-    }
-
-    #[test]
-    fn after_a_restore_another_identity_may_claim_only_once_the_deposed_process_has_given_up() {
-        let gave_up_at = Instant::ZERO + DURATION;
-        let restored = told_of(EndReason::EtcdRestored);
-        assert!(!restored.awaits_successor(Instant::ZERO + DURATION * 99 / 100));
-        assert!(restored.awaits_successor(gave_up_at));
-        assert_eq!(restored.ends_at(None), Some(gave_up_at + DURATION / 2));
-
-        let taken = told_of(EndReason::Taken);
-        assert!(!taken.awaits_successor(gave_up_at));
-        assert_eq!(taken.ends_at(None), Some(gave_up_at));
     }
 }

@@ -16,8 +16,6 @@ use crate::support::clock::Instant;
 
 /// A controller in a crash loop has a new identity each time. Only the latest can still be alive.
 const MAX_DEPOSED: usize = 16;
-/// A controller that has hung up has exited, unless it connects again within this time.
-const RECONNECT_WAIT: Duration = Duration::from_secs(2);
 
 /// Where the identity in a controller's write stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,17 +53,14 @@ pub(super) struct ControllerSession {
     gave_up_last_term: bool,
     /// The identity of the last claim, whether or not it succeeded.
     last_claimant: Option<String>,
-    /// When the controller closed its last connection with a watch open, if it has made none since.
-    hung_up_at: Option<Instant>,
-    /// The freezer has shown that the process which last claimed the Lease is gone.
+    /// The process that last claimed the Lease has exited. Its children may not have.
+    has_hung_up: bool,
+    /// The freezer has shown that this process, and every other of the controller's, is gone.
     has_exited: bool,
     /// The freezer has stopped the controller, so its silence means nothing.
     is_frozen: bool,
     /// The controller has watched Leases.
     watches_lease: bool,
-    /// The Lease was adopted for one identity. Any other must wait until its calls pass through again,
-    /// or until the adoption awaits a successor.
-    is_for_one_identity: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -123,16 +118,9 @@ impl ControllerSession {
         session
     }
 
-    pub(super) fn refuse_other_identities(&mut self, refuse: bool) {
-        self.is_for_one_identity = refuse;
-    }
-
-    /// When we know that the controller has exited, unless it connects again before then.
-    pub(super) fn exited_at(&self) -> Option<Instant> {
-        if self.has_exited {
-            return Some(Instant::ZERO);
-        }
-        self.hung_up_at.map(|at| at + RECONNECT_WAIT)
+    /// Whether the process that last claimed the Lease is known to have exited.
+    pub(super) fn is_gone(&self) -> bool {
+        self.has_hung_up || self.has_exited
     }
 
     pub(super) fn has_exited(&self) -> bool {
@@ -187,14 +175,9 @@ impl ControllerSession {
         self.last_claimant = Some(identity.to_owned());
         // The controller gave up its last term, and nobody has led since. Its caches have missed no
         // rival's writes, so it may campaign again at once.
-        if self.gave_up_last_term
-            && self.last_holder() == Some(identity)
-            && election.is_as_last_written()
-        {
+        let has_nobody_led = election.is_as_last_written() || election.has_deleted_lease();
+        if self.gave_up_last_term && self.last_holder() == Some(identity) && has_nobody_led {
             return Role::Candidate;
-        }
-        if self.is_for_one_identity {
-            return Role::Deposed;
         }
         self.deposed.retain(|deposed| !deposed.has_expired(now));
         match self.deposed.iter_mut().find(|deposed| deposed.identity == identity) {
@@ -222,6 +205,7 @@ impl ControllerSession {
     /// The claim must be sent, or adopted, before the next [`Self::sync`].
     pub(super) fn begin_claim(&mut self, claim: Heartbeat, election: &mut Election) {
         election.declare_duration(Some(claim.lease_duration));
+        self.has_hung_up = false;
         self.has_exited = false;
         self.state = SessionState::Claiming(claim);
     }
@@ -232,17 +216,8 @@ impl ControllerSession {
         self.give_up(EndReason::Released, election, now);
     }
 
-    /// The sidecar is to exit. A controller that is still running keeps its term: it believes that it
-    /// leads, and the restarted sidecar will resume. After a release, a rival would start beside it.
-    pub(super) fn handle_shutdown(&mut self, election: &mut Election, now: Instant) {
-        if matches!(self.state, SessionState::Leading(_)) && self.hung_up_at.is_some() {
-            self.give_up(EndReason::Shutdown, election, now);
-        }
-    }
-
-    /// `at` is `None` once the controller has connected again.
-    pub(super) fn handle_hang_up(&mut self, at: Option<Instant>) {
-        self.hung_up_at = at;
+    pub(super) fn handle_hang_up(&mut self) {
+        self.has_hung_up = true;
     }
 
     pub(super) fn handle_exit(&mut self) {
@@ -265,7 +240,6 @@ impl ControllerSession {
         {
             heartbeat.at = heartbeat.at + duration;
         }
-        self.hung_up_at = self.hung_up_at.map(|at| at + duration);
     }
 
     /// When [`Self::sync`] next has something to do.
@@ -288,7 +262,7 @@ impl ControllerSession {
             _ => {}
         }
         // A frozen controller cannot make the renewal that resumes its term after our restart.
-        if self.is_frozen && !self.has_exited {
+        if self.is_frozen && !self.is_gone() {
             self.resume(election, now);
         }
         // An elector that watches its Lease may renew only after an event, and an outage brings none.
@@ -303,6 +277,11 @@ impl ControllerSession {
         {
             self.give_up(expiry.reason, election, now);
         }
+        if self.is_gone() {
+            // Only the process that held a term can be wrong about it, whatever its identity.
+            self.deposed.clear();
+            election.release_after_exit();
+        }
         self.update_stored_term(election);
     }
 
@@ -312,11 +291,11 @@ impl ControllerSession {
 
     fn expiry(&self) -> Option<Expiry> {
         let heartbeat = self.leader()?;
-        let silent_at = heartbeat.at + heartbeat.lease_duration;
-        Some(match self.exited_at() {
-            Some(at) if at < silent_at => Expiry { at, reason: EndReason::ControllerDisconnected },
-            _ => Expiry { at: silent_at, reason: EndReason::ControllerSilent },
-        })
+        if self.is_gone() {
+            return Some(Expiry { at: Instant::ZERO, reason: EndReason::ControllerDisconnected });
+        }
+        let at = heartbeat.at + heartbeat.lease_duration;
+        Some(Expiry { at, reason: EndReason::ControllerSilent })
     }
 
     /// Takes up the term from before a restart, if there is one. Its recovery deadline has kept

@@ -10,7 +10,7 @@ use std::{ops::Range, time::Duration};
 use super::{
     adoption::{Adoption, StandbyWrites},
     controller_session::StoredTerm,
-    event::{EndReason, Event},
+    event::{EndReason, Event, Notice},
     lease_election::{Election, Release, State},
     record::Reply,
     timings::{Recovery, Timings},
@@ -121,7 +121,6 @@ impl Elector {
         now: Instant,
     ) -> Self {
         let mut election = Election::new(timings);
-        lease.session_mut().refuse_other_identities(true);
         if let Some(won) = won {
             lease.adopt(won, &mut election, now);
         }
@@ -229,11 +228,8 @@ impl Elector {
 
     /// `write` is `None` for a read.
     pub(crate) fn handle_call(&mut self, now: Instant, id: CallId, write: Option<Write>) {
-        if let (Some(adoption), Candidate::Controller(lease)) =
-            (&mut self.adoption, &mut self.candidate)
-        {
+        if let Some(adoption) = &mut self.adoption {
             adoption.handle_call();
-            lease.session_mut().refuse_other_identities(!adoption.awaits_successor(now));
         }
         if let Some(lease) = self.virtual_lease_mut() {
             lease.handle_call(now, id, write);
@@ -250,11 +246,15 @@ impl Elector {
         }
     }
 
-    /// `at` is when the controller closed its last connection with a watch open, or `None` once it
-    /// has connected again.
-    pub(crate) fn handle_hang_up(&mut self, at: Option<Instant>) {
-        if let Some(lease) = self.virtual_lease_mut() {
-            lease.session_mut().handle_hang_up(at);
+    pub(crate) fn handle_notice(&mut self, now: Instant, notice: Notice) {
+        match notice {
+            Notice::ControllerHungUp => {
+                if let Some(lease) = self.virtual_lease_mut() {
+                    lease.session_mut().handle_hang_up();
+                }
+            }
+            Notice::RenewalWanted => self.election.renew_soon(),
+            Notice::RestartNeeded(reason) => self.election.end_term_until_exit(reason, now),
         }
     }
 
@@ -356,7 +356,7 @@ impl Elector {
             return Some(deadline);
         }
         let session = self.virtual_lease().and_then(VirtualLease::wake_at);
-        let adoption = self.adoption.as_ref().and_then(|a| a.ends_at(self.controller_exited_at()));
+        let adoption = self.adoption.as_ref().and_then(|a| a.ends_at(self.is_controller_gone()));
         let drain = self.drain_deadline();
         let times = [self.election.wake_at(), session, adoption, drain, self.first_read_deadline];
         times.into_iter().flatten().min()
@@ -394,7 +394,6 @@ impl Elector {
         }
         if let Phase::Stopping(result) = self.phase
             && self.can_stop()
-            && !self.awaits_proof_of_exit()
         {
             let deadline = now.instant + self.timings().release_timeout();
             self.phase = Phase::Exiting { result, deadline };
@@ -439,13 +438,9 @@ impl Elector {
                     self.phase = Phase::Stopping(Err(TermEnded(reason)));
                 }
             }
-            Candidate::Controller(lease) => {
-                lease.sync(election, now);
-                if is_stopping && self.adoption.is_none() {
-                    lease.session_mut().handle_shutdown(election, now.instant);
-                    lease.sync(election, now);
-                }
-            }
+            // A running controller keeps its term through a shutdown of ours: it believes that it
+            // leads, and after a release a rival would start beside it.
+            Candidate::Controller(lease) => lease.sync(election, now),
         }
     }
 
@@ -462,7 +457,7 @@ impl Elector {
             if lease.session().leader().is_none() {
                 adoption.handle_stored_term_ended(lease.knowledge(), now);
             }
-            adoption.tick(lease.session().exited_at(), now);
+            adoption.tick(lease.session().is_gone(), now);
             if let Some(requirement) = adoption.poll_requirement() {
                 return Some(Output::Require(requirement));
             }
@@ -490,8 +485,8 @@ impl Elector {
         }
     }
 
-    fn controller_exited_at(&self) -> Option<Instant> {
-        self.virtual_lease()?.session().exited_at()
+    fn is_controller_gone(&self) -> bool {
+        self.virtual_lease().is_some_and(|lease| lease.session().is_gone())
     }
 
     fn can_forget(&self) -> bool {
@@ -499,18 +494,14 @@ impl Elector {
         self.adoption.as_ref().is_some_and(Adoption::is_over) && self.can_stop() && !has_calls
     }
 
-    /// An adoption that is left on disk keeps the next sidecar's gate closed. So if the controller has
-    /// just hung up, a shutdown waits until we know that it has exited.
-    fn awaits_proof_of_exit(&self) -> bool {
-        self.adoption.is_some() && self.controller_exited_at().is_some()
-    }
-
     /// False while a claim is in flight, which may leave the Lease held by a process that has
     /// exited, and while a release is due.
     fn can_stop(&self) -> bool {
         match self.election.state() {
             State::Standby { .. } => !self.election.is_writing(),
-            State::Ended { release, .. } => *release == Release::Done,
+            State::Ended { release, .. } => {
+                matches!(release, Release::Done | Release::AwaitingExit(_))
+            }
             State::Leading { .. } | State::Recovering { .. } => true,
         }
     }

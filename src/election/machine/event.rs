@@ -43,6 +43,18 @@ pub(crate) fn gate_move(event: Event) -> GateMove {
     }
 }
 
+/// What the proxy tells an election, apart from the controller's calls on the Lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Notice {
+    /// The kernel has closed the connection on which the controller renewed this Lease, so that
+    /// process has exited.
+    ControllerHungUp,
+    /// Requests are waiting for a renewal to show that the apiserver works again.
+    RenewalWanted,
+    /// Only a restart can put the controller right, so its term is to end.
+    RestartNeeded(EndReason),
+}
+
 /// Why a term ended. The variants' names are values of a metric's label, and so must not change.
 #[derive(
     Clone,
@@ -59,6 +71,8 @@ pub(crate) fn gate_move(event: Event) -> GateMove {
 pub(crate) enum EndReason {
     #[error("the Lease changed hands")]
     Taken,
+    #[error("another process renews the Lease under the same identity")]
+    SharedIdentity,
     #[error("the Lease was deleted")]
     Deleted,
     #[error("the Lease was deleted and created again")]
@@ -73,6 +87,10 @@ pub(crate) enum EndReason {
     EtcdRestored,
     #[error("the Lease can be renewed, but the connections for reads keep failing")]
     CannotRead,
+    #[error("the controller's watches did not catch up after an outage")]
+    StaleCaches,
+    #[error("the controller tried to evict a pod on a timer that ran through an outage")]
+    TaintEviction,
     #[error("the sidecar is shutting down")]
     Shutdown,
     #[error("the application's health check fails")]

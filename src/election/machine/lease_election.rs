@@ -14,6 +14,7 @@
 //! record's version, so it fails if the holder has renewed since.
 
 mod forwarding;
+mod renew_times;
 mod replies;
 mod requests;
 
@@ -21,6 +22,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
+use self::renew_times::RenewTimes;
 use super::{
     event::{EndReason, Event},
     observed_lease::ObservedLease,
@@ -53,9 +55,12 @@ pub(crate) enum State {
 pub(crate) enum Release {
     /// We resigned, and writes may still be in flight. This lasts until [`Election::end_drain`].
     Draining(Term),
+    /// The controller may still be acting as the leader. This lasts until
+    /// [`Election::release_after_exit`], or until the Lease would have expired.
+    AwaitingExit(Term),
     /// A write with an unknown outcome is given until this time to commit.
     Delayed { term: Term, until: Instant },
-    /// We are clearing the holder. This lasts until that succeeds, or until `deadline`.
+    /// We are clearing the holder, or deleting the Lease. This lasts until that succeeds, or until `deadline`.
     Sending { term: Term, deadline: Instant },
     /// The Lease is released, is somebody else's, or is left to expire.
     Done,
@@ -78,6 +83,7 @@ enum Purpose {
     },
     /// A write that neither begins, extends nor releases a term.
     Edit,
+    Delete,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -96,15 +102,15 @@ pub(crate) struct Election {
     last_write_conflicted: bool,
     /// The last attempt got no answer, or an error that says nothing about the Lease.
     is_failing: bool,
-    /// The `renewTime` of our last acknowledged write. Within a term it never goes back, unless etcd
-    /// was restored.
-    earliest_renewal: WallMicros,
+    renew_times: RenewTimes,
     /// Our last acknowledged claim, renewal or release.
     last_written: Option<WriteFingerprint>,
     /// The `acquireTime` of our last term.
     last_acquire_time: WallMicros,
     /// The Lease as it was before somebody deleted it in our term.
     deleted_document: Arc<Value>,
+    /// The controller has given up its last term by a delete, so the release is a delete too.
+    releases_by_deleting: bool,
     claims_suspended: bool,
     /// We neither renew nor release unless the controller does.
     only_forwards: bool,
@@ -126,10 +132,11 @@ impl Election {
             must_read: true,
             last_write_conflicted: false,
             is_failing: false,
-            earliest_renewal: WallMicros::MIN,
+            renew_times: RenewTimes::default(),
             last_written: None,
             last_acquire_time: 0,
             deleted_document: Arc::default(),
+            releases_by_deleting: false,
             claims_suspended: false,
             only_forwards: false,
             attempt: None,
@@ -179,6 +186,11 @@ impl Election {
         }
     }
 
+    /// Brings the next renewal forward, to one retry period after the last request.
+    pub(super) fn renew_soon(&mut self) {
+        self.next_renewal = self.next_renewal.min(self.next_attempt);
+    }
+
     /// Whether a claim, a renewal or a release is in flight.
     pub(super) fn is_writing(&self) -> bool {
         self.attempt
@@ -212,6 +224,25 @@ impl Election {
             let release = Release::Draining(term);
             self.enter(State::Ended { reason, at: now, release }, Event::Resigned);
         }
+    }
+
+    /// Ends the term, if there is one, so that the controller exits. It leads in its own eyes until
+    /// then, so the Lease is not released yet.
+    pub(super) fn end_term_until_exit(&mut self, reason: EndReason, now: Instant) {
+        self.tick(now);
+        let Some(term) = self.term().cloned() else { return };
+        let may_release = !self.only_forwards && self.observed_end_of(&term).is_none();
+        let release = if may_release { Release::AwaitingExit(term) } else { Release::Done };
+        self.enter(State::Ended { reason, at: now, release }, Event::Lost);
+    }
+
+    /// The controller has exited. The release still waits for the writes that were cut off, and for
+    /// any gate that a renewal opened before a restore of etcd.
+    pub(super) fn release_after_exit(&mut self) {
+        let State::Ended { at, release, .. } = &mut self.state else { return };
+        let Release::AwaitingExit(term) = release else { return };
+        let until = *at + self.timings.release_delay().max(self.timings.renew_deadline());
+        *release = Release::Delayed { term: term.clone(), until };
     }
 
     /// Stops waiting for the writes of the term that we resigned. The event resets their sockets,
@@ -256,7 +287,7 @@ impl Election {
                 }
                 State::Ended { release, .. } => {
                     *release = match release {
-                        Release::Delayed { term, .. } => {
+                        Release::AwaitingExit(term) | Release::Delayed { term, .. } => {
                             self.next_attempt = now;
                             let deadline = now + self.timings.release_timeout();
                             Release::Sending { term: term.clone(), deadline }
@@ -312,6 +343,9 @@ impl Election {
                 // With recovery off, only a resumed term is ever in this state.
                 Recovery::Off => Some(*since + self.timings.renew_deadline()),
             },
+            State::Ended { at, release: Release::AwaitingExit(_), .. } => {
+                Some(*at + self.timings.lease_duration())
+            }
             State::Ended { release: Release::Delayed { until, .. }, .. } => Some(*until),
             State::Ended { release: Release::Sending { deadline, .. }, .. } => Some(*deadline),
             // A controller that has released the Lease has no writes left to retry.

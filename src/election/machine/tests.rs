@@ -400,6 +400,60 @@ fn only_a_write_that_every_rival_takes_for_a_renewal_extends_the_gate() {
     }
 }
 
+#[test]
+fn a_renewal_that_we_did_not_send_ends_the_term_and_one_whose_answer_was_lost_does_not() {
+    for (is_ours, expected) in [(true, None), (false, Some(EndReason::SharedIdentity))] {
+        let mut timeline = Timeline::leader(Recovery::Unlimited);
+        timeline.now = at(2.0);
+        let renewal = timeline.send().unwrap();
+        timeline.serve(renewal);
+        timeline.election.handle_reply(at(2.0), Reply::Unreachable);
+        timeline.outage = Some(Reply::Unreachable);
+        timeline.run_until(60.0);
+        if !is_ours {
+            timeline.lease.as_mut().unwrap().renewed += 1;
+        }
+        let found = timeline.lease.clone();
+        timeline.outage = None;
+        timeline.run_until(61.0);
+        assert_eq!(timeline.ended(), expected, "a renewal by somebody else must end the term");
+        assert_eq!(timeline.lease == found, !is_ours);
+    }
+}
+
+#[test]
+fn a_restarted_sidecar_takes_a_renewal_from_after_its_start_for_somebody_elses() {
+    for (renewed_at, expected) in [(2, Role::Leader), (30, Role::Deposed)] {
+        let (mut timeline, session) = leading_controller();
+        timeline.election = Election::new(timings(Recovery::Unlimited));
+        let stored = session.last_term().unwrap().clone();
+        let mut session = ControllerSession::after_restart(stored, at(3.0));
+        timeline.outage = Some(Reply::Unreachable);
+        assert_eq!(role(&mut timeline, &mut session, 3.0, "first"), Role::Leader);
+        timeline.lease.as_mut().unwrap().renewed = (1000 + renewed_at) * 1_000_000;
+        timeline.outage = None;
+        assert_eq!(role(&mut timeline, &mut session, 4.0, "first"), expected);
+    }
+}
+
+#[test]
+fn a_term_that_is_ended_for_a_restart_is_released_only_after_the_exit_or_at_expiry() {
+    for (hangs_up, released_at) in [(true, 12.0), (false, 17.0)] {
+        let (mut timeline, mut session) = leading_controller();
+        timeline.election.end_term_until_exit(EndReason::StaleCaches, timeline.now);
+        assert_eq!(role(&mut timeline, &mut session, 3.0, "first"), Role::Deposed);
+        if hangs_up {
+            session.handle_hang_up();
+        }
+        let expected = if hangs_up { Role::Candidate } else { Role::Deposed };
+        assert_eq!(role(&mut timeline, &mut session, 4.0, "first"), expected);
+        timeline.run_until(released_at - 0.001);
+        assert_eq!(timeline.lease.as_ref().unwrap().holder(), Some("first"));
+        timeline.run_until(released_at);
+        assert_eq!(timeline.lease.unwrap().holder(), None);
+    }
+}
+
 /// A controller that has won at time 0, and renewed at time 2.
 fn leading_controller() -> (Timeline, ControllerSession) {
     let mut timeline = Timeline::new(Recovery::Unlimited, None);
@@ -433,16 +487,15 @@ fn role(
 }
 
 #[test]
-fn a_controller_is_gone_after_its_duration_or_soon_after_hanging_up() {
+fn a_controller_is_gone_after_its_duration_or_as_soon_as_it_hangs_up() {
+    let (mut timeline, mut session) = leading_controller();
+    session.handle_hang_up();
+    session.sync(&mut timeline.election, timeline.now);
+    assert_eq!(timeline.ended(), Some(EndReason::ControllerDisconnected));
+
     type History = fn(&mut ControllerSession);
-    let histories: [(History, f64, EndReason); 4] = [
+    let histories: [(History, f64, EndReason); 2] = [
         (|_| {}, 17.0, EndReason::ControllerSilent),
-        (|session| session.handle_hang_up(Some(at(3.0))), 5.0, EndReason::ControllerDisconnected),
-        (
-            |session| [Some(at(3.0)), None].into_iter().for_each(|at| session.handle_hang_up(at)),
-            17.0,
-            EndReason::ControllerSilent,
-        ),
         (
             |session| session.handle_stall(Duration::from_secs(20)),
             37.0,
@@ -545,7 +598,7 @@ fn a_failed_claim_costs_the_same_grace_whatever_the_controller_declares() {
 }
 
 #[test]
-fn an_identity_may_return_after_it_was_silent_through_a_restart_or_exited_at_shutdown() {
+fn an_identity_may_return_after_it_was_silent_through_a_restart_or_hung_up() {
     let (mut timeline, session) = leading_controller();
     timeline.election = Election::new(timings(Recovery::Unlimited));
     let mut restarted =
@@ -553,8 +606,8 @@ fn an_identity_may_return_after_it_was_silent_through_a_restart_or_exited_at_shu
     assert_eq!(role(&mut timeline, &mut restarted, 30.0, "first"), Role::Candidate);
 
     let (mut timeline, mut session) = leading_controller();
-    session.handle_hang_up(Some(at(2.0)));
-    session.handle_shutdown(&mut timeline.election, at(2.0));
+    session.handle_hang_up();
+    session.sync(&mut timeline.election, at(2.0));
     timeline.election.end_drain(WritesStatus::Finished, at(2.0));
     assert_eq!(role(&mut timeline, &mut session, 2.0, "first"), Role::Candidate);
     assert!(session.last_term().unwrap().left_as.is_some());

@@ -245,10 +245,15 @@ impl Replica {
         }
     }
 
-    pub(super) fn restart_controller(&mut self, time: Duration, new_identity: bool) {
+    pub(super) fn restart_controller(
+        &mut self,
+        time: Duration,
+        new_identity: bool,
+        hangs_up: bool,
+    ) {
         let now = self.clock(time);
         if let Program::Sidecar(sidecar) = &mut self.program {
-            sidecar.restart_controller(now, new_identity);
+            sidecar.restart_controller(now, new_identity, hangs_up);
         }
         self.conditions.remove(&Condition::ControllerFrozen);
     }

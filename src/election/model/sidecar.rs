@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     election::machine::{
-        CallId, Candidate, Elector, EndReason, Event, LeaseRecord, Output, Reply, Request,
+        CallId, Candidate, Elector, EndReason, Event, LeaseRecord, Notice, Output, Reply, Request,
         StandbyWrites, StoredTerm, Term, Timings, VirtualLease, WinningWrite, gate_move,
     },
     gate::{Admission, GateStatus, State, WritesStatus},
@@ -181,7 +181,6 @@ impl Sidecar {
         let (id, write) = self.controller.as_mut().unwrap().begin_attempt(now);
         if is_running {
             self.process.elector.handle_controller_activity(now, false);
-            self.process.elector.handle_hang_up(None);
             self.call(now, id, write);
         }
     }
@@ -295,16 +294,16 @@ impl Sidecar {
         self.process.write = AdmittedWrite::Finished;
     }
 
-    pub(super) fn restart_controller(&mut self, now: Instant, new_identity: bool) {
-        self.process.elector.handle_hang_up(Some(now));
+    pub(super) fn restart_controller(&mut self, now: Instant, new_identity: bool, hangs_up: bool) {
+        if hangs_up {
+            self.process.elector.handle_notice(now, Notice::ControllerHungUp);
+        }
         let controller = self.controller.as_mut().unwrap();
         controller.restart(now, new_identity);
-        // One kind of restart is slow enough for the hang-up to end the term.
-        if new_identity {
-            controller.next_attempt = now + Duration::from_secs(2);
-        }
         if let Some(automatic) = self.automatic.as_mut().filter(|a| !a.is_adopted) {
             self.process.unsent = None;
+            // A renewal with the very `renewTime` of the last process's write would renew nothing.
+            controller.next_attempt = now + Duration::from_micros(1);
             automatic.pass_through(controller.as_client_go(), self.process.awaits_reply);
         }
     }

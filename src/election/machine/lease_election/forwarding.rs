@@ -51,6 +51,16 @@ impl Election {
         self.last_written.get_or_insert(fingerprint);
     }
 
+    /// Call this after resigning for a controller that has asked to delete its Lease.
+    pub(crate) fn release_by_deleting(&mut self) {
+        self.releases_by_deleting = true;
+    }
+
+    /// Whether our last term ended with a delete, and there is still no Lease.
+    pub(crate) fn has_deleted_lease(&self) -> bool {
+        self.releases_by_deleting && self.record().is_none()
+    }
+
     /// Whether the Lease, as last seen, shows that nobody has led since we did.
     pub(crate) fn is_as_last_written(&self) -> bool {
         self.record().is_some_and(|record| Some(record.fingerprint()) == self.last_written)
@@ -93,7 +103,7 @@ impl Election {
         let renew_deadline = self.timings.renew_deadline_within(record.duration);
         let until = sent + renew_deadline;
         self.next_renewal = sent + renew_deadline / 3;
-        self.earliest_renewal = record.renewed;
+        self.renew_times.note_stored(record.renewed);
         self.last_written = Some(record.fingerprint());
         self.last_acquire_time = record.acquisition.acquired;
         self.enter(State::Leading { term: record.term(), until }, Event::Acquired { until });
@@ -159,7 +169,6 @@ impl Election {
 
     /// The Lease must be [claimable](Self::is_claimable).
     pub(crate) fn forward_delete(&mut self, now: Instant) -> Request {
-        self.attempt = Some(Attempt { sent: now, purpose: Purpose::Edit });
-        Request::Delete(self.record().cloned().unwrap_or_default())
+        self.begin_delete(now)
     }
 }

@@ -6,7 +6,7 @@ use super::{Attempt, Election, Purpose, Release, State};
 use crate::{
     election::machine::{
         event::{EndReason, Event},
-        record::{LeaseRecord, Reply},
+        record::{LeaseRecord, Reply, Term},
     },
     support::clock::Instant,
 };
@@ -40,7 +40,8 @@ impl Election {
             (Reply::Found(record), Purpose::Read) => self.handle_read(Some(record), now),
             (Reply::Missing, Purpose::Read) => self.handle_read(None, now),
             (Reply::Found(record), Purpose::Edit) => self.handle_edited(record, now),
-            (Reply::Missing, Purpose::Edit) => self.handle_deleted(now),
+            (Reply::Found(record), Purpose::Delete) => self.handle_deleted(Some(record), now),
+            (Reply::Missing, Purpose::Delete) => self.handle_deleted(None, now),
             (Reply::Invalid, _) => self.next_attempt = now,
             (Reply::Conflict, Purpose::Write { .. }) if is_recreating => {
                 self.must_read = true;
@@ -90,7 +91,10 @@ impl Election {
     /// A claim, a renewal or a release that was sent at `sent` has succeeded.
     fn handle_written(&mut self, record: LeaseRecord, sent: Instant, now: Instant) {
         let term = record.term();
-        self.earliest_renewal = record.renewed;
+        self.renew_times.note_stored(record.renewed);
+        if matches!(self.state, State::Standby { .. }) {
+            self.releases_by_deleting = false;
+        }
         self.last_written = Some(record.fingerprint());
         self.deleted_document = Arc::default();
         self.observe(Some(record), now);
@@ -138,23 +142,23 @@ impl Election {
             return;
         }
         let is_restored = record.as_ref().is_some_and(|record| self.shows_restore(record));
+        let is_our_renewal = record.as_ref().is_some_and(|it| self.renew_times.is_ours(it.renewed));
+        let version = |record: Option<&LeaseRecord>| record.map(|record| record.version.clone());
+        let has_changed = version(record.as_ref()) != version(self.record());
         self.observe(record, now);
-        if is_restored {
-            self.lose(EndReason::EtcdRestored, now);
-            return;
+        let Some(term) = self.unreleased_term() else { return };
+        let is_shared = !is_our_renewal && !is_restored;
+        let end = self.observed_end_of(term).or(is_shared.then_some(EndReason::SharedIdentity));
+        if let Some(record) = self.record().filter(|_| has_changed) {
+            self.renew_times.note_stored(record.renewed);
         }
-        let term = match &self.state {
-            State::Leading { term, .. }
-            | State::Recovering { term, .. }
-            | State::Ended { release: Release::Draining(term), .. }
-            | State::Ended { release: Release::Delayed { term, .. }, .. }
-            | State::Ended { release: Release::Sending { term, .. }, .. } => term,
-            State::Standby { .. } | State::Ended { release: Release::Done, .. } => return,
-        };
-        match (self.observed_end_of(term), &mut self.state) {
+        match (end, &mut self.state) {
+            _ if is_restored => self.end_term_until_exit(EndReason::EtcdRestored, now),
             (Some(_), State::Ended { release, .. }) => {
+                if matches!(release, Release::Draining(_)) {
+                    self.events.push_back(Event::Lost);
+                }
                 *release = Release::Done;
-                self.events.push_back(Event::Lost);
             }
             (Some(reason), _) => self.lose(reason, now),
             // The Lease is still ours, so the release can follow at once.
@@ -162,6 +166,21 @@ impl Election {
                 self.next_attempt = now
             }
             (None, _) => {}
+        }
+    }
+
+    /// Our term, from its beginning until its release.
+    fn unreleased_term(&self) -> Option<&Term> {
+        match &self.state {
+            State::Leading { term, .. } | State::Recovering { term, .. } => Some(term),
+            State::Ended { release, .. } => match release {
+                Release::Draining(term)
+                | Release::AwaitingExit(term)
+                | Release::Delayed { term, .. }
+                | Release::Sending { term, .. } => Some(term),
+                Release::Done => None,
+            },
+            State::Standby { .. } => None,
         }
     }
 
@@ -181,7 +200,8 @@ impl Election {
     fn shows_restore(&self, record: &LeaseRecord) -> bool {
         let Some(term) = self.term() else { return false };
         let has_earlier_version = self.record().is_some_and(|last| record.precedes(last));
-        let has_earlier_renewal = record.term() == *term && record.renewed < self.earliest_renewal;
+        let has_earlier_renewal =
+            record.term() == *term && self.renew_times.is_before_stored(record.renewed);
         has_earlier_version || has_earlier_renewal
     }
 
@@ -193,9 +213,13 @@ impl Election {
         self.handle_read(Some(record), now);
     }
 
-    /// Our delete was conditional on a Lease that nobody held, so there is no holder to wait for.
-    fn handle_deleted(&mut self, now: Instant) {
+    /// Our delete was conditional on a Lease that nobody else held, so there is no holder to wait for.
+    /// `remaining` is the Lease if a finalizer keeps it.
+    fn handle_deleted(&mut self, remaining: Option<LeaseRecord>, now: Instant) {
         self.observed = None;
-        self.observe(None, now);
+        self.observe(remaining, now);
+        if let State::Ended { release, .. } = &mut self.state {
+            *release = Release::Done;
+        }
     }
 }

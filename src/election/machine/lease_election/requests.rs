@@ -12,12 +12,16 @@ impl Election {
     /// The request to send now, if any. `wall` is for the Lease's timestamps.
     pub(crate) fn poll_request(&mut self, now: Instant, wall: WallMicros) -> Option<Request> {
         self.tick(now);
+        self.renew_times.note_request(wall);
         if self.attempt.is_some() || now < self.next_request_at() {
             return None;
         }
         let acquisition = if self.must_read { None } else { self.acquisition_to_write(now, wall) };
         let Some(acquisition) = acquisition else { return Some(self.begin_read(now)) };
         let is_release = acquisition.holder.is_empty();
+        if is_release && self.releases_by_deleting {
+            return Some(self.begin_delete(now));
+        }
         let duration = if is_release { RELEASED_DURATION } else { self.timings.lease_duration() };
         let mut record = LeaseRecord { acquisition, renewed: wall, duration, ..Default::default() };
         if let (Some(_), Some(last)) = (self.term(), self.record()) {
@@ -33,6 +37,11 @@ impl Election {
     pub(super) fn begin_read(&mut self, now: Instant) -> Request {
         self.attempt = Some(Attempt { sent: now, purpose: Purpose::Read });
         Request::Read
+    }
+
+    pub(super) fn begin_delete(&mut self, now: Instant) -> Request {
+        self.attempt = Some(Attempt { sent: now, purpose: Purpose::Delete });
+        Request::Delete(self.record().cloned().unwrap_or_default())
     }
 
     /// Begins a claim, a renewal or a release.
@@ -52,7 +61,8 @@ impl Election {
     }
 
     /// A request that writes `record` only if the Lease is still as we last saw it.
-    pub(super) fn conditional_write(&self, record: LeaseRecord) -> Request {
+    pub(super) fn conditional_write(&mut self, record: LeaseRecord) -> Request {
+        self.renew_times.note_sent(record.renewed);
         match self.record().cloned() {
             Some(LeaseRecord { uid, version, document, .. }) => {
                 Request::Update(LeaseRecord { uid, version, document, ..record })

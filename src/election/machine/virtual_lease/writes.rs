@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::StatusCode;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Call, InFlight, Outgoing, Progress, Step, VirtualLease};
 use crate::{
@@ -78,6 +78,9 @@ impl VirtualLease {
                     return wait;
                 }
                 self.session.release(election, now.instant);
+                if is_delete(write) {
+                    election.release_by_deleting();
+                }
                 call.progress = Progress::Releasing(proposal.clone());
                 self.release(call, write, proposal, election, now)
             }
@@ -163,14 +166,37 @@ impl VirtualLease {
     ) -> Step {
         let deadline = call.came + election.timings().leader_call_wait();
         let is_release_over = !matches!(election.state(), State::Ended { .. });
-        if deadline <= now.instant || election.is_failing() || is_release_over {
-            return Step::Answer(Ok(release_response(write, &proposal)));
+        // A Lease that is not deleted never expires for a controller that takes it by a create. So a
+        // delete is answered only once the election has sent it, or has given up.
+        if is_delete(write) {
+            return if is_release_over {
+                Step::Answer(self.answer_to_delete(election))
+            } else {
+                Step::Wait(None)
+            };
         }
-        // Other sidecars would wait out a deleted Lease, so the election releases it instead.
-        if !is_delete(write) && election.is_release_due() {
+        if deadline <= now.instant || election.is_failing() || is_release_over {
+            return Step::Answer(Ok(LeaseResponse::ok(proposal.wanted().clone())));
+        }
+        if election.is_release_due() {
             self.try_to_send(call, write, proposal, election, now);
         }
         Step::Wait(Some(deadline))
+    }
+
+    fn answer_to_delete(&self, election: &Election) -> LeaseAnswer {
+        let Some(record) = election.record() else {
+            let status =
+                json!({"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Success"});
+            return Ok(LeaseResponse::ok(status));
+        };
+        if record.document["metadata"]["deletionTimestamp"].is_string() {
+            return Ok(LeaseResponse::ok(Value::clone(&record.document)));
+        }
+        match &self.last_error {
+            Some(response) => Ok(response.clone()),
+            None => Err(self.unreachable()),
+        }
     }
 
     /// Holds a claim until the Lease is free, if that is soon. Our count to its expiry may end after
@@ -368,12 +394,6 @@ fn changes_metadata(proposal: &Proposal, election: &Election) -> bool {
     election
         .record()
         .is_some_and(|real| !lease::has_same_metadata(&real.document, proposal.wanted()))
-}
-
-fn release_response(write: &Write, release: &Proposal) -> LeaseResponse {
-    let deleted =
-        json!({"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Success"});
-    LeaseResponse::ok(if is_delete(write) { deleted } else { release.wanted().clone() })
 }
 
 fn short_duration_warning(declared: Duration, election: &Election) -> Option<String> {
