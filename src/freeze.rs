@@ -11,6 +11,7 @@
 //! | [`protocol`] | both | The messages, and the socket that carries them |
 //! | [`freezer`] | the freezer | Holds the deadline |
 //! | [`processes`] | the freezer | Finds, stops, continues and kills the controller's processes |
+//! | [`own_container`], [`process`] | the freezer | Read `/proc` for it |
 //! | [`container`], [`child`] | the freezer | What differs between a pod and `writegate run` |
 //! | [`probe`] | the controller's container | Runs the kubelet's probes in its place |
 
@@ -18,7 +19,9 @@ pub(crate) mod child;
 pub(crate) mod container;
 mod control;
 mod freezer;
+mod own_container;
 pub(crate) mod probe;
+mod process;
 pub(crate) mod processes;
 mod protocol;
 mod terms;

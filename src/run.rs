@@ -25,11 +25,14 @@ use crate::{
     BoxError,
     freeze::{
         FreezeControl, child,
-        processes::{self, Scope},
+        processes::{self, KILL_RETRY_INTERVAL, Scope},
     },
     gate::GateStatus,
     sidecar::{Sidecar, SidecarHandle},
-    support::{signals::Signals, telemetry::ErrorChain},
+    support::{
+        signals::Signals,
+        telemetry::{ErrorChain, LogThrottle},
+    },
 };
 
 /// The sidecar waits for its own children, such as credential plugins, well within this time.
@@ -104,7 +107,7 @@ impl Launcher {
             let status = self.run_once(&mut freezer).await?;
             if let Some(signal) = status.signal() {
                 warn!(signal, "the freezer was killed, so the program is killed too");
-                Scope::Descendants.kill()?;
+                kill_program().await;
                 self.freezer.note_exit();
                 return Ok(child::status_after(Signal::KILL.as_raw()));
             }
@@ -149,6 +152,17 @@ impl Launcher {
                 }
             }
         }
+    }
+}
+
+/// Returns only when no process of the program's is left, since the Lease is released after that.
+async fn kill_program() {
+    let failure_log = LogThrottle::default();
+    while let Err(error) = Scope::Descendants.kill() {
+        if failure_log.count_if_due().is_some() {
+            error!(%error, "cannot kill the program; trying again");
+        }
+        tokio::time::sleep(KILL_RETRY_INTERVAL).await;
     }
 }
 

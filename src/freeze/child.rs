@@ -14,6 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
     freezer::{Freezer, KillReason, Step},
+    process::Process,
     processes::{self, Scope},
 };
 use crate::support::signals;
@@ -25,22 +26,27 @@ pub(crate) const OWN_BINARY: &str = "/proc/self/exe";
 pub(crate) async fn supervise(state_dir: &Path, command_line: &[OsString]) -> io::Result<ExitCode> {
     signals::ignore_termination()?;
     processes::adopt_orphans()?;
+    check_signals()?;
     let mut freezer = Freezer::new(Scope::Descendants, state_dir)?;
     freezer.connect().await?;
-    let status = match run_program(&mut freezer, command_line).await {
-        Ok(status) => {
-            Scope::Descendants.kill()?;
-            status
-        }
-        Err(reason) => {
-            freezer.kill(&reason)?;
-            status_after(Signal::KILL.as_raw())
-        }
+    let (status, reason) = match run_program(&mut freezer, command_line).await {
+        Ok(status) => (status, KillReason::Exited),
+        Err(reason) => (status_after(Signal::KILL.as_raw()), reason),
     };
+    freezer.kill(&reason).await;
     // Wait for all that were killed, so that none is left when `writegate run` exits.
-    let were_all_killed = Scope::Descendants.problem()?.is_none();
-    while were_all_killed && wait(WaitOptions::empty()).is_ok() {}
+    while wait(WaitOptions::empty()).is_ok() {}
     Ok(status)
+}
+
+/// Tries the signals on a child that does nothing, before the program is started.
+fn check_signals() -> io::Result<()> {
+    let mut child = Command::new(OWN_BINARY).arg("--version").stdout(Stdio::null()).spawn()?;
+    let process = Process::read(Pid::from_child(&child).as_raw_pid());
+    let process = process.ok_or_else(|| io::Error::other("cannot read /proc; mount it"))?;
+    let trial = process.try_signals().and_then(|()| process.signal(Signal::KILL));
+    child.wait()?;
+    trial.map_err(|failure| io::Error::other(format!("the program is not started: {failure}")))
 }
 
 /// The exit status by which a shell shows that `signal` has ended a program.

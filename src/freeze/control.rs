@@ -78,10 +78,10 @@ impl FreezeStatus {
     pub(crate) fn why_unavailable(&self) -> Option<&str> {
         if !self.is_connected {
             Some(NO_FREEZER)
-        } else if self.must_be_killed {
-            Some(BEING_KILLED)
-        } else {
+        } else if self.problem.is_some() {
             self.problem.as_deref()
+        } else {
+            self.must_be_killed.then_some(BEING_KILLED)
         }
     }
 
@@ -182,7 +182,7 @@ impl FreezeControl {
         self.order_kill(&mut lock(&self.0.orders));
     }
 
-    /// Every process of the controller's has exited, or has been sent SIGKILL.
+    /// Every process of the controller's has exited, or has SIGKILL pending.
     pub(crate) fn note_exit(&self) {
         let mut orders = lock(&self.0.orders);
         *orders = Orders::default();
@@ -232,13 +232,17 @@ impl FreezeControl {
                 warn!(reason, "killed the controller");
                 return self.note_exit();
             }
+            Report::Exited => {
+                info!("the controller has exited");
+                return self.note_exit();
+            }
         };
         let _orders = lock(&self.0.orders);
         let before = self.status();
         let has_frozen = is_frozen && !before.is_frozen;
         if has_frozen {
             warn!("froze the controller, because its Lease is not confirmed");
-        } else if before.is_frozen && !is_frozen {
+        } else if before.is_frozen && !is_frozen && problem.is_none() {
             info!("continued the controller");
         }
         if let Some(reason) = problem.as_ref().filter(|_| problem != before.problem) {

@@ -1,18 +1,23 @@
 //! The freezer's work, whether in a pod or under `writegate run`: it holds the deadline, and stops,
 //! continues or kills the controller.
 
-use std::{io, path::Path, time::Duration};
+use std::{
+    io::{self, Write},
+    path::Path,
+    time::Duration,
+};
 
 use rustix::process::Signal;
 use tokio::net::UnixStream;
 
 use super::{
-    processes::{Process, Scope},
+    process::{Process, SignalFailure},
+    processes::{self, KILL_RETRY_INTERVAL, Scope},
     protocol::{self, Deadline, Order, Receiver, Report, Sender, SocketPath},
 };
 use crate::support::clock::{self, Instant};
 
-/// How often the stopped processes are looked at, and a lost connection is tried again.
+/// How often the container and the stopped processes are looked at, and a lost connection is tried again.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const PROBLEM_POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// A frozen controller is killed when the sidecar has been silent for this long. It is enough for
@@ -26,8 +31,10 @@ pub(super) enum KillReason {
     Ordered,
     #[error("it was told to terminate, and may not run to do so")]
     TerminatedWhileFrozen,
-    #[error("it did not stop in time")]
-    SlowToStop,
+    #[error("its first process has exited")]
+    Exited,
+    #[error(transparent)]
+    Processes(#[from] processes::Error),
     #[error("it was frozen, and the sidecar has been silent for {SIDECAR_SILENCE_LIMIT:?}")]
     SidecarSilent,
     #[error("the sidecar has exited")]
@@ -56,6 +63,8 @@ pub(super) struct Freezer {
     deadline: Option<Deadline>,
     /// The processes that we have stopped, with the controller's first one first.
     frozen: Option<Vec<Process>>,
+    /// The controller's first process could not be stopped when the freezer started.
+    failed_trial: Option<SignalFailure>,
     problem: Option<String>,
     next_problem_check: Instant,
 }
@@ -76,9 +85,15 @@ impl Freezer {
             is_terminating: false,
             deadline: None,
             frozen: None,
+            failed_trial: None,
             problem: None,
             next_problem_check: Instant::ZERO,
         })
+    }
+
+    /// Tries the signals on `process` before the controller may lead. A failure is reported for good.
+    pub(super) fn try_signals(&mut self, process: &Process) {
+        self.failed_trial = process.try_signals().err();
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -100,15 +115,19 @@ impl Freezer {
     /// Does what is due, and then waits for one order or until more is due. Cancel safe.
     pub(super) async fn step(&mut self) -> Result<Step, KillReason> {
         self.enforce_deadline()?;
+        // CRI-O lets a container's other processes live on. This freezer would then answer for the
+        // next container, whose processes it does not see.
+        if self.scope.has_container_exited() {
+            return Err(KillReason::Exited);
+        }
         if self.next_problem_check <= Instant::now() {
-            self.problem = self.scope.problem()?;
+            self.problem = match &self.failed_trial {
+                Some(failure) => Some(failure.to_string()),
+                None => self.scope.check().err().map(|error| error.to_string()),
+            };
             self.next_problem_check = Instant::now() + PROBLEM_POLL_INTERVAL;
         }
-        self.report(Report::Watching {
-            holds_lease: self.deadline.is_some(),
-            is_frozen: self.frozen.is_some(),
-            problem: self.problem.clone(),
-        });
+        self.report_state();
 
         let timer = clock::sleep_until(self.wake_at());
         let Some(connection) = &mut self.connection else {
@@ -127,11 +146,41 @@ impl Freezer {
         self.handle_order(order)
     }
 
-    /// Kills the controller without continuing it, and tells the sidecar.
-    pub(super) fn kill(mut self, reason: &KillReason) -> io::Result<()> {
-        self.scope.kill()?;
-        self.report(Report::Killed { reason: reason.to_string() });
-        Ok(())
+    /// Kills the controller without continuing it, and tells the sidecar. For as long as a process
+    /// survives, this reports that as a problem and tries again.
+    pub(super) async fn kill(mut self, reason: &KillReason) {
+        while let Err(error) = self.scope.kill() {
+            let problem = error.to_string();
+            if self.problem.as_ref() != Some(&problem) {
+                // Under `writegate run`, this is the sidecar's log.
+                let _ = writeln!(io::stderr(), "error: cannot kill the program: {problem}");
+            }
+            self.problem = Some(problem);
+            self.frozen = None;
+            self.report_for(KILL_RETRY_INTERVAL).await;
+        }
+        self.report(match reason {
+            KillReason::Exited => Report::Exited,
+            _ => Report::Killed { reason: reason.to_string() },
+        });
+    }
+
+    /// Keeps the sidecar informed for `time`, also one that has restarted, and ignores its orders.
+    async fn report_for(&mut self, time: Duration) {
+        let end = Instant::now() + time;
+        if !self.is_connected() {
+            let _ = self.connect().await;
+        }
+        self.report_state();
+        while let Some(connection) = &mut self.connection {
+            tokio::select! {
+                order = connection.orders.receive::<Order>() => if order.is_none() {
+                    self.connection = None;
+                },
+                () = clock::sleep_until(end) => break,
+            }
+        }
+        clock::sleep_until(end).await;
     }
 
     fn handle_order(&mut self, order: Order) -> Result<Step, KillReason> {
@@ -165,8 +214,7 @@ impl Freezer {
         // Somebody else may have sent SIGCONT, as systemd does after SIGTERM.
         let can_run = |process: &Process| process.refresh().is_some_and(|now| now.can_run());
         if self.frozen.as_ref().is_none_or(|frozen| frozen.iter().any(can_run)) {
-            let stopped = self.scope.stop(deadline.stop_time_limit)?;
-            self.frozen = Some(stopped.ok_or(KillReason::SlowToStop)?);
+            self.frozen = Some(self.scope.stop(deadline.stop_time_limit)?);
         }
         // A stopped process takes no signal, so one from the kubelet stays pending.
         let is_told_to_terminate =
@@ -184,11 +232,17 @@ impl Freezer {
     }
 
     fn wake_at(&self) -> Instant {
-        let now = Instant::now();
-        let must_poll = self.frozen.is_some() || !self.is_connected();
-        let poll_at = if must_poll { now + POLL_INTERVAL } else { self.next_problem_check };
+        let poll_at = Instant::now() + POLL_INTERVAL;
         let next_stop = self.deadline.filter(|_| self.frozen.is_none());
         next_stop.map_or(poll_at, |deadline| deadline.stop_at.min(poll_at))
+    }
+
+    fn report_state(&mut self) {
+        self.report(Report::Watching {
+            holds_lease: self.deadline.is_some(),
+            is_frozen: self.frozen.as_ref().is_some_and(|stopped| !stopped.is_empty()),
+            problem: self.problem.clone(),
+        });
     }
 
     fn report(&mut self, report: Report) {

@@ -10,10 +10,7 @@ use http::uri::Authority;
 use k8s_openapi::{api::core::v1::Probe, apimachinery::pkg::util::intstr::IntOrString};
 use tokio::{net::TcpStream, process::Command};
 
-use super::{
-    container::FREEZER_COMMAND,
-    processes::{Process, Scope},
-};
+use super::{container::FREEZER_COMMAND, own_container::OwnContainer, process::Process};
 use crate::BoxError;
 
 /// The injection sets this in the container, since the kubelet probes that address by default.
@@ -37,12 +34,12 @@ pub(crate) async fn run(
     command: &[OsString],
     while_frozen: WhileFrozen,
 ) -> Result<(), BoxError> {
-    let scope = Scope::own_container()?;
+    let container = OwnContainer::find()?;
     let seconds = probe.timeout_seconds.unwrap_or(1).max(1);
     let timeout = Duration::from_secs(seconds.unsigned_abs().into());
     tokio::select! {
         biased;
-        frozen = wait_until_frozen(&scope) => {
+        frozen = wait_until_frozen(&container) => {
             frozen?;
             match while_frozen {
                 WhileFrozen::Pass => Ok(()),
@@ -57,10 +54,11 @@ pub(crate) async fn run(
 }
 
 /// A controller that is stopped and has no freezer will never be continued, so it must fail its probe.
-async fn wait_until_frozen(scope: &Scope) -> io::Result<()> {
+async fn wait_until_frozen(container: &OwnContainer) -> io::Result<()> {
     loop {
-        let is_stopped = scope.list()?.first().is_some_and(Process::is_stopped);
-        if is_stopped && scope.has_own_process_with(FREEZER_COMMAND)? {
+        let first_process = container.first_process().and_then(Process::refresh);
+        let is_stopped = first_process.is_some_and(|process| process.is_stopped());
+        if is_stopped && container.has_own_process_with(FREEZER_COMMAND)? {
             return Ok(());
         }
         tokio::time::sleep(FROZEN_POLL_INTERVAL).await;

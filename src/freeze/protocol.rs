@@ -60,8 +60,10 @@ pub(super) enum Report {
         /// Why the controller could not be frozen.
         problem: Option<String>,
     },
-    /// The last report. Every process of the controller's has been sent SIGKILL.
+    /// The last report. Every process of the controller's has exited, or has SIGKILL pending.
     Killed { reason: String },
+    /// The same, after the controller's first process has exited by itself.
+    Exited,
 }
 
 /// The socket's path. A socket's address is limited to 108 bytes, so this leads through an open

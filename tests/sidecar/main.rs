@@ -9,6 +9,7 @@ mod drill;
 mod election;
 mod events;
 mod freeze;
+mod freeze_container;
 mod gate;
 mod kubelet;
 mod lab_setup;
