@@ -2,7 +2,8 @@
 //!
 //! `detector KUBECONFIG GATE_URL SECONDS` marks a node whose kubelet port has refused or ignored
 //! connections for that long. Replace [`is_alive`] with a signal of your own. With no better signal
-//! than this one, run `writegate detector` instead.
+//! than this one, run `writegate detector` instead. `GATE_URL` is the admin address of a sidecar
+//! with `--lease`.
 
 use std::{
     collections::HashMap,

@@ -11,6 +11,7 @@ mod events;
 mod freeze;
 mod freeze_container;
 mod gate;
+mod gate_client;
 mod kubelet;
 mod lab_setup;
 mod outages;
