@@ -15,6 +15,7 @@ use crate::{
 };
 
 const USER_AGENT: &str = concat!("writegate/", env!("CARGO_PKG_VERSION"), "/detector");
+const SOURCE_LABEL: &str = "writegate.io/liveness-source";
 const MIN_PERIOD: Duration = Duration::from_millis(500);
 /// A healthy node's silence is at most a quarter of the grace period. The rest must last for the
 /// four periods within which it sends a heartbeat when its probes stop.
@@ -35,8 +36,9 @@ pub(super) struct Options {
     #[arg(long)]
     dry_run: bool,
 
-    /// A label selector for the nodes whose liveness source is `external` [default: all nodes]
-    #[arg(long, value_name = "SELECTOR")]
+    /// A label selector for the nodes whose liveness source is `external` [default:
+    /// writegate.io/liveness-source=external, and in a dry run all nodes]
+    #[arg(long, value_name = "SELECTOR", value_parser = selector)]
     selector: Option<String>,
 
     /// The port of kubelet-proxy's --probe-listen, at each node's first InternalIP
@@ -79,7 +81,7 @@ pub(super) async fn run(options: Options) -> Result<(), BoxError> {
     let cluster = gated_client::config(options.kubeconfig.as_deref(), is_gated, USER_AGENT)?;
     let settings = Settings {
         config: Config { probe_period, grace_period, dry_run },
-        selector: options.selector,
+        selector: probed_nodes(options.selector, dry_run),
         probe_port: options.probe_port,
         client: cluster.try_into()?,
         gate: options.gate_url.as_deref().map(Gate::connect).transpose()?,
@@ -92,6 +94,26 @@ pub(super) async fn run(options: Options) -> Result<(), BoxError> {
         () = termination => Ok(()),
         Err(error) = detector::run(settings, admin) => Err(error),
     }
+}
+
+/// A probed node stops its heartbeats, which the node controller expects unless the node's source
+/// is `external`. A dry run stops none.
+fn probed_nodes(selector: Option<String>, dry_run: bool) -> Option<String> {
+    match selector {
+        _ if dry_run => selector,
+        None => Some(format!("{SOURCE_LABEL}=external")),
+        Some(selector) => Some(format!("{selector},{SOURCE_LABEL}!=kubelet")),
+    }
+}
+
+/// An empty selector, as from a variable that is not set, would select every node.
+fn selector(text: &str) -> Result<String, String> {
+    if text.trim().is_empty() {
+        return Err(format!(
+            "it is empty; if the source of all nodes is `external`, write {SOURCE_LABEL}!=kubelet"
+        ));
+    }
+    Ok(text.to_owned())
 }
 
 fn probe_period(text: &str) -> Result<Duration, String> {

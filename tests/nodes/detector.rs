@@ -5,7 +5,7 @@ mod suite;
 
 use std::time::Duration;
 
-use lab::{Cluster, Port};
+use lab::{Cluster, Fixture, Port};
 use serde_json::json;
 
 use self::suite::{Judge, Side, Timings, scenarios};
@@ -84,12 +84,47 @@ async fn a_dry_run_reports_a_dead_node_and_writes_nothing() {
     }
 }
 
+#[tokio::test]
+async fn a_node_whose_heartbeats_are_expected_is_not_probed() {
+    let cluster = Cluster::start().await;
+    let fixture = Fixture::on(&cluster).await;
+    let sandbox = &fixture.cluster.sandbox;
+    for (name, source) in [("a", None), ("b", Some("kubelet")), ("c", Some("external"))] {
+        let mut labels = json!({"pool": "batch"});
+        if let Some(source) = source {
+            labels["writegate.io/liveness-source"] = source.into();
+        }
+        let node = json!({"metadata": {"name": name, "labels": labels}});
+        fixture.api.post("/api/v1/nodes", &node).await.ok();
+    }
+    let sidecar = fixture.automatic_sidecar(&[]).await;
+    for (selector, nodes) in [(None, r#"["c"]"#), (Some("--selector=pool=batch"), r#"["a", "c"]"#)]
+    {
+        let admin = Port::reserve();
+        let mut command = sandbox.command(lab::writegate());
+        command.args(["detector", "--probe-period=500ms"]).args(selector);
+        command.arg(format!("--admin-listen={}", admin.address()));
+        command.arg(format!("--gate-url=http://{}", sidecar.admin()));
+        command.arg("--kubeconfig").arg(sidecar.kubeconfig());
+        let detector = sandbox.spawn("detector", command);
+        detector.logged("no regular sign of life").await;
+        let log = detector.log();
+        assert!(log.contains(&format!("first={nodes}")), "it selects other nodes: {log}");
+
+        // This sidecar has no Lease flag, so every replica would be behind an open gate.
+        assert!(log.contains("give the sidecar --lease"), "{log}");
+        let page = lab::http::get(admin.address(), "/metrics").await.unwrap().text();
+        assert_eq!(lab::metric(&page, "writegate_detector_judging"), 0.0);
+    }
+}
+
 #[test]
 fn unsafe_settings_are_refused() {
     let sandbox = lab::Sandbox::new();
     for (args, remedy) in [
         (&[][..], "pass --gate-url"),
         (&["--dry-run", "--grace-period=29s"], "at least 6 times --probe-period"),
+        (&["--dry-run", "--selector="], "liveness-source!=kubelet"),
         (&["--dry-run", "--probe-period=16s"], "from 500ms to 15s"),
     ] {
         let output = sandbox.command(lab::writegate()).arg("detector").args(args).output().unwrap();
