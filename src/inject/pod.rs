@@ -95,7 +95,8 @@ pub(crate) fn inject_within(
             sidecar = existing;
         }
         allowance.apply(&mut sidecar["resources"], request)?;
-        let (mut redirected, mut changes) = controller.redirect(&sidecar_name, ports.proxy);
+        let (mut redirected, mut changes) =
+            controller.redirect(request, &sidecar_name, ports.proxy);
         if changes.added_token() && is_static {
             return Err(Error::StaticPod);
         }

@@ -1,15 +1,18 @@
 //! Points a controller's container at its sidecar, and back at the apiserver.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use super::{
     command_line,
     credentials::Credentials,
     error::Error,
-    json::{edit_list, list, name},
+    json::{edit_list, has_item, list, name, text},
     known_programs::{self, KnownProgram},
     names::{GENERATED_KUBECONFIG, HOST_VARIABLE, KUBECONFIG_VARIABLE, PORT_VARIABLE, STATE_DIR},
     record::{ContainerChanges, TokenVolume},
+    request::SidecarRequest,
     service_account,
 };
 
@@ -43,7 +46,12 @@ impl<'a> Controller<'a> {
     }
 
     /// Returns the container pointed at `sidecar`, and the changes that [`restore`] must undo.
-    pub(super) fn redirect(self, sidecar: &str, port: u16) -> (Value, ContainerChanges) {
+    pub(super) fn redirect(
+        self,
+        request: &SidecarRequest,
+        sidecar: &str,
+        port: u16,
+    ) -> (Value, ContainerChanges) {
         let mut container = self.container.clone();
         let mut changes = ContainerChanges {
             container: name(&container).to_owned(),
@@ -51,8 +59,10 @@ impl<'a> Controller<'a> {
             port,
             ..ContainerChanges::default()
         };
+        let variables =
+            address_variables(port).into_iter().chain(self.kubeconfig_variable(request));
         edit_list(&mut container, "env", |env| {
-            for variable in redirecting_variables(port) {
+            for variable in variables {
                 // Of two entries with one name, the last counts.
                 match env.iter_mut().rfind(|existing| name(existing) == name(&variable)) {
                     Some(existing) => {
@@ -87,12 +97,38 @@ impl<'a> Controller<'a> {
         });
         (container, changes)
     }
+
+    /// The `KUBECONFIG` that the controller gets, if any.
+    ///
+    /// One that uses its service account gets no kubeconfig, so that its client reads and rotates
+    /// the real token. A kubeconfig cannot do that: some clients ignore its `tokenFile`, and others
+    /// read that file only once.
+    fn kubeconfig_variable(&self, request: &SidecarRequest) -> Option<Value> {
+        let mut mounts = list(self.container, "volumeMounts").iter();
+        let is_in_kube_folder =
+            |mount: &Value| Path::new(text(mount, "mountPath")).iter().any(|part| part == ".kube");
+        // A standby with no election would write ungated through `~/.kube/config`, or through a
+        // `KUBECONFIG` that its image sets.
+        let must_override = request.relies_on_gate_alone();
+        let has_kubeconfig = matches!(self.credentials, Credentials::Kubeconfig { .. });
+        if has_kubeconfig || (must_override && mounts.any(is_in_kube_folder)) {
+            return Some(generated_kubeconfig_variable());
+        }
+        // An empty one that the container has already is replaced, so that the record has it.
+        let has_variable = has_item(self.container, "env", KUBECONFIG_VARIABLE);
+        (must_override || has_variable).then(empty_kubeconfig_variable)
+    }
 }
 
 /// Undoes [`Controller::redirect`], but leaves any value that somebody has replaced since.
 pub(super) fn restore(container: &mut Value, changes: &ContainerChanges) {
     edit_list(container, "env", |env| {
-        for variable in redirecting_variables(changes.port) {
+        let kubeconfig = if env.contains(&generated_kubeconfig_variable()) {
+            generated_kubeconfig_variable()
+        } else {
+            empty_kubeconfig_variable()
+        };
+        for variable in address_variables(changes.port).into_iter().chain([kubeconfig]) {
             let Some(index) = env.iter().rposition(|entry| *entry == variable) else { continue };
             match changes.env.iter().find(|original| name(original) == name(&variable)) {
                 Some(original) => env[index] = original.clone(),
@@ -116,11 +152,19 @@ pub(super) fn restore(container: &mut Value, changes: &ContainerChanges) {
     });
 }
 
-/// The environment variables that send a client to a sidecar on `port`.
-fn redirecting_variables(port: u16) -> [Value; 3] {
+/// The environment variables that send an in-cluster client to a sidecar on `port`.
+fn address_variables(port: u16) -> [Value; 2] {
     [
         json!({"name": HOST_VARIABLE, "value": "127.0.0.1"}),
         json!({"name": PORT_VARIABLE, "value": port.to_string()}),
-        json!({"name": KUBECONFIG_VARIABLE, "value": GENERATED_KUBECONFIG}),
     ]
+}
+
+fn generated_kubeconfig_variable() -> Value {
+    json!({"name": KUBECONFIG_VARIABLE, "value": GENERATED_KUBECONFIG})
+}
+
+/// It has no `value`, because the apiserver would drop an empty one.
+fn empty_kubeconfig_variable() -> Value {
+    json!({"name": KUBECONFIG_VARIABLE})
 }

@@ -67,6 +67,13 @@ pub(super) struct LeaseFlag {
     pub(super) reference: String,
 }
 
+impl SidecarRequest {
+    /// Whether the program has no election, so that only the gate keeps a standby from writing.
+    pub(super) fn relies_on_gate_alone(&self) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.name == LEASE)
+    }
+}
+
 impl LeaseFlag {
     /// The flag with its value, for a pod in `pod_namespace`.
     pub(super) fn argument(&self, pod_namespace: &str) -> String {

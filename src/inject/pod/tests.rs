@@ -290,6 +290,45 @@ fn a_pod_that_was_denied_a_token_is_not_given_one() {
     assert!(error.to_string().contains("no credentials"), "{error}");
 }
 
+fn kubeconfig_variable(pod: &Value) -> Option<&Value> {
+    list(app(pod), "env").iter().find(|entry| name(entry) == "KUBECONFIG")
+}
+
+#[test]
+fn a_controller_with_a_service_account_keeps_its_own_token() {
+    let named = injected(&pod(json!({})));
+    let automatic = injected(&annotated(json!({"writegate.io/controller-lease": null})));
+    for pod in [named, automatic] {
+        assert_eq!(kubeconfig_variable(&pod), None, "a kubeconfig replaces its token");
+    }
+}
+
+#[test]
+fn a_program_with_no_election_cannot_use_a_default_kubeconfig() {
+    let with_mount = |path| {
+        let mut pod = with_container(json!({"volumeMounts": [{"name": "k8s", "mountPath": path}]}));
+        pod["metadata"]["annotations"] = json!({"writegate.io/lease": "lock"});
+        pod
+    };
+    let empty = json!({"name": "KUBECONFIG"});
+    let generated = json!({"name": "KUBECONFIG", "value": super::names::GENERATED_KUBECONFIG});
+    for (path, expected) in [("/etc/k8s", empty), ("/root/.kube", generated)] {
+        let pod = injected(&with_mount(path));
+        assert_eq!(kubeconfig_variable(&pod), Some(&expected), "a standby could write ungated");
+        assert_eq!(uninject(&pod).unwrap(), with_mount(path));
+    }
+}
+
+#[test]
+fn the_kubeconfig_that_version_0_2_0_gave_every_controller_is_taken_out() {
+    let original = pod(json!({}));
+    let mut released = injected(&original);
+    let variable = json!({"name": "KUBECONFIG", "value": super::names::GENERATED_KUBECONFIG});
+    released["spec"]["containers"][0]["env"].as_array_mut().unwrap().push(variable);
+    assert_eq!(uninject(&released).unwrap(), original);
+    assert_eq!(injected(&released), injected(&original));
+}
+
 #[test]
 fn a_kubeconfig_moves_to_the_sidecar() {
     for container in [

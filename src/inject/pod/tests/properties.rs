@@ -127,7 +127,7 @@ proptest! {
             prop_assert_eq!(variable(container, "KUBERNETES_SERVICE_HOST"), Some("127.0.0.1"));
             prop_assert_eq!(variable(container, "KUBERNETES_SERVICE_PORT"), Some(port));
             prop_assert_ne!(variable(sidecar, "KUBERNETES_SERVICE_PORT"), Some(port));
-            prop_assert!(!variable(container, "KUBECONFIG").unwrap().starts_with("/etc/k8s"));
+            prop_assert!(!variable(container, "KUBECONFIG").unwrap_or_default().starts_with("/etc/k8s"));
             prop_assert!(!container["args"].to_string().contains("/etc/k8s"));
         }
     }
