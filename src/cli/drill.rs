@@ -20,6 +20,7 @@ use crate::{
     gate::State,
     inject::pod::STATE_DIR,
     k8s::{duration, kubeconfig::Source},
+    proxy::frontend::read_local_token,
     sidecar::{DrillStatus, LeaderStatus, MAX_DRILL},
     support::{http_client, telemetry::ErrorChain},
 };
@@ -70,9 +71,12 @@ pub(super) async fn run(options: Options) -> Result<ExitCode, BoxError> {
         return Err("the token would be sent without TLS; run this beside the sidecar".into());
     }
     let profile = Source::Files(vec![state_dir.join("kubeconfig")]).profile();
-    let token = profile.ok().and_then(|profile| profile.user.token).ok_or_else(|| {
-        format!("cannot read a sidecar's kubeconfig in {state_dir:?}; pass its --state-dir")
-    })?;
+    let token = profile.ok().and_then(|profile| profile.user.token);
+    // The kubeconfig has the controller's own `tokenFile` instead, if it had one.
+    let token =
+        token.or_else(|| read_local_token(&state_dir).map(Into::into)).ok_or_else(|| {
+            format!("cannot read a sidecar's kubeconfig in {state_dir:?}; pass its --state-dir")
+        })?;
     let mut drill = Drill { address, token, began: Instant::now(), shown: String::new() };
     let first = status::fetch(address).await?;
     if first.main.state != State::Leading || !first.open {

@@ -1,9 +1,12 @@
 //! The flags that `proxy` and `kubelet-proxy` share.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
 
 use super::log::LogOptions;
-use crate::proxy::frontend::Config;
+use crate::{inject::pod::STATE_DIR, proxy::frontend::Config};
 
 pub(super) const DEFAULT_ADMIN: &str = "127.0.0.1:16444";
 
@@ -51,6 +54,7 @@ impl FrontendOptions {
             admin_listen: self.admin_listen,
             state_dir: self.state_dir.clone(),
             shared_state: self.shared_state,
+            is_injected: self.state_dir.as_deref() == Some(Path::new(STATE_DIR)),
             extra_ca_file: self.extra_ca_file.clone(),
         })
     }

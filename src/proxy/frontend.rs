@@ -2,7 +2,12 @@
 //! two ports. A proxy starts in three steps: [`Frontend::prepare`], [`Frontend::bind`] and
 //! [`BoundFrontend::serve`].
 
-use std::{env, fs, net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{
+    env, fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use base64::prelude::*;
 use bytes::Bytes;
@@ -39,6 +44,8 @@ pub(crate) struct Config {
     pub(crate) state_dir: Option<PathBuf>,
     /// Other users may read the generated kubeconfig.
     pub(crate) shared_state: bool,
+    /// The injection has added this proxy, so its kubeconfig and that one's files are the client's.
+    pub(crate) is_injected: bool,
     pub(crate) extra_ca_file: Option<PathBuf>,
 }
 
@@ -48,6 +55,8 @@ pub(crate) struct Frontend {
     pub(crate) state_dir: StateDir,
     config: Config,
     secrets: LocalSecrets,
+    /// The credentials in the generated kubeconfig.
+    user: AuthInfo,
     /// What the client is to trust: the local CA, and those of `--extra-ca-file`.
     bundle: Vec<u8>,
     tls: ServerConfig,
@@ -69,7 +78,7 @@ impl Frontend {
         keepalive: Keepalive,
     ) -> Result<Self, BoxError> {
         let source = Source::find(config.kubeconfig.as_deref())?;
-        let upstream = Upstream::load(source, keepalive).await?;
+        let upstream = Upstream::load(source.clone(), keepalive).await?;
         let state_dir = StateDir::open(match &config.state_dir {
             Some(path) => path.clone(),
             None => state_home()?.join("writegate").join(default_folder),
@@ -98,7 +107,16 @@ impl Frontend {
             bundle.extend(fs::read(path).map_err(unreadable)?);
         }
         state_dir.write("ca.crt", &bundle, state_dir::PUBLIC)?;
-        Ok(Self { upstream: Arc::new(upstream), state_dir, config, secrets, bundle, tls })
+
+        let own_user = match source {
+            Source::Files(_) if config.is_injected => Some(source.profile()?.user),
+            _ => None,
+        };
+        let user = own_user.filter(has_only_token_file).unwrap_or_else(|| AuthInfo {
+            token: Some(secrets.token.clone().into()),
+            ..AuthInfo::default()
+        });
+        Ok(Self { upstream: Arc::new(upstream), state_dir, config, secrets, user, bundle, tls })
     }
 
     pub(crate) fn token(&self) -> &str {
@@ -121,10 +139,7 @@ impl Frontend {
                 certificate_authority_data: Some(BASE64_STANDARD.encode(&self.bundle)),
                 ..Cluster::default()
             },
-            user: AuthInfo {
-                token: Some(self.secrets.token.clone().into()),
-                ..AuthInfo::default()
-            },
+            user: self.user.clone(),
             namespace: self.upstream.namespace().map(|name| name.trim().to_owned()),
         };
         // JSON is valid YAML, and its strings cannot be mistaken for numbers or booleans.
@@ -140,7 +155,7 @@ impl BoundFrontend {
     /// Starts to answer on both ports, in tasks of `supervisor`.
     pub(crate) fn serve<F>(
         self,
-        proxy: Proxy,
+        proxy: impl Into<Arc<Proxy>>,
         admin_routes: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static,
         supervisor: &mut Supervisor,
     ) where
@@ -157,7 +172,7 @@ impl BoundFrontend {
         if let Some(error) = state_dir.lock_error() {
             warn!(%error, "cannot lock the state folder; make sure that no other sidecar uses it");
         }
-        let proxy = Arc::new(proxy);
+        let proxy: Arc<Proxy> = proxy.into();
         supervisor.spawn("the upstream's health checks", proxy.clone().monitor_upstream());
         supervisor.spawn("the proxy", async move {
             // The state folder stays locked for as long as we serve.
@@ -168,6 +183,18 @@ impl BoundFrontend {
         supervisor
             .spawn("the reloading of credentials", async move { upstream.keep_fresh().await });
     }
+}
+
+/// A client with such a user keeps it, and so reads and rotates its own token as without a proxy.
+fn has_only_token_file(user: &AuthInfo) -> bool {
+    let fields = serde_json::json!(user);
+    user.token_file.is_some() && fields.as_object().is_some_and(|fields| fields.len() == 1)
+}
+
+/// The local token of the proxy whose state folder is `folder`, if this user may read it.
+pub(crate) fn read_local_token(folder: &Path) -> Option<String> {
+    let bytes = fs::read(folder.join(local_secrets::FILE)).ok()?;
+    serde_json::from_slice::<LocalSecrets>(&bytes).ok().map(|secrets| secrets.token)
 }
 
 fn state_home() -> Result<PathBuf, &'static str> {

@@ -9,6 +9,7 @@ use crate::{
 };
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const GENERATED_KUBECONFIG: &str = "KUBECONFIG=/var/run/secrets/writegate.io/state/kubeconfig";
 /// kubectl's two kinds of tunnel: its default, and its fallback.
 const PROTOCOLS: [&str; 2] =
     ["", "KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false KUBECTL_PORT_FORWARD_WEBSOCKETS=false"];
@@ -21,7 +22,8 @@ async fn kubectl_in_a_pod_is_gated_however_it_finds_the_cluster() {
     node.machine
         .import(&images::toolbox(&node.machine.sandbox, "localhost/clients:1", &programs))
         .await;
-    node.apply(&node.inject(include_str!("fixtures/clients.yaml")).await.unwrap()).await;
+    let manifest = include_str!("fixtures/clients.yaml").replace("NODE_ADDRESS", node::ADDRESS);
+    node.apply(&node.inject(&manifest).await.unwrap()).await;
     node.ready_pod("default", "target").await;
     let pod = node.ready_pod("default", "clients").await;
     node.get(&["configmap/made-in-setup"]).await;
@@ -32,11 +34,12 @@ async fn kubectl_in_a_pod_is_gated_however_it_finds_the_cluster() {
     assert!(log.contains(&format!("https://{}:6443", node::ADDRESS)), "another upstream: {log}");
 
     bypassing_the_sidecar_fails(&node).await;
+    a_kubeconfig_keeps_its_token_file(&node).await;
     a_restarted_sidecar_is_still_trusted(&node, &pod).await;
     the_token_rotates_and_the_ca_stays(&node).await;
     tunnels_follow_the_gate(&node, &pod).await;
 
-    for environment in ["", "env -u KUBECONFIG"] {
+    for environment in ["", GENERATED_KUBECONFIG] {
         let write = format!("{environment} kubectl create configmap a --dry-run=server");
         let refusal = shell(&node, "strict", &write).await.unwrap_err();
         assert!(refusal.contains("default/strict"), "{refusal}");
@@ -58,12 +61,27 @@ async fn shell(node: &Node, container: &str, script: &str) -> Result<String, Str
 
 async fn bypassing_the_sidecar_fails(node: &Node) {
     let direct = format!(
-        "env -u KUBECONFIG KUBERNETES_SERVICE_HOST={} KUBERNETES_SERVICE_PORT=6443 kubectl get pods",
+        "KUBERNETES_SERVICE_HOST={} KUBERNETES_SERVICE_PORT=6443 kubectl get pods",
         node::ADDRESS
     );
     let error = shell(node, "strict", &direct).await.unwrap_err();
     assert!(error.contains("unknown authority"), "{error}");
     shell(node, "trusting", &direct).await.unwrap();
+}
+
+async fn a_kubeconfig_keeps_its_token_file(node: &Node) {
+    node.await_gate(&node.ready_pod("default", "token-file").await, "leading").await;
+    let run = async |container, command: &str| {
+        let words = ["exec", "token-file", container, "--"].into_iter().chain(command.split(' '));
+        node.kubectl(&words.collect::<Vec<_>>()).await
+    };
+    let config = run("-c=client", "kubectl config view").await;
+    assert!(config.contains("server: https://127.0.0.1:"), "{config}");
+    assert!(config.contains(&format!("tokenFile: {SERVICE_ACCOUNT}/token")), "{config}");
+    assert!(!config.contains("token:"), "{config}");
+    run("-c=client", "kubectl create configmap with-token-file").await;
+    run("-c=writegate", "/writegate drill --duration=1s").await;
+    node.kubectl(&["delete", "pod/token-file", "--grace-period=1"]).await;
 }
 
 async fn a_restarted_sidecar_is_still_trusted(node: &Node, pod: &Value) {
@@ -73,7 +91,7 @@ async fn a_restarted_sidecar_is_still_trusted(node: &Node, pod: &Value) {
     let id = id.trim_start_matches("containerd://");
     node.machine.run("ctr", &["tasks", "kill", "--signal=KILL", id]).await;
     until("the sidecar restarts", async || restarts(&node.get(&["pod/clients"]).await) == 1).await;
-    let write = "env -u KUBECONFIG kubectl create configmap after-restart";
+    let write = "kubectl create configmap after-restart";
     until("it leads again", async || shell(node, "trusting", write).await.is_ok()).await;
     assert_eq!(ca().await.unwrap(), before);
 }
@@ -82,14 +100,25 @@ async fn the_token_rotates_and_the_ca_stays(node: &Node) {
     let read = async |file| shell(node, "strict", &format!("cat {SERVICE_ACCOUNT}/{file}")).await;
     let token = read("token").await.unwrap();
     let ca = read("ca.crt").await.unwrap();
+    the_client_has_the_service_accounts_token(node).await;
     assert_eq!(read("namespace").await.unwrap(), "default");
     // A new kubelet has no tokens cached, and replaces them as it otherwise does every hour.
     node.kubelet.restart();
     until("the token changes", async || read("token").await.is_ok_and(|new| new != token)).await;
     assert_eq!(read("ca.crt").await.unwrap(), ca);
-    shell(node, "strict", "env -u KUBECONFIG kubectl create configmap with-new-token")
-        .await
-        .unwrap();
+    the_client_has_the_service_accounts_token(node).await;
+    shell(node, "strict", "kubectl create configmap with-new-token").await.unwrap();
+}
+
+/// The apiserver itself stands for Vault or Prometheus, to which a controller may show its token.
+async fn the_client_has_the_service_accounts_token(node: &Node) {
+    let direct = format!(
+        "KUBERNETES_SERVICE_HOST={} KUBERNETES_SERVICE_PORT=6443 kubectl auth whoami -v=6 2>&1",
+        node::ADDRESS
+    );
+    let output = shell(node, "trusting", &direct).await.unwrap();
+    assert!(output.contains(&format!("https://{}:6443/", node::ADDRESS)), "{output}");
+    assert!(output.contains("system:serviceaccount:default:default"), "{output}");
 }
 
 /// Leaves the gate closed.
