@@ -104,11 +104,12 @@ impl KubeletProxy {
         let mut supervisor = Supervisor::default();
         let admin = Arc::new(self.admin);
         let admin_routes = move |request| ready(admin.handle(&request));
-        self.frontend.serve(self.proxy, admin_routes, &mut supervisor);
+        let proxy = Arc::new(self.proxy);
+        self.frontend.serve(proxy.clone(), admin_routes, &mut supervisor);
         supervisor.spawn("the kubelet's Lease", self.local_lease.answer_calls(self.lease_calls));
         if let Some((server, node)) = self.probe_port {
             info!(address = %server.address(), "answering probes");
-            supervisor.spawn("the writing of the node's Lease", node.clone().write_lease());
+            supervisor.spawn("the writing of the node's Lease", node.clone().write_lease(proxy));
             let route = move |request| ready(node.answer_probe(&request));
             supervisor.spawn("the probe port", server.serve(move |_| route.clone()));
         }

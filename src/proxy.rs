@@ -61,7 +61,7 @@ use crate::{
         status::Failure,
     },
     support::{server::Server, tls},
-    upstream::{AuthenticateAs, Payload, SocketPolicy, Upstream},
+    upstream::{AuthenticateAs, Payload, Pool, SocketPolicy, Upstream},
 };
 
 // The limits on open requests. Each class has its own, so that none can use up another's. Their
@@ -147,6 +147,11 @@ impl Proxy {
             observer,
             metrics,
         }
+    }
+
+    /// The connections that carry the client's watches, under the proxy's own credentials.
+    pub(crate) fn watch_pool(&self) -> &Pool {
+        self.pools.reads.pool(AuthenticateAs::Sidecar)
     }
 
     async fn serve(self: Arc<Self>, server: Server) -> Infallible {

@@ -236,7 +236,7 @@ async fn run_proxy(
             "metadata": {"annotations": {"writegate.io/renewed-by-proxy": annotation}},
             "spec": {"renewTime": time},
         });
-        if write.needs_new_connection {
+        if write.may_need_new_connection {
             api = connect();
         }
         let reply = api.try_call("PATCH", &format!("{LEASES}/node-{number}"), &patch).await;

@@ -58,7 +58,7 @@ pub(crate) struct LeaseWrite {
     /// The Lease is to declare that it is renewed whenever the node is not probed.
     pub(crate) is_annotated: bool,
     /// The connection of the last write may have died unnoticed, or lead to a broken apiserver.
-    pub(crate) needs_new_connection: bool,
+    pub(crate) may_need_new_connection: bool,
     sent_at: Instant,
 }
 
@@ -166,7 +166,7 @@ impl Heartbeats {
         self.next_write = NextWrite::NotNeeded;
         self.in_flight = Some(LeaseWrite {
             is_annotated: self.has_regular_heartbeats_to_absorb(),
-            needs_new_connection: self.failure.is_some()
+            may_need_new_connection: self.failure.is_some()
                 || self.last_success.is_some_and(was_probed_since),
             sent_at: now,
         });

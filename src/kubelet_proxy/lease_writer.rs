@@ -1,7 +1,12 @@
-//! Renews the node's real Lease, on a connection of its own.
+//! Renews the node's real Lease.
+//!
+//! A write goes on the connection of the kubelet's watches, as the kubelet's own would. It must not
+//! depend on a new connection: the detector's probes do, so a node that only cannot make new ones
+//! would look dead. It must not depend on the old one either, which may have died unnoticed.
 
 use std::{sync::Arc, time::Duration};
 
+use futures::{FutureExt, future::select_ok};
 use http::{
     Method, Request, StatusCode,
     header::{CONTENT_TYPE, USER_AGENT},
@@ -17,35 +22,39 @@ use crate::{
         lease::LeaseName,
         media_type::{JSON, MERGE_PATCH},
     },
+    proxy::Proxy,
     upstream::{AuthenticateAs, Payload, Pool, SocketPolicy, Upstream, Windows},
 };
 
 const AGENT: &str = concat!("writegate/", env!("CARGO_PKG_VERSION"), "/kubelet-proxy");
 /// The kubelet's own limit on a heartbeat.
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a connection that is in doubt gets before a new one is tried too. The detector allows
+/// one probe period for a write, and this is half of the shortest.
+const NEW_CONNECTION_DELAY: Duration = Duration::from_millis(250);
 /// The kubelet's default. Nothing in Kubernetes reads it.
 const LEASE_DURATION_SECONDS: u32 = 40;
 
 pub(super) struct LeaseWriter {
     name: LeaseName,
     upstream: Arc<Upstream>,
-    pool: Option<Pool>,
+    proxy: Arc<Proxy>,
+    /// A connection that has worked when the kubelet's did not.
+    own_pool: Option<Pool>,
 }
 
 impl LeaseWriter {
-    pub(super) fn new(name: LeaseName, upstream: Arc<Upstream>) -> Self {
-        Self { name, upstream, pool: None }
+    pub(super) fn new(name: LeaseName, upstream: Arc<Upstream>, proxy: Arc<Proxy>) -> Self {
+        Self { name, upstream, proxy, own_pool: None }
     }
 
+    /// Closes the writer's own connection, if it has one.
     pub(super) fn disconnect(&mut self) {
-        self.pool = None;
+        self.own_pool = None;
     }
 
     /// `owners` are the `ownerReferences` that the kubelet gave its Lease.
     pub(super) async fn write(&mut self, write: LeaseWrite, owners: Value) -> Result<(), BoxError> {
-        if write.needs_new_connection {
-            self.disconnect();
-        }
         let now = MicroTime(Timestamp::now());
         // A kubelet that later renews the Lease itself keeps the annotation, which then has an
         // older time than the Lease.
@@ -57,47 +66,70 @@ impl LeaseWriter {
         if !owners.is_null() {
             patch["metadata"]["ownerReferences"] = owners;
         }
-        let status = tokio::time::timeout(TIMEOUT, self.patch_or_create(&patch)).await;
-        let status = status.map_err(|_| "the apiserver did not answer in time")??;
+        let renewal = async {
+            if write.may_need_new_connection {
+                return self.renew_on_either_connection(&patch).await;
+            }
+            let pool = self.own_pool.as_ref().unwrap_or(self.proxy.watch_pool());
+            self.renew(pool, &patch).await
+        };
+        let result = tokio::time::timeout(TIMEOUT, renewal).await;
+        result.map_err(|_| "the apiserver did not answer in time")?
+    }
+
+    /// Later writes go on the connection that succeeds first.
+    async fn renew_on_either_connection(&mut self, patch: &Value) -> Result<(), BoxError> {
+        self.disconnect();
+        let on_kubelets = async {
+            self.renew(self.proxy.watch_pool(), patch).await?;
+            Ok::<_, BoxError>(None)
+        };
+        let on_new = async {
+            tokio::time::sleep(NEW_CONNECTION_DELAY).await;
+            let pool =
+                Pool::new(self.upstream.clone(), AuthenticateAs::Sidecar, Windows::SMALL_STREAMS);
+            self.renew(&pool, patch).await?;
+            Ok(Some(pool))
+        };
+        let own_pool = select_ok([on_kubelets.boxed(), on_new.boxed()]).await?.0;
+        self.own_pool = own_pool;
+        Ok(())
+    }
+
+    /// Patches the Lease, or creates it.
+    async fn renew(&self, pool: &Pool, patch: &Value) -> Result<(), BoxError> {
+        let mut status = send(pool, Method::PATCH, self.name.path(), MERGE_PATCH, patch).await?;
+        if status == StatusCode::NOT_FOUND {
+            let mut lease = json!({
+                "metadata": {"name": self.name.name},
+                "spec": {"leaseDurationSeconds": LEASE_DURATION_SECONDS},
+            });
+            json_patch::merge(&mut lease, patch);
+            status = send(pool, Method::POST, self.name.collection_path(), JSON, &lease).await?;
+        }
         if !status.is_success() {
             return Err(format!("the apiserver answered {status}").into());
         }
         Ok(())
     }
+}
 
-    async fn patch_or_create(&mut self, patch: &Value) -> Result<StatusCode, BoxError> {
-        let status = self.send(Method::PATCH, self.name.path(), MERGE_PATCH, patch).await?;
-        if status != StatusCode::NOT_FOUND {
-            return Ok(status);
-        }
-        let mut lease = json!({
-            "metadata": {"name": self.name.name},
-            "spec": {"leaseDurationSeconds": LEASE_DURATION_SECONDS},
-        });
-        json_patch::merge(&mut lease, patch);
-        self.send(Method::POST, self.name.collection_path(), JSON, &lease).await
-    }
-
-    async fn send(
-        &mut self,
-        method: Method,
-        path: String,
-        content_type: &str,
-        body: &Value,
-    ) -> Result<StatusCode, BoxError> {
-        let request = Request::builder()
-            .method(method)
-            .uri(path)
-            .header(CONTENT_TYPE, content_type)
-            .header(USER_AGENT, AGENT)
-            .body(Payload::Buffered(body.to_string().into()))?;
-        let pool = self.pool.get_or_insert_with(|| {
-            Pool::new(self.upstream.clone(), AuthenticateAs::Sidecar, Windows::SMALL_STREAMS)
-        });
-        let stream = pool.stream(&SocketPolicy::Limited(TIMEOUT)).await?;
-        let (head, mut body) = stream.send(request).await?.into_parts();
-        // An HTTP/1.1 connection can be used again only after the whole body has been read.
-        while let Some(Ok(_)) = body.frame().await {}
-        Ok(head.status)
-    }
+async fn send(
+    pool: &Pool,
+    method: Method,
+    path: String,
+    content_type: &str,
+    body: &Value,
+) -> Result<StatusCode, BoxError> {
+    let request = Request::builder()
+        .method(method)
+        .uri(path)
+        .header(CONTENT_TYPE, content_type)
+        .header(USER_AGENT, AGENT)
+        .body(Payload::Buffered(body.to_string().into()))?;
+    let stream = pool.stream(&SocketPolicy::Ordinary).await?;
+    let (head, mut body) = stream.send(request).await?.into_parts();
+    // An HTTP/1.1 connection can be used again only after the whole body has been read.
+    while let Some(Ok(_)) = body.frame().await {}
+    Ok(head.status)
 }

@@ -17,6 +17,7 @@ use super::{heartbeats::Heartbeats, lease_writer::LeaseWriter};
 use crate::{
     k8s::lease::LeaseName,
     nodes::probe::{self, Echo},
+    proxy::Proxy,
     support::{
         clock::{self, Instant},
         server,
@@ -82,8 +83,8 @@ impl ProbedNode {
     }
 
     /// Writes the real Lease whenever that is due.
-    pub(super) async fn write_lease(self: Arc<Self>) -> Infallible {
-        let mut writer = LeaseWriter::new(self.lease.clone(), self.upstream.clone());
+    pub(super) async fn write_lease(self: Arc<Self>, proxy: Arc<Proxy>) -> Infallible {
+        let mut writer = LeaseWriter::new(self.lease.clone(), self.upstream.clone(), proxy);
         let failure_log = LogThrottle::default();
         loop {
             let now = Instant::now();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use base64::prelude::*;
-use lab::{Fixture, Port, Sidecar, User};
+use lab::{Fixture, Link, Port, Sidecar, User};
 use serde_json::json;
 
 const NO_NODE_LEASE: &str = "--enable-node-lease=false";
@@ -109,6 +109,42 @@ async fn heartbeats_are_absorbed_only_while_the_answers_to_probes_are_heard() {
         probe(token).await["absorbing"] == false && real_lease().await != before
     })
     .await;
+}
+
+/// The detector gives a node one probe period for this heartbeat, and then declares it dead.
+#[tokio::test]
+async fn when_probes_stop_the_heartbeat_needs_neither_a_new_connection_nor_the_old_one() {
+    let drop_new = |link: &Link| link.blackhole_all_from(link.connections());
+    let faults: [(_, fn(&Link)); 2] = [("new", drop_new), ("old", Link::blackhole_existing)];
+    for (connections, fault) in faults {
+        let fixture = Fixture::shared().await;
+        let (node, cluster) = (&fixture.namespace, fixture.cluster);
+        let (port, link) = (Port::reserve(), cluster.link());
+        let mut command = cluster.sandbox.command(lab::writegate());
+        command.args(["kubelet-proxy", "--node-name", node, NO_NODE_LEASE, FEATURE_GATE]);
+        command.arg(format!("--probe-listen={}", port.address()));
+        command.arg("--kubeconfig").arg(cluster.kubeconfig(&fixture.user, link.address()));
+        let proxy = Sidecar::launch(&cluster.sandbox, command).await;
+        let api = proxy.api();
+        let _watch = api.stream(&api.watch_path("/api/v1/nodes").await).await;
+        let mut token = 0;
+        lab::until("a heartbeat is absorbed", async || {
+            let probe = format!("/liveness?token={token}&periodMillis=1000");
+            let answer = lab::http::get(port.address(), &probe).await.unwrap().ok();
+            token = answer["token"].as_u64().unwrap();
+            send_heartbeat(&proxy, node).await;
+            proxy.metric("writegate_node_heartbeats_absorbed_total").await > 0.0
+        })
+        .await;
+
+        let real_lease = async || fixture.api.get(&format!("{LEASES}/{node}")).await.ok();
+        let before = real_lease().await;
+        fault(&link);
+        let renewed = lab::until("the Lease is renewed", async || real_lease().await != before);
+        // The write is due after 3 s. One that hangs is given up only 10 s later.
+        let renewed = tokio::time::timeout(Duration::from_secs(10), renewed).await;
+        assert!(renewed.is_ok(), "no heartbeat while {connections} connections are dropped");
+    }
 }
 
 #[tokio::test]

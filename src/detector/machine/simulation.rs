@@ -189,7 +189,7 @@ impl World {
 
         let node = &mut self.nodes[index];
         if let Some(write) = node.proxy.start_write(now) {
-            node.faults.on_broken_apiserver &= !write.needs_new_connection;
+            node.faults.on_broken_apiserver &= !write.may_need_new_connection;
             let succeeds = reaches_apiserver
                 && !node.faults.on_broken_apiserver
                 && !faults.credentials_expired;

@@ -92,6 +92,13 @@ impl Node {
         ));
     }
 
+    /// Drops the first packet of each connection from or to the node, as a full conntrack table does.
+    pub(super) fn drop_new_connections(&self) {
+        self.drop_probes();
+        let (table, port) = (self.table(), self.link.address().port());
+        nft(&format!("add rule ip {table} input tcp dport {port} tcp flags == syn drop"));
+    }
+
     pub(super) fn switch_off(&self) {
         self.drop_probes();
         self.stop_kubelet();

@@ -26,14 +26,16 @@ pub(crate) const FAILURES: [Failure; 4] =
 #[derive(Clone, Copy)]
 pub(crate) enum Fault {
     DetectorCutOffFrom(usize),
+    NewConnectionsDropped,
     ProxiesRestart,
     BrokenApiserver,
     ApiserverOutage,
 }
 
-pub(crate) const FAULTS: [Fault; 5] = [
+pub(crate) const FAULTS: [Fault; 6] = [
     Fault::DetectorCutOffFrom(1),
     Fault::DetectorCutOffFrom(6),
+    Fault::NewConnectionsDropped,
     Fault::ProxiesRestart,
     Fault::BrokenApiserver,
     Fault::ApiserverOutage,
@@ -107,6 +109,7 @@ impl Fault {
             Self::DetectorCutOffFrom(count) => {
                 format!("The detector is cut off from {count} of eight nodes")
             }
+            Self::NewConnectionsDropped => "A node's new connections are dropped".to_owned(),
             Self::ProxiesRestart => "Every `kubelet-proxy` restarts".to_owned(),
             Self::BrokenApiserver => "An apiserver behind the balancer loses etcd".to_owned(),
             Self::ApiserverOutage => "The apiserver is down".to_owned(),
@@ -119,6 +122,10 @@ impl Fault {
         match self {
             Self::DetectorCutOffFrom(count) => {
                 side.nodes[..count].iter().for_each(Node::drop_probes);
+                sleep(long_enough).await;
+            }
+            Self::NewConnectionsDropped => {
+                side.nodes[0].drop_new_connections();
                 sleep(long_enough).await;
             }
             Self::ProxiesRestart => {
