@@ -8,6 +8,7 @@
 pub(crate) mod admin;
 mod admission;
 mod allow;
+mod answer;
 mod body;
 mod client;
 pub(crate) mod frontend;
@@ -16,11 +17,13 @@ mod local_lease;
 mod local_secrets;
 mod lock_config_map;
 mod metrics;
+mod object_order;
 mod observer;
 mod passing_lease;
 mod pools;
 mod presence;
 mod read;
+mod recovery;
 mod refused_tokens;
 mod relay;
 mod repeats;
@@ -49,6 +52,7 @@ use self::{
     client::Client,
     pools::Pools,
     presence::Presence,
+    recovery::{Arrival, Kind, Recovery},
     refused_tokens::RefusedTokens,
     stale_caches::StaleCaches,
     version::LastVersion,
@@ -95,6 +99,8 @@ pub(crate) struct Proxy {
     observer: Arc<Observer>,
     metrics: Metrics,
     pools: Pools,
+    /// `None` if nothing is ever held: without a gate, and with `--audit`.
+    recovery: Option<Arc<Recovery>>,
     presence: Arc<Presence>,
     refused_tokens: RefusedTokens,
     stale_caches: StaleCaches,
@@ -106,8 +112,10 @@ pub(crate) struct Proxy {
 }
 
 /// One request on its way to the apiserver.
-struct Exchange {
+struct Exchange<'a> {
     request: Request<Payload>,
+    /// `None` if the proxy has no [`Recovery`].
+    arrival: Option<Arrival<'a>>,
     authenticate_as: AuthenticateAs,
     upgrade: bool,
     is_list: bool,
@@ -129,7 +137,9 @@ impl Proxy {
             observer,
             metrics,
         } = settings;
+        let blocking_gate = write_gate.as_ref().filter(|gate| !gate.policy.audit);
         Self {
+            recovery: blocking_gate.map(|gate| gate.recovery.clone()),
             presence: Presence::new(write_gate.as_ref().map(|gate| gate.elections.clone())),
             pools: Pools::new(upstream.clone()),
             refused_tokens: RefusedTokens::default(),
@@ -166,13 +176,20 @@ impl Proxy {
         server.serve(on_connection).await
     }
 
-    /// Checks the connections' health, and acts on a restore of etcd. Both need a Lease.
+    /// Checks the connections' health, and acts on recoveries and on a restore of etcd.
     async fn monitor_upstream(self: Arc<Self>) -> Infallible {
         if let Some(lease) = &self.node_lease {
             return self.pools.check_health_after_errors(lease).await;
         }
         let Some(gate) = &self.write_gate else { return std::future::pending().await };
+        let recoveries = async {
+            match &self.recovery {
+                Some(recovery) => recovery.finish_each_recovery().await,
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
+            never = recoveries => never,
             never = gate.elections.with_any_lease(|lease| self.pools.check_health(gate, lease)) => never,
             never = self.stale_caches.expire_after_each_restore(&gate.elections) => never,
         }
@@ -192,13 +209,23 @@ impl Proxy {
     /// Sends a read or a write to the apiserver.
     async fn forward(
         &self,
-        exchange: Exchange,
+        mut exchange: Exchange<'_>,
         info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
-        match info.class {
+        // Only a call on a resource can be part of the controller's work.
+        let is_work =
+            |arrival: Arrival<'_>| arrival.target.is_some() && arrival.kind != Kind::Lease;
+        let recovery = self.recovery.as_ref().filter(|_| exchange.arrival.is_some_and(is_work));
+        exchange.guards.recovery = recovery.filter(|_| info.has_bounded_answer()).cloned();
+        let unanswered = recovery.map(|recovery| recovery.await_answer());
+        let answer = match info.class {
             Class::Write => self.write(exchange, info).await,
-            Class::Read | Class::Watch => self.read(exchange).await,
+            Class::Read | Class::Watch => self.read(exchange, info).await,
+        };
+        if let Some(unanswered) = unanswered {
+            unanswered.finish(answer.as_ref().map_or_else(Failure::code, Response::status));
         }
+        answer
     }
 
     fn connect_ahead_for_writes(&self, authenticate_as: AuthenticateAs) {

@@ -195,6 +195,25 @@ impl<'a> Fixture<'a> {
         api.post(&self.config_maps(), &json!({"metadata": {"name": name}})).await
     }
 
+    /// Defines `things` in the group `NAMESPACE.example.com`, and returns the definition's path. The
+    /// watch cache of a new kind starts at the present revision, so any earlier one has expired.
+    pub async fn define_things(&self) -> String {
+        const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+        let group = format!("{}.example.com", self.namespace);
+        let schema = json!({"openAPIV3Schema": {"type": "object"}});
+        let definition = json!({
+            "metadata": {"name": format!("things.{group}")},
+            "spec": {
+                "group": group, "scope": "Cluster", "names": {"plural": "things", "kind": "Thing"},
+                "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+            },
+        });
+        self.api.post(DEFINITIONS, &definition).await.ok();
+        let watch = format!("/apis/{group}/v1/things?watch=true&resourceVersion=1");
+        until("it is served", async || self.api.get(&watch).await.status == 200).await;
+        format!("{DEFINITIONS}/things.{group}")
+    }
+
     pub async fn exists(&self, name: &str) -> bool {
         let reply = self.api.get(&format!("{}/{name}", self.config_maps())).await;
         assert!([200, 404].contains(&reply.status), "{reply:?}");

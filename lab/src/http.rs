@@ -48,7 +48,7 @@ impl Reply {
 
     /// Whether the gate turned the request away.
     pub fn is_rejection(&self) -> bool {
-        self.status == 503 && self.header("x-write-gate") == Some("closed")
+        matches!(self.status, 423 | 503) && self.header("x-write-gate") == Some("closed")
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {

@@ -101,6 +101,11 @@ impl GateStatus {
         self.state == State::Leading
     }
 
+    /// Whether a Lease is held, confirmed or not. In automatic mode the gate is also open without one.
+    pub(crate) fn holds_lease(&self) -> bool {
+        self.state == State::Recovering || (self.is_open() && self.deadline != Instant::NEVER)
+    }
+
     fn is_in_term(&self) -> bool {
         matches!(self.state, State::Leading | State::Recovering)
     }

@@ -1,9 +1,11 @@
 //! Reads a request as the apiserver will, to tell whether it can have an effect.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, time::Duration};
 
 use http::{HeaderMap, HeaderValue, Method, Uri, header, request::Parts};
 use percent_encoding::percent_decode_str;
+
+use super::duration;
 
 const READ_METHODS: [Method; 4] = [Method::GET, Method::HEAD, Method::OPTIONS, Method::TRACE];
 
@@ -16,7 +18,7 @@ pub(crate) enum Class {
 }
 
 /// The object or collection that a path names. Absent parts are empty.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Target<'a> {
     pub(crate) group: &'a str,
     pub(crate) namespace: &'a str,
@@ -52,6 +54,11 @@ pub(crate) fn parameter<'a>(uri: &'a Uri, name: &str) -> Option<Cow<'a, str>> {
     let mut pairs = form_urlencoded::parse(uri.query()?.as_bytes());
     let (_, value) = pairs.find(|(key, _)| key == name)?;
     Some(value)
+}
+
+/// The `timeout` after which the apiserver would abandon the request, if it has one.
+pub(crate) fn timeout(uri: &Uri) -> Option<Duration> {
+    duration::parse(&parameter(uri, "timeout")?).ok().filter(|timeout| !timeout.is_zero())
 }
 
 /// Reads the value of a boolean query parameter as the apiserver does.
@@ -119,6 +126,16 @@ impl<'a> RequestInfo<'a> {
             }
             Class::Write => false,
         }
+    }
+
+    /// Whether the answer is one object or one list, as opposed to a stream such as a log.
+    pub(crate) fn has_bounded_answer(&self) -> bool {
+        let is_bounded = |target: Target<'_>| match self.class {
+            Class::Read => matches!(target.subresource, "" | "status" | "scale"),
+            Class::Watch => false,
+            Class::Write => target.subresource != "proxy",
+        };
+        !self.upgrade && self.target.is_some_and(is_bounded)
     }
 
     /// Whether the apiserver needs etcd for this to succeed. If in doubt, false: it answers some

@@ -26,7 +26,7 @@ impl Failure {
         Self { code, reason, message, retry: false, gate_closed: false }
     }
 
-    /// The status is 503 because clients take the others as final, or as a fact about the object.
+    /// The status is 503, which no client takes for a fact about the object.
     pub(crate) fn gate_closed(message: impl Display) -> Self {
         Self { gate_closed: true, ..Self::unavailable(message) }
     }
@@ -92,6 +92,10 @@ impl Failure {
     pub(crate) fn on_create(self) -> Self {
         let reason = if self.code == StatusCode::CONFLICT { "AlreadyExists" } else { self.reason };
         Self { reason, ..self }
+    }
+
+    pub(crate) fn code(&self) -> StatusCode {
+        self.code
     }
 
     /// Changes the status to 423. kube-rs and fabric8 retry a 503 unasked, but no client retries this.

@@ -45,7 +45,7 @@ impl Error {
         match status.code {
             404 => Failure::NotFound,
             409 => Failure::Conflict,
-            503 if gate_closed => Failure::GateClosed,
+            423 | 503 if gate_closed => Failure::GateClosed,
             500.. => Failure::Unanswered,
             _ => Failure::Refused,
         }

@@ -4,20 +4,28 @@ use std::{sync::Arc, time::Duration};
 
 use http::Request;
 use hyper::body::Body as _;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::timeout,
+};
 use tracing::warn;
 
 use super::{
     allow::Rules,
     body,
     metrics::{GateMetrics, GaugeGuard},
+    object_order::{ObjectOrder, Place},
+    recovery::{self, Arrival, HeldIrreversible, Recovery, Verdict},
     repeats::RejectedWrites,
 };
 use crate::{
     election::elections::{Elections, Leases},
     gate::{Admission, Gate, GateStatus, OpenPeriod, WritePermit},
-    k8s::{request::RequestInfo, status::Failure},
-    support::telemetry::LogThrottle,
+    k8s::{
+        request::{self, RequestInfo},
+        status::Failure,
+    },
+    support::{clock, telemetry::LogThrottle},
     upstream::{MAX_BODY, Payload, SocketPolicy, Upstream},
 };
 
@@ -25,8 +33,8 @@ use crate::{
 const HELD_BYTES: usize = 64 << 20;
 /// The least that a held write counts for, which limits their number to 8,192.
 const MIN_HELD_COST: usize = 8 << 10;
-/// How long a write waits during recovery before it is rejected. After an outage, watches may resume
-/// a moment before the renewal, and a rejection would cost their first write a `Retry-After`.
+/// With `--pause-writes=false`, how long a write waits during a recovery before it is rejected. The
+/// watches' first events come a moment before its end, and a rejection would cost a `Retry-After`.
 const REOPENING_WAIT: Duration = Duration::from_millis(250);
 
 /// How writes are treated, as the flags say.
@@ -44,8 +52,10 @@ pub(crate) struct WriteGate {
     pub(super) elections: Elections,
     pub(super) policy: WritePolicy,
     pub(super) metrics: GateMetrics,
+    pub(super) recovery: Arc<Recovery>,
     upstream: Arc<Upstream>,
     held_bytes: Semaphore,
+    held_order: ObjectOrder,
     rejection_log: LogThrottle,
     rejected_writes: RejectedWrites,
 }
@@ -55,20 +65,35 @@ pub(super) struct PendingWrite<'a> {
     write_gate: &'a WriteGate,
     /// The number of the term in which it arrived.
     arrival_term_number: u64,
+    arrival: Arrival<'a>,
     is_node_status: bool,
     held: Option<Held<'a>>,
 }
 
-/// A held write's share of [`HELD_BYTES`], and its place in the gauge.
+/// What a held write counts towards, until it has been answered.
 struct Held<'a> {
     _memory: SemaphorePermit<'a>,
     _gauge: GaugeGuard<'a>,
+    _irreversible: Option<HeldIrreversible<'a>>,
+    place: Option<Place<'a>>,
 }
 
 /// Why a write is not admitted now.
+#[derive(Clone, Copy, thiserror::Error, Debug)]
 enum Refusal {
-    GateClosed(GateStatus),
+    #[error("the write gate is closed")]
+    OutsideTerm(GateStatus),
+    #[error("the write arrived in an earlier term")]
+    EarlierTerm,
+    /// Only this one may pass by waiting.
+    #[error("the write gate is closed")]
+    Outage,
+    #[error("node status is still settling after a recovery or a stall of reads")]
     NodeStatusSettling,
+    #[error("the write's timeout passed while it was held")]
+    TimedOut,
+    #[error(transparent)]
+    Recovery(#[from] recovery::Refusal),
 }
 
 impl WriteGate {
@@ -89,10 +114,12 @@ impl WriteGate {
         };
         Ok(Self {
             metrics: GateMetrics::new(registry, label)?,
+            recovery: Arc::new(Recovery::new(elections.clone(), &policy)),
             elections,
             policy,
             upstream,
             held_bytes: Semaphore::new(HELD_BYTES),
+            held_order: ObjectOrder::default(),
             rejection_log: LogThrottle::default(),
             rejected_writes: RejectedWrites::default(),
         })
@@ -107,11 +134,21 @@ impl WriteGate {
         SocketPolicy::Gated { period, overrun: self.elections.retransmit_overrun() }
     }
 
-    pub(super) fn arrive(&self, info: &RequestInfo<'_>) -> PendingWrite<'_> {
+    /// For `--audit`: whether the write would be admitted now.
+    pub(super) fn would_pass(&self, info: &RequestInfo<'_>) -> bool {
+        self.gate().status().is_open() && !(info.is_node_status() && self.is_node_status_settling())
+    }
+
+    pub(super) fn arrive<'a>(
+        &'a self,
+        info: &RequestInfo<'_>,
+        arrival: Arrival<'a>,
+    ) -> PendingWrite<'a> {
         let arrival_term_number = self.gate().status().term_number;
         PendingWrite {
             write_gate: self,
             arrival_term_number,
+            arrival,
             is_node_status: info.is_node_status(),
             held: None,
         }
@@ -129,59 +166,110 @@ impl WriteGate {
 }
 
 impl PendingWrite<'_> {
-    /// Returns a permit once the gate admits the write, or else the rejection to answer with.
-    /// With `--pause-writes`, it waits while the election is recovering.
+    /// Returns a permit once the write is admitted, or else the rejection to answer with.
     pub(super) async fn admit(
         &mut self,
         request: &mut Request<Payload>,
     ) -> Result<WritePermit, Failure> {
-        loop {
-            let refusal = match self.try_admit() {
-                Ok(permit) => return Ok(permit),
-                Err(refusal) => refusal,
-            };
-            let arrival_term_number = self.arrival_term_number;
-            let is_recovering = |status: &GateStatus| {
-                status.admission(arrival_term_number) == Admission::AwaitRecovery
-            };
-            let may_reopen =
-                matches!(&refusal, Refusal::GateClosed(status) if is_recovering(status));
-            if may_reopen && self.hold(request).await? {
-                self.write_gate.gate().wait_for(|status| !is_recovering(status)).await;
-                continue;
-            }
-            if may_reopen && self.may_be_delayed() {
-                let reopening = self.write_gate.gate().wait_for(|status| !is_recovering(status));
-                if tokio::time::timeout(REOPENING_WAIT, reopening).await.is_ok() {
-                    continue;
-                }
-            }
-            let failure = self.rejection(request, &refusal);
-            let is_outside_term = matches!(refusal, Refusal::GateClosed(_)) && !may_reopen;
-            // With `--lease` a standby writes too, and some clients retry a 503 until a failover lets
-            // the write in. So a repeated write gets 423, which clients do not retry.
-            if is_outside_term && !self.write_gate.elections.controller_runs_election() {
-                let is_repeat = self.write_gate.rejected_writes.is_repeat(request).await;
-                return Err(if is_repeat { failure.stop_retries() } else { failure });
-            }
-            body::discard(request.body_mut()).await;
-            return Err(failure.invite_retry(may_reopen && self.may_be_delayed()));
+        match self.try_admit() {
+            Ok(permit) => Ok(permit),
+            // Boxed, so that the futures of writes that pass at once stay small.
+            Err(refusal) => Box::pin(self.wait_or_reject(refusal, request)).await,
         }
     }
 
-    /// For `--audit`: whether the write would be admitted now.
-    pub(super) fn would_pass(&self) -> bool {
-        self.try_admit().is_ok()
+    /// No connection could be made for the write. Returns whether to ask for admission again.
+    pub(super) fn note_unreachable(&self) -> bool {
+        self.write_gate.recovery.note_unreachable(&self.arrival) && self.write_gate.policy.pause
     }
 
-    /// Prepares the write for waiting. Returns false if the policy forbids that, or if there is no
-    /// room. The body is read in, so that it takes up none of its connection's flow-control window.
-    pub(super) async fn hold(&mut self, request: &mut Request<Payload>) -> Result<bool, Failure> {
+    fn try_admit(&self) -> Result<WritePermit, Refusal> {
+        // The permit comes first. If the gate closes and reopens after this, the permit is void.
+        let permit = self.write_gate.gate().admit(self.arrival_term_number);
+        if let Err(status) = permit
+            && status.admission(self.arrival_term_number) == Admission::Reject
+        {
+            let has_later_term = status.is_open() || status.holds_lease();
+            return Err(if has_later_term {
+                Refusal::EarlierTerm
+            } else {
+                Refusal::OutsideTerm(status)
+            });
+        }
+        match (self.write_gate.recovery.judge(&self.arrival), permit) {
+            (Verdict::Refuse(refusal), _) => Err(refusal.into()),
+            (Verdict::Wait, _) | (_, Err(_)) => Err(Refusal::Outage),
+            _ if self.is_node_status && self.write_gate.is_node_status_settling() => {
+                Err(Refusal::NodeStatusSettling)
+            }
+            (Verdict::Send, Ok(permit)) => Ok(permit),
+        }
+    }
+
+    async fn wait_or_reject(
+        &mut self,
+        mut refusal: Refusal,
+        request: &mut Request<Payload>,
+    ) -> Result<WritePermit, Failure> {
+        // A write to node status is never delayed, because it would be out of date by then.
+        if matches!(refusal, Refusal::Outage) && !self.is_node_status {
+            let waited = if self.write_gate.policy.pause {
+                self.wait_while_held(request).await?
+            } else if self.arrival.kind.is_irreversible() {
+                Err(refusal)
+            } else {
+                timeout(REOPENING_WAIT, self.wait()).await.unwrap_or(Err(refusal))
+            };
+            match waited {
+                Ok(permit) => return Ok(permit),
+                Err(later) => refusal = later,
+            }
+        }
+        Err(self.reject(request, refusal).await)
+    }
+
+    /// The outer error is for a body that cannot be read.
+    async fn wait_while_held(
+        &mut self,
+        request: &mut Request<Payload>,
+    ) -> Result<Result<WritePermit, Refusal>, Failure> {
+        let deadline = request::timeout(request.uri()).map(|limit| self.arrival.at + limit);
+        let refusal = if self.hold(request).await? {
+            tokio::select! {
+                biased;
+                () = clock::sleep_until_some(deadline) => Refusal::TimedOut,
+                admitted = self.wait() => return Ok(admitted),
+            }
+        } else {
+            Refusal::Outage
+        };
+        self.write_gate.recovery.note_failure();
+        Ok(Err(refusal))
+    }
+
+    /// Waits until the outage is over for this write, one way or the other.
+    async fn wait(&mut self) -> Result<WritePermit, Refusal> {
+        if let Some(place) = self.held.as_mut().and_then(|held| held.place.as_mut()) {
+            place.reach_front().await;
+        }
+        let term_number = self.arrival_term_number;
+        let is_recovering =
+            |status: &GateStatus| status.admission(term_number) == Admission::AwaitRecovery;
+        loop {
+            match self.try_admit() {
+                Err(Refusal::Outage) => {}
+                decided => return decided,
+            }
+            self.write_gate.gate().wait_for(|status| !is_recovering(status)).await;
+            self.write_gate.recovery.wait(&self.arrival).await?;
+        }
+    }
+
+    /// Prepares the write for waiting, and returns false if there is no room. The body is read in, so
+    /// that it takes up none of its connection's flow-control window.
+    async fn hold(&mut self, request: &mut Request<Payload>) -> Result<bool, Failure> {
         if self.held.is_some() {
             return Ok(true);
-        }
-        if !self.write_gate.policy.pause || !self.may_be_delayed() {
-            return Ok(false);
         }
         let head = head_size(request);
         let cost = |body: usize| (head + body).max(MIN_HELD_COST);
@@ -193,42 +281,47 @@ impl PendingWrite<'_> {
         let Ok(mut memory) = self.write_gate.held_bytes.try_acquire_many(reserved as u32) else {
             return Ok(false);
         };
+        let WriteGate { recovery, metrics, held_order, .. } = self.write_gate;
+        let irreversible =
+            self.arrival.kind.is_irreversible().then(|| recovery.hold_irreversible());
         let body = body::buffer(request.body_mut(), MAX_BODY).await?;
         // Give back the part of the reservation that the body did not need.
         let unused = memory.split(reserved.saturating_sub(cost(body.len())));
         drop(unused);
-        self.held =
-            Some(Held { _memory: memory, _gauge: GaugeGuard::new(&self.write_gate.metrics.held) });
+        self.held = Some(Held {
+            _memory: memory,
+            _gauge: GaugeGuard::new(&metrics.held),
+            _irreversible: irreversible,
+            place: self.arrival.target.and_then(|target| held_order.join(target)),
+        });
         Ok(true)
     }
 
-    /// A write to node status is never held or retried, because it would be out of date by then.
-    fn may_be_delayed(&self) -> bool {
-        !self.is_node_status
-    }
-
-    fn try_admit(&self) -> Result<WritePermit, Refusal> {
-        let permit =
-            self.write_gate.gate().admit(self.arrival_term_number).map_err(Refusal::GateClosed)?;
-        if self.is_node_status && self.write_gate.is_node_status_settling() {
-            return Err(Refusal::NodeStatusSettling);
+    /// A rejection is 423 unless the same write may rightly pass later. kube-rs and fabric8 retry a
+    /// 503 for minutes, which outlasts our refusals after a lost term.
+    async fn reject(&self, request: &mut Request<Payload>, refusal: Refusal) -> Failure {
+        let WriteGate { elections, policy, rejected_writes, .. } = self.write_gate;
+        let failure = self.rejection(request, refusal);
+        let has_never_led =
+            matches!(refusal, Refusal::OutsideTerm(status) if status.term_number == 0);
+        // With `--lease` a standby writes too, and its retries would go on until a failover let one in.
+        if has_never_led && !elections.controller_runs_election() {
+            let is_repeat = rejected_writes.is_repeat(request).await;
+            return if is_repeat { failure.stop_retries() } else { failure };
         }
-        Ok(permit)
+        body::discard(request.body_mut()).await;
+        let may_be_delayed = !self.is_node_status && !self.arrival.kind.is_irreversible();
+        match refusal {
+            _ if has_never_led => failure,
+            Refusal::Outage if !policy.pause && may_be_delayed => failure.invite_retry(true),
+            _ => failure.stop_retries(),
+        }
     }
 
     /// Counts and logs a rejection, and builds its `Status`.
-    fn rejection(&self, request: &Request<Payload>, refusal: &Refusal) -> Failure {
+    fn rejection(&self, request: &Request<Payload>, why: Refusal) -> Failure {
         let elections = &self.write_gate.elections;
-        let (state, why) = match refusal {
-            Refusal::GateClosed(status) if status.is_open() => {
-                (status.state, "the write arrived in an earlier term")
-            }
-            Refusal::GateClosed(status) => (status.state, "the write gate is closed"),
-            Refusal::NodeStatusSettling => (
-                self.write_gate.gate().status().state,
-                "node status is still settling after a recovery or a stall of reads",
-            ),
-        };
+        let state = self.write_gate.gate().status().state;
         let method = request.method();
         self.write_gate.metrics.count_rejection(method);
         if let Some(count) = self.write_gate.rejection_log.count_if_due() {

@@ -11,11 +11,15 @@ use bytes::Bytes;
 use futures::{StreamExt, stream::BoxStream};
 use http::{Response, response::Parts};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::{Body as _, Frame, Incoming, SizeHint};
+use hyper::body::{Body as _, Frame, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::presence::{ClientWatch, OpenConnection};
+use super::{
+    answer::Answer,
+    presence::OpenConnection,
+    recovery::{ListInProgress, Recovery},
+};
 use crate::{
     gate::WritePermit,
     k8s::status::Failure,
@@ -80,7 +84,9 @@ pub(super) struct RequestGuards {
     _slot: OwnedSemaphorePermit,
     /// A tunnel outlives the HTTP connection that it began as.
     _connection: Arc<OpenConnection>,
-    pub(super) watch: Option<Arc<ClientWatch>>,
+    pub(super) list: Option<ListInProgress>,
+    /// Whom to tell if the response breaks after its head has been passed on.
+    pub(super) recovery: Option<Arc<Recovery>>,
     /// Its place among the lists that have a large window.
     pub(super) high_latency_list: Option<OwnedSemaphorePermit>,
     /// Its place among the reads of its pool.
@@ -94,18 +100,12 @@ impl RequestGuards {
         Self {
             _slot: slot,
             _connection: connection,
-            watch: None,
+            list: None,
+            recovery: None,
             high_latency_list: None,
             open_read: None,
             stream: None,
             permit: None,
-        }
-    }
-
-    /// If this is a watch, it has ended for another reason than that its client left.
-    pub(super) fn note_end_of_watch(&self) {
-        if let Some(watch) = &self.watch {
-            watch.note_end();
         }
     }
 }
@@ -114,8 +114,8 @@ pub(super) enum Body {
     Local(Full<Bytes>),
     /// If the upstream breaks, so does this: half a list must not pass for a whole one.
     Relayed {
-        body: Incoming,
-        _guards: RequestGuards,
+        body: Answer,
+        guards: RequestGuards,
     },
     Watch(BoxStream<'static, Bytes>),
 }
@@ -136,7 +136,10 @@ impl hyper::body::Body for Body {
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         match &mut *self {
             Self::Local(body) => Pin::new(body).poll_frame(cx).map_err(|never| match never {}),
-            Self::Relayed { body, .. } => Pin::new(body).poll_frame(cx),
+            Self::Relayed { body, guards } => Pin::new(body).poll_frame(cx).map_err(|error| {
+                guards.recovery.iter().for_each(|recovery| recovery.note_failure());
+                error
+            }),
             Self::Watch(chunks) => {
                 chunks.poll_next_unpin(cx).map(|chunk| chunk.map(Frame::data).map(Ok))
             }

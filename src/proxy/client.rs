@@ -95,8 +95,10 @@ impl Client {
             _ => request.headers().get(AUTHORIZATION).cloned(),
         };
         let is_list = info.is_list(&uri);
+        let arrival = proxy.recovery.as_ref().map(|it| it.arrive(&info, request.headers()));
         let exchange = Exchange {
             request,
+            arrival,
             authenticate_as,
             upgrade: info.upgrade,
             is_list,
@@ -115,7 +117,7 @@ impl Client {
                     .await?
             }
             (Some((elections, _)), None) if version::is_asked_for(&exchange) && !info.upgrade => {
-                Box::pin(proxy.version(&elections.gate, exchange)).await?
+                Box::pin(proxy.version(&elections.gate, exchange, &info)).await?
             }
             _ => proxy.forward(exchange, &info).await?,
         };
@@ -130,7 +132,7 @@ impl Client {
 
     async fn watch(
         &self,
-        mut exchange: Exchange,
+        exchange: Exchange<'_>,
         info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
         if let (Some(elections), Some(namespace)) = (self.proxy.elections(), info.lease_namespace())
@@ -145,8 +147,8 @@ impl Client {
             }
         }
         let watch = self.connection.begin_watch();
-        exchange.guards.watch = Some(watch.clone());
-        let answer = self.proxy.watch(exchange, self.cache_expiry_for_new_watch()).await;
+        let cache_expiry = self.cache_expiry_for_new_watch();
+        let answer = self.proxy.watch(exchange, info, watch.clone(), cache_expiry).await;
         if !answer.as_ref().is_ok_and(|response| response.status().as_u16() < 300) {
             watch.note_end();
         }
@@ -227,7 +229,7 @@ impl Proxy {
     }
 
     /// A CONNECT is never forwarded. While writes pass it gets 400, and otherwise it goes on to get
-    /// the same 503 as any other write.
+    /// the same rejection as any other write.
     fn refuse_connect(&self, method: &Method) -> Result<(), Failure> {
         let passes_writes = || self.write_gate.as_ref().is_none_or(WriteGate::passes_writes);
         if method == Method::CONNECT && passes_writes() {

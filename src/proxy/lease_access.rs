@@ -136,7 +136,7 @@ async fn review(
         .header(CONTENT_TYPE, media_type::JSON)
         .body(review.to_string().into())?;
     let pool = proxy.pools.reads.pool(AuthenticateAs::UnauthenticatedCaller);
-    let (response, _stream) = proxy.fetch(&Read { request, pool, upgrade: false }).await?;
+    let (response, _stream) = proxy.fetch(&Read::of_object(request, pool)).await?;
     match response.status() {
         StatusCode::UNAUTHORIZED => Ok(Access::InvalidToken),
         StatusCode::FORBIDDEN => Ok(Access::Forbidden),

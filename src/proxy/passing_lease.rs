@@ -56,7 +56,7 @@ impl Client {
         &self,
         elections: &Elections,
         automatic: &AutomaticHandle,
-        mut exchange: Exchange,
+        mut exchange: Exchange<'_>,
         info: &RequestInfo<'_>,
         target: Target<'_>,
     ) -> Result<Response<Body>, Failure> {
@@ -113,7 +113,7 @@ impl Client {
     async fn prepare_write(
         &self,
         automatic: &AutomaticHandle,
-        exchange: &Exchange,
+        exchange: &Exchange<'_>,
         lease: &LeaseName,
         write: Write,
         must_adopt: bool,
@@ -148,7 +148,7 @@ impl Client {
     async fn read_lease(
         &self,
         automatic: &AutomaticHandle,
-        exchange: &Exchange,
+        exchange: &Exchange<'_>,
         lease: &LeaseName,
     ) -> Result<(), BoxError> {
         let mut request = Request::get(lease.path()).body(Bytes::new())?;
@@ -157,7 +157,7 @@ impl Client {
         let pool = self.proxy.pools.reads.pool(exchange.authenticate_as);
 
         let call = PassingCall::begin(automatic, lease);
-        let (response, _stream) = self.proxy.fetch(&Read { request, pool, upgrade: false }).await?;
+        let (response, _stream) = self.proxy.fetch(&Read::of_object(request, pool)).await?;
         let (head, body) = response.into_parts();
         let body = Limited::new(body, MAX_LEASE).collect().await?.to_bytes();
         let reply = interpret(&head, &body);
@@ -167,7 +167,7 @@ impl Client {
     }
 
     /// We renew an adopted Lease with our own credentials, which may lack another caller's rights.
-    fn has_sidecars_credentials(&self, exchange: &Exchange) -> bool {
+    fn has_sidecars_credentials(&self, exchange: &Exchange<'_>) -> bool {
         let headers = exchange.request.headers();
         let is_own = |token: &HeaderValue| {
             let local_leases = self.proxy.local_leases.as_ref();
@@ -210,7 +210,7 @@ fn not_adopted(lease: &LeaseName, why: &str) -> Failure {
 /// The Lease that a call is for, and its write unless it is a read. `None` for a call that cannot be
 /// part of an election, or that we cannot read. The apiserver then decides what it means.
 async fn read_call(
-    exchange: &mut Exchange,
+    exchange: &mut Exchange<'_>,
     target: Target<'_>,
 ) -> Result<Option<(LeaseName, Option<Write>)>, Failure> {
     let request = &mut exchange.request;

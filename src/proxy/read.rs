@@ -1,19 +1,21 @@
-//! Reads, which pass whatever the gate says.
+//! Reads, which pass whatever the gate says. Within a term, they wait for an apiserver that is away.
 
 use bytes::Bytes;
-use http::{Request, Response};
-use hyper::{body::Incoming, upgrade::OnUpgrade};
+use http::{Request, Response, StatusCode};
+use hyper::upgrade::OnUpgrade;
 
 use super::{
     Exchange, Proxy,
+    answer::Answer,
     body::{self, Body, RequestGuards},
+    recovery::{Arrival, Collection, Refusal},
     relay::{self, Resends},
 };
 use crate::{
     BoxError,
-    k8s::status::Failure,
-    support::telemetry::ErrorChain,
-    upstream::{Payload, Pool, SendError, SocketPolicy, Stream},
+    k8s::{request::RequestInfo, status::Failure},
+    support::{clock::Instant, telemetry::ErrorChain},
+    upstream::{DialError, Payload, Pool, SendError, SocketPolicy, Stream},
 };
 
 /// No read needs a body, but some clients send one.
@@ -24,18 +26,35 @@ pub(super) struct Read<'a> {
     pub(super) request: Request<Bytes>,
     pub(super) pool: &'a Pool,
     pub(super) upgrade: bool,
+    /// Its answer is not a stream, so a small one is read whole.
+    pub(super) has_bounded_answer: bool,
 }
 
+/// Keep the stream until the response's body has ended.
+pub(super) type Fetched = Result<(Response<Answer>, Stream), BoxError>;
+
 impl Proxy {
-    pub(super) async fn read(&self, exchange: Exchange) -> Result<Response<Body>, Failure> {
-        let needs_etcd = exchange.needs_etcd;
-        let (read, client, mut guards) = self.prepare_read(exchange).await?;
-        let (response, stream) = match self.fetch(&read).await {
+    pub(super) async fn read(
+        &self,
+        exchange: Exchange<'_>,
+        info: &RequestInfo<'_>,
+    ) -> Result<Response<Body>, Failure> {
+        let (needs_etcd, arrival) = (exchange.needs_etcd, exchange.arrival);
+        let listed = info.target.filter(|_| exchange.is_list);
+        let listed = listed.map(|target| Collection::new(target, exchange.request.uri()));
+        let (read, client, mut guards) = self.prepare_read(exchange, info).await?;
+        if let (Some(recovery), Some(collection)) = (&self.recovery, &listed) {
+            guards.list = recovery.watches.begin_list(collection);
+        }
+        let (response, stream) = match self.fetch_patiently(&read, arrival.as_ref()).await? {
             Ok(answer) => answer,
             Err(error) => return Err(Failure::unavailable(ErrorChain(&*error)).invite_retry(true)),
         };
         if needs_etcd && response.status().is_success() {
             stream.note_useful_answer();
+        }
+        if let Some(collection) = &listed {
+            self.forget_if_unwatchable(collection, response.status());
         }
         guards.stream = Some(stream);
         Ok(relay::respond(response, client, guards))
@@ -45,7 +64,8 @@ impl Proxy {
     /// tunnel, if it asked for one.
     pub(super) async fn prepare_read(
         &self,
-        exchange: Exchange,
+        exchange: Exchange<'_>,
+        info: &RequestInfo<'_>,
     ) -> Result<(Read<'_>, Option<OnUpgrade>, RequestGuards), Failure> {
         let Exchange { mut request, authenticate_as, upgrade, is_list, mut guards, .. } = exchange;
         let body = body::buffer(request.body_mut(), MAX_READ_BODY).await?;
@@ -58,32 +78,72 @@ impl Proxy {
             Some(_) => &self.pools.high_latency_lists,
             None => &self.pools.reads,
         };
-        guards.open_read = Some(class.pool(authenticate_as).open_reads.token());
-        let read =
-            Read { request: request.map(|_| body), pool: class.pool(authenticate_as), upgrade };
-        Ok((read, client, guards))
+        let pool = class.pool(authenticate_as);
+        guards.open_read = Some(pool.open_reads.token());
+        let has_bounded_answer = info.has_bounded_answer();
+        Ok((
+            Read { request: request.map(|_| body), pool, upgrade, has_bounded_answer },
+            client,
+            guards,
+        ))
     }
 
-    /// Keep the stream until the response's body has ended.
-    pub(super) async fn fetch(
+    /// Like [`Self::fetch`], but within a term the read is sent again after an outage that failed it.
+    pub(super) async fn fetch_patiently(
         &self,
         read: &Read<'_>,
-    ) -> Result<(Response<Incoming>, Stream), BoxError> {
+        arrival: Option<&Arrival<'_>>,
+    ) -> Result<Fetched, Refusal> {
+        let Some((recovery, arrival)) = self.recovery.as_ref().zip(arrival) else {
+            return Ok(self.fetch(read).await);
+        };
+        loop {
+            recovery.wait(arrival).await?;
+            let sent = Instant::now();
+            let fetched = self.fetch(read).await;
+            let goes_again = match &fetched {
+                Ok((response, _)) if !may_be_from_outage(response.status()) => false,
+                Err(error) if error.is::<DialError>() => recovery.note_unreachable(arrival),
+                // Boxed, so that the futures of reads that succeed stay small.
+                _ => Box::pin(recovery.outlast_recovery(arrival, sent)).await,
+            };
+            if !goes_again {
+                return Ok(fetched);
+            }
+        }
+    }
+
+    pub(super) async fn fetch(&self, read: &Read<'_>) -> Fetched {
         let result = read.send().await;
         self.metrics.upstream_up.set(result.is_ok().into());
         result
     }
+
+    /// `status` answers a list or a watch of `collection`.
+    pub(super) fn forget_if_unwatchable(&self, collection: &Collection, status: StatusCode) {
+        if let Some(recovery) = &self.recovery
+            && matches!(status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND)
+        {
+            recovery.watches.forget(collection);
+        }
+    }
 }
 
-impl Read<'_> {
-    async fn send(&self) -> Result<(Response<Incoming>, Stream), BoxError> {
+impl<'a> Read<'a> {
+    /// A read of the sidecar's own, whose answer is one object.
+    pub(super) fn of_object(request: Request<Bytes>, pool: &'a Pool) -> Self {
+        Self { request, pool, upgrade: false, has_bounded_answer: true }
+    }
+
+    async fn send(&self) -> Fetched {
         let mut resends = Resends::default();
         let mut has_broken = false;
         loop {
             let stream = relay::connect(self.pool, self.upgrade, &SocketPolicy::Ordinary).await?;
+            let request = self.request.clone().map(Payload::Buffered);
             let result = tokio::select! {
                 biased;
-                result = stream.send(self.request.clone().map(Payload::Buffered)) => result,
+                result = Answer::receive(&stream, request, self.has_bounded_answer) => result,
                 // The apiserver may have processed this read, but it is safe to send it again.
                 () = stream.retired() => Err(SendError::NotProcessed),
             };
@@ -96,4 +156,9 @@ impl Read<'_> {
             }
         }
     }
+}
+
+/// An apiserver that has lost etcd, or is starting, may answer with any of these.
+fn may_be_from_outage(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 401 | 403 | 429 | 500..)
 }

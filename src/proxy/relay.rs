@@ -3,22 +3,18 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, Response, StatusCode, header};
-use hyper::{
-    body::Incoming,
-    upgrade::{OnUpgrade, Upgraded},
-};
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::AsyncWriteExt;
 use tracing::debug;
 
-use super::body::{Body, RequestGuards};
+use super::{
+    answer::Answer,
+    body::{Body, RequestGuards},
+};
 use crate::{
     BoxError,
     upstream::{DialError, Pool, SocketPolicy, Stream},
 };
-
-/// How often a request that waits for the apiserver tries to reach it.
-pub(super) const REDIAL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Counts and paces the tries of a request that the apiserver closes connections on.
 #[derive(Default)]
@@ -51,21 +47,21 @@ pub(super) async fn connect(
 
 /// Turns the upstream's response into ours. On a 101 the two sides are joined.
 pub(super) fn respond(
-    mut response: Response<Incoming>,
+    mut response: Response<Answer>,
     client: Option<OnUpgrade>,
     guards: RequestGuards,
 ) -> Response<Body> {
     let client = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
     prepare_response(&mut response, client.is_some());
     let Some(client) = client else {
-        return response.map(|body| Body::Relayed { body, _guards: guards });
+        return response.map(|body| Body::Relayed { body, guards });
     };
     tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), guards));
     response.map(|_| Body::Local(Default::default()))
 }
 
 /// Removes from the upstream's response what applies only to the upstream's connection.
-pub(super) fn prepare_response(response: &mut Response<Incoming>, upgrade: bool) {
+pub(super) fn prepare_response(response: &mut Response<Answer>, upgrade: bool) {
     strip_hop_headers(response.headers_mut(), upgrade);
     *response.version_mut() = http::Version::default();
 }
@@ -76,9 +72,6 @@ async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, mut guards: RequestGuard
     let copy = async {
         let (client, upstream) = tokio::try_join!(client, upstream)?;
         let (mut client, mut upstream) = (TokioIo::new(client), TokioIo::new(upstream));
-        if guards.watch.is_some() {
-            return copy_watch(client, upstream, &guards).await;
-        }
         tokio::io::copy_bidirectional(&mut client, &mut upstream).await?;
         Ok::<_, BoxError>(())
     };
@@ -89,28 +82,6 @@ async fn tunnel(client: OnUpgrade, upstream: OnUpgrade, mut guards: RequestGuard
     if let Err(error) = outcome {
         debug!(%error, "a tunnel broke");
     }
-}
-
-/// Carries a watch over a WebSocket until either side ends it, and notes which side did.
-async fn copy_watch(
-    client: TokioIo<Upgraded>,
-    upstream: TokioIo<Upgraded>,
-    guards: &RequestGuards,
-) -> Result<(), BoxError> {
-    let (mut from_client, mut to_client) = tokio::io::split(client);
-    let (mut from_upstream, mut to_upstream) = tokio::io::split(upstream);
-    tokio::select! {
-        biased;
-        result = tokio::io::copy(&mut from_upstream, &mut to_client) => {
-            guards.note_end_of_watch();
-            result?;
-            to_client.shutdown().await?;
-        }
-        result = tokio::io::copy(&mut from_client, &mut to_upstream) => {
-            result?;
-        }
-    }
-    Ok(())
 }
 
 /// Removes the hop-by-hop headers. An upgrade keeps `Connection` and `Upgrade`.

@@ -8,8 +8,8 @@ use std::{
 
 use futures::{FutureExt, future::BoxFuture};
 use http::{Request, Response, StatusCode};
-use hyper::body::Incoming;
 
+use super::answer::Answer;
 use crate::{
     gate::{WritePermit, WriteProgress},
     upstream::{Payload, SendError, Stream},
@@ -30,7 +30,7 @@ pub(super) struct Sending {
 }
 
 pub(super) struct Sent {
-    pub(super) result: Result<Response<Incoming>, SendError>,
+    pub(super) result: Result<Response<Answer>, SendError>,
     pub(super) stream: Stream,
     pub(super) permit: Option<WritePermit>,
 }
@@ -39,9 +39,11 @@ impl Sending {
     pub(super) fn begin(
         stream: Stream,
         request: Request<Payload>,
+        has_bounded_answer: bool,
         permit: Option<WritePermit>,
     ) -> Self {
-        Self { is_gated: permit.is_some(), future: Some(send(stream, request, permit).boxed()) }
+        let is_gated = permit.is_some();
+        Self { is_gated, future: Some(send(stream, request, has_bounded_answer, permit).boxed()) }
     }
 }
 
@@ -66,7 +68,12 @@ impl Drop for Sending {
     }
 }
 
-async fn send(stream: Stream, request: Request<Payload>, mut permit: Option<WritePermit>) -> Sent {
+async fn send(
+    stream: Stream,
+    request: Request<Payload>,
+    has_bounded_answer: bool,
+    mut permit: Option<WritePermit>,
+) -> Sent {
     let mut set_progress = |progress| {
         if let Some(permit) = &mut permit {
             permit.set_progress(progress);
@@ -79,7 +86,7 @@ async fn send(stream: Stream, request: Request<Payload>, mut permit: Option<Writ
     set_progress(WriteProgress::Unanswered);
     let result = tokio::select! {
         biased;
-        result = stream.send(request) => {
+        result = Answer::receive(&stream, request, has_bounded_answer) => {
             set_progress(match &result {
                 Ok(response) => progress_after(response.status()),
                 Err(SendError::NotProcessed) => WriteProgress::Settled,

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     gate::{Gate, State},
-    k8s::status::Failure,
+    k8s::{request::RequestInfo, status::Failure},
     support::{server, sync::lock},
 };
 
@@ -22,7 +22,7 @@ const MAX_VERSION: usize = 16 << 10;
 #[derive(Default)]
 pub(super) struct LastVersion(Mutex<Option<Bytes>>);
 
-pub(super) fn is_asked_for(exchange: &Exchange) -> bool {
+pub(super) fn is_asked_for(exchange: &Exchange<'_>) -> bool {
     let request = &exchange.request;
     request.method() == Method::GET && matches!(request.uri().path(), "/version" | "/version/")
 }
@@ -31,7 +31,8 @@ impl Proxy {
     pub(super) async fn version(
         &self,
         gate: &Gate,
-        exchange: Exchange,
+        exchange: Exchange<'_>,
+        info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
         let remembered = lock(&self.last_version.0).clone();
         let from_memory = async {
@@ -42,7 +43,7 @@ impl Proxy {
         let (head, body) = tokio::select! {
             biased;
             response = from_memory => return Ok(response),
-            response = self.read(exchange) => body::collect(response?).await?,
+            response = self.read(exchange, info) => body::collect(response?).await?,
         };
         let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&body).is_ok();
         if head.status == StatusCode::OK && body.len() <= MAX_VERSION && is_json {

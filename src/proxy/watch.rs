@@ -1,86 +1,100 @@
 //! Watches. Whatever happens upstream, a watch waits or ends cleanly, so that its informer resumes
 //! it. Told of an error, the informer would list everything again.
 
-use std::time::Duration;
+mod open_watch;
 
-use bytes::Bytes;
-use futures::StreamExt;
+use std::{sync::Arc, time::Duration};
+
 use http::{Response, StatusCode, Uri};
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use self::open_watch::{OpenWatch, etcd_restored};
 use super::{
     Exchange, Proxy,
-    body::{Body, RequestGuards},
+    answer::Answer,
+    body::Body,
     metrics::GaugeGuard,
+    presence::ClientWatch,
     read::Read,
-    relay::{self, REDIAL_INTERVAL},
+    recovery::{Arrival, Collection},
+    relay,
 };
 use crate::{
-    k8s::{request, status::Failure, watch::EventBuffer},
-    support::telemetry::ErrorChain,
+    k8s::{
+        request::{self, RequestInfo},
+        status::Failure,
+        watch::{EventBuffer, json_error_event},
+    },
+    support::{server, telemetry::ErrorChain},
     upstream::Stream,
 };
 
 /// How long a watch waits for the apiserver before the client is told to ask again.
 const MAX_WAIT: Duration = Duration::from_secs(60);
+/// Outside a term, how often a watch that waits for the apiserver tries to reach it.
+const REDIAL_INTERVAL: Duration = Duration::from_millis(250);
 /// The pause after a 502 or 503. It is longer than a redial's, since each try costs a server work.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// client-go relists if a watch ends within a second and without an event.
-const MIN_DURATION: Duration = Duration::from_millis(1200);
-/// A watch on a retired connection goes on until it has been silent for this long. It may be in the
-/// middle of a streaming list, which the client would have to begin again.
-const RETIRED_SILENCE: Duration = Duration::from_secs(1);
-
-/// A watch that the apiserver has accepted.
-struct OpenWatch {
-    body: Incoming,
-    events: EventBuffer,
-    stream: Stream,
-    cache_expiry: CancellationToken,
-    began: Instant,
-    guards: RequestGuards,
-}
 
 impl Proxy {
-    /// If `cache_expiry` is cancelled, the watch ends with 410.
+    /// If `cache_expiry` is cancelled, the client is told to list again.
     pub(super) async fn watch(
         &self,
-        exchange: Exchange,
+        exchange: Exchange<'_>,
+        info: &RequestInfo<'_>,
+        client_watch: Arc<ClientWatch>,
         cache_expiry: CancellationToken,
     ) -> Result<Response<Body>, Failure> {
-        let (read, client, mut guards) = self.prepare_read(exchange).await?;
-        let (mut response, stream) = tokio::select! {
-            answer = self.wait_for_watch(&read) => answer?,
-            () = cache_expiry.cancelled() => return Err(etcd_restored()),
-        };
-        if !response.status().is_success() {
-            guards.stream = Some(stream);
-            return Ok(relay::respond(response, client, guards));
+        let (is_list, arrival) = (exchange.is_list, exchange.arrival);
+        let collection = Collection::new(info.target.unwrap_or_default(), exchange.request.uri());
+        let watches = self.recovery.as_ref().map(|recovery| &recovery.watches);
+        if !is_list && watches.is_some_and(|watches| watches.take_expired(&collection)) {
+            client_watch.note_end();
+            return expired_watch(info);
         }
-        relay::prepare_response(&mut response, false);
-        let events = EventBuffer::new(response.headers());
-        Ok(response.map(|body| {
-            let began = Instant::now();
-            OpenWatch { body, events, stream, cache_expiry, began, guards }.into_body()
-        }))
+        let (read, client, mut guards) = self.prepare_read(exchange, info).await?;
+        let (mut response, stream) = tokio::select! {
+            answer = self.wait_for_watch(&read, arrival.as_ref()) => answer?,
+            () = cache_expiry.cancelled() => {
+                client_watch.note_end();
+                return expired_watch(info);
+            }
+        };
+        let websocket = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        if !response.status().is_success() && websocket.is_none() {
+            self.forget_if_unwatchable(&collection, response.status());
+            guards.stream = Some(stream);
+            return Ok(relay::respond(response, None, guards));
+        }
+
+        relay::prepare_response(&mut response, websocket.is_some());
+        let interrupt = cache_expiry.child_token();
+        let progress = watches.map(|all| all.accept(collection, is_list, interrupt.clone()));
+        let watch =
+            OpenWatch { stream, interrupt, cache_expiry, progress, client_watch, _guards: guards };
+        if let Some(client) = websocket {
+            tokio::spawn(watch.carry_websocket(client, hyper::upgrade::on(&mut response)));
+            return Ok(response.map(|_| Body::Local(Default::default())));
+        }
+        let events = EventBuffer::new(response.headers_mut());
+        Ok(response.map(|body| watch.into_body(body, events)))
     }
 
     async fn wait_for_watch(
         &self,
         read: &Read<'_>,
-    ) -> Result<(Response<Incoming>, Stream), Failure> {
+        arrival: Option<&Arrival<'_>>,
+    ) -> Result<(Response<Answer>, Stream), Failure> {
         let _waiting = GaugeGuard::new(&self.metrics.watches_waiting);
         let mut problem = "the apiserver does not answer".to_owned();
         let tries = async {
             loop {
-                match self.fetch(read).await {
+                match self.fetch_patiently(read, arrival).await? {
                     Ok((response, _)) if has_no_backend(response.status()) => {
                         problem = format!("the apiserver answers {}", response.status());
                     }
-                    Ok(answer) => return answer,
+                    Ok(answer) => return Ok(answer),
                     Err(error) => {
                         problem = ErrorChain(&*error).to_string();
                         sleep(REDIAL_INTERVAL).await;
@@ -91,55 +105,16 @@ impl Proxy {
             }
         };
         let answer = tokio::time::timeout(wait_limit(read.request.uri()), tries).await;
-        answer.map_err(|_| Failure::too_many_requests(problem))
+        answer.map_err(|_| Failure::too_many_requests(problem))?
     }
 }
 
-impl OpenWatch {
-    fn into_body(self) -> Body {
-        // Boxed, so that the watch is not copied for each event.
-        let chunks = futures::stream::unfold(Some(Box::new(self)), async |watch| {
-            Some(watch?.next_chunk().await)
-        });
-        Body::Watch(chunks.filter(|chunk| std::future::ready(!chunk.is_empty())).boxed())
+/// Tells a client that is resuming a watch to list again. kube-rs heeds a 410 only in an event.
+fn expired_watch(info: &RequestInfo<'_>) -> Result<Response<Body>, Failure> {
+    if info.upgrade {
+        return Err(etcd_restored());
     }
-
-    /// Returns what to pass on, which may be nothing, and the watch unless it has ended.
-    async fn next_chunk(mut self: Box<Self>) -> (Bytes, Option<Box<Self>>) {
-        let silent_since = Instant::now();
-        let retired_and_silent = async {
-            self.stream.retired().await;
-            sleep_until(silent_since + RETIRED_SILENCE).await;
-        };
-        tokio::select! {
-            biased;
-            frame = self.body.frame() => match frame {
-                Some(Ok(frame)) => {
-                    let events = self.events.push(frame.into_data().unwrap_or_default());
-                    return (events, Some(self));
-                }
-                None => {
-                    self.guards.note_end_of_watch();
-                    return (self.events.take_rest(), None);
-                }
-                Some(Err(_connection_broke)) => {}
-            },
-            () = self.cache_expiry.cancelled() => {
-                self.guards.note_end_of_watch();
-                return (self.events.error_event(&etcd_restored()), None);
-            }
-            () = retired_and_silent => {}
-        }
-        let earliest_end = self.began + MIN_DURATION;
-        self.guards.note_end_of_watch();
-        drop(self);
-        sleep_until(earliest_end).await;
-        (Bytes::new(), None)
-    }
-}
-
-fn etcd_restored() -> Failure {
-    Failure::expired("etcd was restored from a backup, so list again")
+    Ok(server::json(StatusCode::OK, json_error_event(&etcd_restored())).map(Body::Local))
 }
 
 /// [`MAX_WAIT`], or the watch's own timeout if that is shorter.

@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use http::{Request, Response, Uri};
-use hyper::body::Incoming;
 
 use super::{
     Exchange, Proxy,
     admission::WriteGate,
+    answer::Answer,
     body::{self, Body},
-    relay::{self, REDIAL_INTERVAL, Resends},
+    recovery::{Arrival, Kind},
+    relay::{self, Resends},
     sending::Sending,
 };
 use crate::{
     k8s::{
-        duration,
         request::{self, RequestInfo},
         status::Failure,
     },
@@ -24,7 +24,7 @@ use crate::{
 
 /// How one try at sending a write went.
 enum Outcome {
-    Answered(Response<Incoming>, Stream),
+    Answered(Response<Answer>, Stream),
     /// The write must not be sent again.
     Failed(Failure),
     NotProcessed(NotProcessed),
@@ -44,40 +44,41 @@ enum NotProcessed {
 impl Proxy {
     pub(super) async fn write(
         &self,
-        exchange: Exchange,
+        exchange: Exchange<'_>,
         info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
-        match &self.write_gate {
-            None => self.write_exempt(exchange, info).await,
-            Some(gate) if exchange.is_part_of_election || gate.policy.allow.permit(info) => {
-                self.write_exempt(exchange, info).await
-            }
-            Some(gate) if gate.policy.audit => {
-                if !gate.arrive(info).would_pass() {
-                    gate.metrics.audited.inc();
-                    self.observer.would_block(info);
-                }
-                self.write_exempt(exchange, info).await
-            }
-            Some(gate) => self.write_gated(gate, exchange, info).await,
+        let is_exempt =
+            |gate: &WriteGate| exchange.is_part_of_election || gate.policy.allow.permit(info);
+        let Some(gate) = self.write_gate.as_ref().filter(|gate| !is_exempt(gate)) else {
+            return self.write_exempt(exchange, info).await;
+        };
+        if let Some(arrival) = exchange.arrival {
+            return self.write_gated(gate, exchange, info, arrival).await;
         }
+        // This is `--audit`.
+        if !gate.would_pass(info) {
+            gate.metrics.audited.inc();
+            self.observer.would_block(info);
+        }
+        self.write_exempt(exchange, info).await
     }
 
     async fn write_exempt(
         &self,
-        mut exchange: Exchange,
+        mut exchange: Exchange<'_>,
         info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
         let pool = self.pools.exempt_writes.pool(exchange.authenticate_as);
         let mut resends = Resends::default();
         loop {
-            let cause = match self.try_write(pool, &SocketPolicy::Ordinary, &mut exchange).await {
-                Outcome::Answered(response, stream) => {
-                    return Ok(exchange.respond(response, stream));
-                }
-                Outcome::Failed(failure) => return Err(failure),
-                Outcome::NotProcessed(cause) => cause,
-            };
+            let cause =
+                match self.try_write(pool, &SocketPolicy::Ordinary, &mut exchange, info).await {
+                    Outcome::Answered(response, stream) => {
+                        return Ok(exchange.respond(response, stream));
+                    }
+                    Outcome::Failed(failure) => return Err(failure),
+                    Outcome::NotProcessed(cause) => cause,
+                };
             let may_resend = exchange.is_whole() && cause.is_worth_resending() && resends.remain();
             if !may_resend {
                 return Err(exchange.give_up(cause, info).await);
@@ -90,18 +91,19 @@ impl Proxy {
     async fn write_gated(
         &self,
         gate: &WriteGate,
-        mut exchange: Exchange,
+        mut exchange: Exchange<'_>,
         info: &RequestInfo<'_>,
+        arrival: Arrival<'_>,
     ) -> Result<Response<Body>, Failure> {
         let pool = self.pools.gated_writes.pool(exchange.authenticate_as);
-        let mut pending = gate.arrive(info);
+        let mut pending = gate.arrive(info, arrival);
         let mut resends = Resends::default();
         loop {
             let permit = pending.admit(&mut exchange.request).await?;
             let period = permit.period().clone();
             let policy = gate.socket_policy(period.clone());
             exchange.guards.permit = Some(permit);
-            let cause = match self.try_write(pool, &policy, &mut exchange).await {
+            let cause = match self.try_write(pool, &policy, &mut exchange, info).await {
                 Outcome::Answered(response, stream) => {
                     return Ok(exchange.respond(response, stream));
                 }
@@ -120,12 +122,17 @@ impl Proxy {
                 resends.wait_for_next().await;
                 continue;
             }
-            // With `--pause-writes`, wait for the apiserver although the gate is still open.
-            let is_held = pending.hold(&mut exchange.request).await?;
-            if !is_held {
-                return Err(exchange.give_up(cause, info).await);
+            let is_unreachable = matches!(cause, NotProcessed::Unreachable(_));
+            if is_unreachable && pending.note_unreachable() {
+                continue;
             }
-            tokio::time::sleep(REDIAL_INTERVAL).await;
+            let failure = exchange.give_up(cause, info).await;
+            // Without a sidecar the write would have failed for good. If the client were to retry it,
+            // and it leads by an election that we do not run, it could land under a successor.
+            let is_final = is_unreachable
+                && !gate.gate().status().holds_lease()
+                && arrival.kind != Kind::Lease;
+            return Err(if is_final { failure.stop_retries() } else { failure });
         }
     }
 
@@ -133,7 +140,8 @@ impl Proxy {
         &self,
         pool: &Pool,
         policy: &SocketPolicy,
-        exchange: &mut Exchange,
+        exchange: &mut Exchange<'_>,
+        info: &RequestInfo<'_>,
     ) -> Outcome {
         // A write that left on a dead connection could not be sent again.
         pool.drop_possibly_reset();
@@ -147,7 +155,8 @@ impl Proxy {
             Err(failure) => return Outcome::Failed(failure),
         };
 
-        let sent = Sending::begin(stream, request, exchange.guards.permit.take()).await;
+        let permit = exchange.guards.permit.take();
+        let sent = Sending::begin(stream, request, info.has_bounded_answer(), permit).await;
         exchange.guards.permit = sent.permit;
         match sent.result {
             Ok(response) => Outcome::Answered(response, sent.stream),
@@ -167,7 +176,7 @@ impl Proxy {
     /// A copy of the client's request, so that the original can serve for another try.
     fn request_to_send(
         &self,
-        exchange: &mut Exchange,
+        exchange: &mut Exchange<'_>,
         policy: &SocketPolicy,
     ) -> Result<Request<Payload>, Failure> {
         let original = &mut exchange.request;
@@ -195,13 +204,13 @@ impl NotProcessed {
     }
 }
 
-impl Exchange {
+impl Exchange<'_> {
     /// False if a part of the body has been sent and not kept. Only the client can resend it then.
     fn is_whole(&self) -> bool {
         self.request.body().is_whole()
     }
 
-    fn respond(mut self, response: Response<Incoming>, stream: Stream) -> Response<Body> {
+    fn respond(mut self, response: Response<Answer>, stream: Stream) -> Response<Body> {
         if self.needs_etcd && response.status().is_success() {
             stream.note_useful_answer();
         }
@@ -219,8 +228,7 @@ impl Exchange {
 /// Has the apiserver abandon the write within `limit`. Our `timeout` parameter goes first in the
 /// query, because the apiserver uses the first of several.
 fn cap_timeout(uri: &mut Uri, limit: Duration) -> Result<(), Failure> {
-    let asked = request::parameter(uri, "timeout").and_then(|t| duration::parse(&t).ok());
-    if asked.is_some_and(|asked| !asked.is_zero() && asked <= limit) {
+    if request::timeout(uri).is_some_and(|asked| asked <= limit) {
         return Ok(());
     }
     let rest = uri.query().map(|query| format!("&{query}")).unwrap_or_default();

@@ -1,5 +1,5 @@
 //! Three sidecars whose clients write without pause, under random faults. Two hold writes and one
-//! rejects them.
+//! rejects them. The clients never exit, and retry as kube-rs and fabric8 do.
 
 use std::time::Duration;
 
@@ -280,13 +280,24 @@ async fn believe_until_refused(mut elector: Elector, believes: watch::Sender<boo
     }
 }
 
+/// Sends a write again after each 429, 503 and 504, whatever its elector has learned meanwhile.
+async fn send_with_retries(api: &Api, path: &str, change: &Value) -> bool {
+    let mut pause = Duration::from_millis(5);
+    loop {
+        match api.try_call("PATCH", path, change).await.map(|reply| reply.status) {
+            Ok(429 | 503 | 504) => sleep(pause).await,
+            status => return status.is_ok_and(|status| status == 200),
+        }
+        pause = (2 * pause).min(WRITE_INTERVAL);
+    }
+}
+
 /// Each write changes the object, so each one that commits gets a revision of its own.
 async fn write(api: Api, path: String, may_write: watch::Receiver<bool>) {
     let attempt = || async {
         let change = json!({"data": {"nonce": fastrand::u64(..).to_string()}});
         let is_allowed = *may_write.borrow();
-        let send = api.try_call("PATCH", &path, &change);
-        if !is_allowed || !send.await.is_ok_and(|reply| reply.status == 200) {
+        if !is_allowed || !send_with_retries(&api, &path, &change).await {
             sleep(Duration::from_millis(50)).await;
         }
     };

@@ -1,9 +1,24 @@
 //! The election works, but what the controller reads is stalled or from a lost future.
 
-use std::time::Duration;
+use std::{io::Write, time::Duration};
 
-use lab::{Fixture, Replica, controllers::Work, holds_for, unique, until};
+use bytes::Bytes;
+use flate2::{Compression, write::GzEncoder};
+use futures::{StreamExt, stream};
+use http::{Request, Response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use lab::{
+    Fixture, Replica,
+    controllers::Work,
+    holds_for,
+    http::{Api, Reply},
+    mock::{self, Mock},
+    unique, until, within,
+};
 use serde_json::json;
+use tokio::io::AsyncReadExt;
 
 /// A leader whose election has the only connection so far. Its reads have not begun.
 async fn leader(fixture: &Fixture<'_>, args: &[&str]) -> (Replica, u64) {
@@ -128,6 +143,57 @@ async fn a_restore_ends_the_term_and_each_watch_with_410_once() {
     let mut watch = api.stream(&path).await;
     fixture.create(&fixture.api, "afterwards").await.ok();
     assert_eq!(watch.event().await["object"]["metadata"]["name"], "afterwards");
+}
+
+#[tokio::test]
+async fn after_a_restore_a_watch_on_a_websocket_ends_and_the_next_one_gets_410_once() {
+    let fixture = Fixture::shared().await;
+    let (leader, _) = leader(&fixture, &[]).await;
+    let api = leader.api();
+    let path = fixture.api.watch_path(&fixture.config_maps()).await;
+    let websocket = hyper::upgrade::on(api.upgrade("GET", &path, "websocket").await).await;
+    turn_the_lease_back(&fixture).await;
+    let mut websocket = TokioIo::new(websocket.unwrap());
+    within("it ends", websocket.read_to_end(&mut Vec::new())).await.unwrap();
+    assert_eq!(api.upgrade("GET", &path, "websocket").await.status(), 410);
+    assert_eq!(api.upgrade("GET", &path, "websocket").await.status(), 101);
+}
+
+/// No apiserver before 1.37 compresses a watch, so a mock answers watches and relays the rest.
+#[tokio::test]
+async fn after_a_restore_a_gzipped_watch_gets_410() {
+    let fixture = Fixture::shared().await;
+    let apiserver = fixture.api.clone();
+    let cert = fixture.cluster.ca.issue("upstream", None, &["127.0.0.1"]);
+    let upstream =
+        Mock::serve(Some((&cert, "h2")), move |request| gzip_watches(request, apiserver.clone()))
+            .await;
+    let kubeconfig = fixture.cluster.kubeconfig(&fixture.cluster.admin(), upstream.address);
+    let leader = fixture.sidecar_with(&kubeconfig, &["--on-loss=standby"]).await;
+    leader.reaches("leading").await;
+
+    let mut watch = leader.api().stream(&format!("{}?watch=true", fixture.config_maps())).await;
+    assert_eq!(watch.event().await["type"], "BOOKMARK");
+    turn_the_lease_back(&fixture).await;
+    assert_eq!(watch.event().await["object"]["code"], 410);
+}
+
+async fn gzip_watches(request: Request<Incoming>, apiserver: Api) -> Response<mock::Body> {
+    if request.uri().query() != Some("watch=true") {
+        let (mut head, body) = request.into_parts();
+        head.uri = head.uri.path_and_query().unwrap().clone().into();
+        let request = Request::from_parts(head, body.collect().await.unwrap().to_bytes());
+        let reply = Reply::read(apiserver.send(request).await.unwrap()).await.unwrap();
+        return mock::reply(reply.status, reply.body);
+    }
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+    writeln!(gzip, "{}", json!({"type": "BOOKMARK"})).unwrap();
+    gzip.flush().unwrap();
+    let event = Bytes::from(gzip.get_ref().clone());
+    let mut response = mock::streamed(stream::iter([event]).chain(stream::pending()));
+    response.headers_mut().insert("content-type", "application/json".parse().unwrap());
+    response.headers_mut().insert("content-encoding", "gzip".parse().unwrap());
+    response
 }
 
 #[tokio::test]

@@ -65,18 +65,20 @@ async fn held_writes_never_cross_into_the_next_term() {
 }
 
 #[tokio::test]
-async fn a_held_write_is_dropped_when_its_client_gives_up() {
-    let fixture = Fixture::shared().await;
-    let leader = recovering(&fixture).await;
-    for api in [leader.api(), leader.api().http1()] {
+async fn a_held_write_is_dropped_when_its_client_gives_up_and_the_next_fails_with_it() {
+    for is_http1 in [false, true] {
+        let fixture = Fixture::shared().await;
+        let leader = recovering(&fixture).await;
+        let api = if is_http1 { leader.api().http1() } else { leader.api() };
         let mut writes =
             start_held_writes(&leader, &api, &fixture.config_maps(), 1, config_map).await;
         writes.shutdown().await;
         until("it is dropped", async || leader.metric("writegate_writes_held").await == 0.0).await;
+        assert_eq!(fixture.create(&api, "record-of-the-failure").await.status, 423);
+        leader.link.heal();
+        fixture.can_write(&leader).await;
+        assert!(!fixture.exists("held-0").await);
     }
-    leader.link.heal();
-    fixture.can_write(&leader).await;
-    assert!(!fixture.exists("held-0").await);
 }
 
 #[tokio::test]
@@ -91,5 +93,5 @@ async fn past_the_memory_for_held_writes_they_are_rejected() {
         held.push(start_held_writes(&leader, &leader.api(), &path, 1, |_| large.clone()).await);
     }
     let reply = leader.api().post(&path, &large).await;
-    assert!(reply.is_rejection() && reply.header("retry-after") == Some("1"), "{reply:?}");
+    assert!(reply.is_rejection() && reply.status == 423, "{reply:?}");
 }

@@ -26,6 +26,8 @@ enum Failure {
     Reset(Reason),
     /// Closes the connection with a GOAWAY whose last stream is the write's.
     GoAway(Reason),
+    /// Sends the head and the first byte of an answer, and then a reset.
+    BreakAnswer,
 }
 
 #[derive(Default)]
@@ -118,6 +120,13 @@ async fn relay(
             go_away.send(reason)?;
             go_away.closed().await;
         }
+        Some(Failure::BreakAnswer) => {
+            let mut answer = respond.send_response(Response::new(()), false)?;
+            answer.send_data("{".into(), false)?;
+            // A reset would discard the frames that have not left yet.
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            answer.send_reset(Reason::INTERNAL_ERROR);
+        }
         None => {
             head.uri = head.uri.path_and_query().unwrap().clone().into();
             let reply = Reply::read(apiserver.send(Request::from_parts(head, body)).await?).await?;
@@ -154,12 +163,21 @@ async fn a_write_that_the_server_may_have_processed_is_never_sent_again() {
         Failure::GoAway(Reason::NO_ERROR),
         Failure::GoAway(Reason::INTERNAL_ERROR),
         Failure::GoAway(Reason::REFUSED_STREAM),
+        Failure::BreakAnswer,
     ] {
         relay.plan(&[failure]);
         let reply = fixture.create(&sidecar.api(), "once").await;
         assert_eq!((reply.status, reply.header("retry-after")), (504, None), "{failure:?}");
         assert_eq!(relay.writes().len(), 1, "{failure:?}");
     }
+}
+
+#[tokio::test]
+async fn a_read_whose_small_answer_breaks_is_sent_again() {
+    let fixture = Fixture::shared().await;
+    let (relay, sidecar) = Relay::with_leader(&fixture).await;
+    relay.plan(&[Failure::BreakAnswer]);
+    assert_eq!(sidecar.api().get(&fixture.config_maps()).await.ok()["kind"], "ConfigMapList");
 }
 
 #[tokio::test]

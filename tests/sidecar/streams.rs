@@ -125,23 +125,9 @@ async fn a_dead_watch_is_found_while_the_election_works() {
 async fn a_real_410_passes_through() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
-    // A new kind's watch cache starts at the current revision, so resourceVersion 1 has expired.
-    let group = format!("{}.example.com", fixture.namespace);
-    let schema = json!({"openAPIV3Schema": {"type": "object"}});
-    let definition = json!({
-        "metadata": {"name": format!("things.{group}")},
-        "spec": {
-            "group": group, "scope": "Cluster", "names": {"plural": "things", "kind": "Thing"},
-            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
-        },
-    });
-    fixture
-        .api
-        .post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition)
-        .await
-        .ok();
-    let expired_watch = format!("/apis/{group}/v1/things?watch=true&resourceVersion=1");
-    until("it is served", async || fixture.api.get(&expired_watch).await.status == 200).await;
+    fixture.define_things().await;
+    let expired_watch =
+        format!("/apis/{}.example.com/v1/things?watch=true&resourceVersion=1", fixture.namespace);
     let expired = leader.api().stream(&expired_watch).await.event().await;
     assert_eq!(expired["type"], "ERROR");
     assert_eq!(expired["object"]["code"], 410);

@@ -11,7 +11,8 @@ use super::{
 };
 use crate::{
     election::machine::{
-        JointGate, Reply, Request, StandbyWrites, Timings, UnadoptedLease, WinningWrite,
+        JointGate, LeaseRecord, Reply, Request, StandbyWrites, Timings, UnadoptedLease,
+        WinningWrite,
     },
     gate::{Admission, GateMove, GateStatus, State},
     k8s::lease::{Change, LeaseName, Write, WriteOptions},
@@ -140,7 +141,10 @@ impl Automatic {
         };
         self.elector.handle_reply(now, reply.clone());
         let write = as_write(&request).map(|write| self.unadopted.begin_write(write));
-        let has_won = write.is_some() && matches!(reply, Reply::Found(_));
+        // The model can restart a process within a microsecond, whose write then changes nothing.
+        let before = self.unadopted.held_election().map(LeaseRecord::spec);
+        let has_won = write.is_some()
+            && matches!(&reply, Reply::Found(after) if Some(after.spec()) != before);
         let won = self.unadopted.handle_reply(write, reply, sent, now, timings);
         if won.is_some() {
             self.is_adopted = true;

@@ -302,8 +302,6 @@ impl Sidecar {
         controller.restart(now, new_identity);
         if let Some(automatic) = self.automatic.as_mut().filter(|a| !a.is_adopted) {
             self.process.unsent = None;
-            // A renewal with the very `renewTime` of the last process's write would renew nothing.
-            controller.next_attempt = now + Duration::from_micros(1);
             automatic.pass_through(controller.as_client_go(), self.process.awaits_reply);
         }
     }

@@ -1,0 +1,228 @@
+//! Makes a controller that has lived through an outage end up as one that was restarted.
+//!
+//! A restart rereads the world, resets timers and forgets failures. In its place:
+//!
+//! - Within a term, requests wait for an apiserver that is away, so that no retry budget runs out.
+//! - After a recovery, writes stay held until the controller's [`watches`] have caught up.
+//! - What it decided meanwhile and cannot undo is refused, so that it decides again.
+//! - A controller that is told of one failure cannot record that as final: see [`shared_failure`].
+//! - Where none of this is enough the term is ended, so that the controller does restart.
+//!
+//! [`rules`] makes the decisions, and this file does the waiting.
+
+mod kind;
+mod rules;
+mod shared_failure;
+mod watches;
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use http::{HeaderMap, StatusCode};
+use tokio::{sync::Notify, time::timeout};
+use tracing::{info, warn};
+
+use self::rules::Rules;
+pub(super) use self::{
+    kind::Kind,
+    rules::{Arrival, Refusal, Verdict},
+    watches::{Collection, ListInProgress, WatchEnd, WatchProgress, Watches},
+};
+use super::WritePolicy;
+use crate::{
+    election::{
+        elections::Elections,
+        machine::{EndReason, Notice},
+    },
+    gate::{GateStatus, State},
+    k8s::{request::RequestInfo, status::Failure},
+    support::{clock::Instant, sync::lock},
+};
+
+/// How often the watches that no client has resumed are forgotten.
+const FORGETTING_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(super) struct Recovery {
+    elections: Elections,
+    rules: Mutex<Rules>,
+    caught_up: Notify,
+    pub(super) watches: Arc<Watches>,
+}
+
+/// Counts a write that cannot be undone as held, until this is dropped.
+pub(super) struct HeldIrreversible<'a>(&'a Recovery);
+
+/// A request that the controller is waiting for. If this is dropped, the controller has given up.
+pub(super) struct Unanswered<'a>(Option<&'a Recovery>);
+
+impl Recovery {
+    pub(super) fn new(elections: Elections, policy: &WritePolicy) -> Self {
+        Self {
+            elections,
+            rules: Mutex::new(Rules::new(policy.node_status_settle, policy.pause)),
+            caught_up: Notify::new(),
+            watches: Arc::default(),
+        }
+    }
+
+    pub(super) fn arrive<'a>(&self, info: &RequestInfo<'a>, headers: &HeaderMap) -> Arrival<'a> {
+        lock(&self.rules).arrive(info, Kind::of(info, headers), Instant::now())
+    }
+
+    /// What becomes of a request now. The refusal of an eviction for a taint also ends the term.
+    pub(super) fn judge(&self, request: &Arrival<'_>) -> Verdict {
+        let verdict = lock(&self.rules).judge(request, &self.gate_status(), Instant::now());
+        if verdict == Verdict::Refuse(Refusal::TaintEviction) {
+            self.elections.notify_all(Notice::RestartNeeded(EndReason::TaintEviction));
+        }
+        verdict
+    }
+
+    /// Waits for as long as the request must. Cancel safe.
+    pub(super) async fn wait(&self, request: &Arrival<'_>) -> Result<(), Refusal> {
+        loop {
+            let caught_up = self.caught_up.notified();
+            let status = self.gate_status();
+            match self.judge(request) {
+                Verdict::Send => return Ok(()),
+                Verdict::Refuse(refusal) => return Err(refusal),
+                Verdict::Wait => {}
+            }
+            let change = async {
+                tokio::select! {
+                    () = caught_up => {}
+                    _ = self.elections.gate.wait_for(|later| *later != status) => {}
+                }
+            };
+            // Boxed, so that the futures of requests that do not wait stay small.
+            Box::pin(change).await;
+        }
+    }
+
+    pub(super) fn hold_irreversible(&self) -> HeldIrreversible<'_> {
+        lock(&self.rules).held_irreversible += 1;
+        HeldIrreversible(self)
+    }
+
+    /// No connection could be made for `request`. Returns whether it is to wait for the apiserver.
+    pub(super) fn note_unreachable(&self, request: &Arrival<'_>) -> bool {
+        let status = self.gate_status();
+        // The renewal that would end the wait needs that lock's ConfigMap to be read and written.
+        let locks_config_map = self.elections.traffic.borrow().locks_config_map;
+        if !status.holds_lease() || request.kind == Kind::Lease || locks_config_map {
+            return false;
+        }
+        let mut rules = lock(&self.rules);
+        if !rules.is_away(&status) {
+            rules.note_away(status);
+            self.elections.notify_all(Notice::RenewalWanted);
+        }
+        true
+    }
+
+    /// For a read that has failed: if a recovery may be why, waits for its end and returns true.
+    pub(super) async fn outlast_recovery(&self, request: &Arrival<'_>, sent: Instant) -> bool {
+        let status = self.gate_status();
+        let has_met_recovery =
+            status.state == State::Recovering || status.recovered_at.is_some_and(|at| sent < at);
+        if !has_met_recovery || request.kind == Kind::Lease {
+            return false;
+        }
+        self.elections.gate.wait_for(|status| status.state != State::Recovering).await;
+        true
+    }
+
+    /// The controller is about to learn that a request has failed, perhaps because of an outage.
+    pub(super) fn note_failure(&self) {
+        lock(&self.rules).note_failure(&self.gate_status(), Instant::now());
+    }
+
+    pub(super) fn await_answer(&self) -> Unanswered<'_> {
+        Unanswered(Some(self))
+    }
+
+    /// Lets the held writes go after each recovery, or ends the term.
+    pub(super) async fn finish_each_recovery(&self) -> Infallible {
+        let gate = &self.elections.gate;
+        let is_in_recovery = |status: &GateStatus| lock(&self.rules).is_in_recovery(status);
+        let mut is_interrupted = false;
+        loop {
+            let has_begun =
+                timeout(FORGETTING_INTERVAL, gate.wait_for(is_in_recovery)).await.is_ok();
+            if !is_interrupted {
+                // An outage began one renew deadline before the gate closed, at the earliest.
+                let renew_deadline = self.elections.timings().renew_deadline();
+                self.watches.forget_lapsed(Instant::now() - renew_deadline);
+            }
+            is_interrupted = false;
+            if !has_begun {
+                continue;
+            }
+            let reopened = gate.wait_for(|status| status.state != State::Recovering).await;
+            if !is_in_recovery(&reopened) {
+                continue;
+            }
+            let is_over = |status: &GateStatus| {
+                let is_same = status.recovered_at == reopened.recovered_at;
+                !(is_same && status.is_open() && status.holds_lease())
+            };
+            tokio::select! {
+                _ = gate.wait_for(is_over) => is_interrupted = true,
+                () = self.catch_up(reopened) => {}
+            }
+        }
+    }
+
+    async fn catch_up(&self, reopened: GateStatus) {
+        let limit = self.elections.timings().lease_duration();
+        if let Err(behind) = self.watches.catch_up(limit).await {
+            warn!(%behind, "a watch has not caught up after the outage; ending the term");
+            self.elections.notify_all(Notice::RestartNeeded(EndReason::StaleCaches));
+            return std::future::pending().await;
+        }
+        let are_refused = lock(&self.rules).note_caught_up(&reopened, Instant::now());
+        self.caught_up.notify_waiters();
+        if are_refused {
+            info!("the watches have caught up; refusing the held writes, as one cannot be undone");
+        } else {
+            info!("the watches have caught up; writes pass again");
+        }
+    }
+
+    fn gate_status(&self) -> GateStatus {
+        self.elections.gate.status()
+    }
+}
+
+impl Drop for HeldIrreversible<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.rules).held_irreversible -= 1;
+    }
+}
+
+impl Unanswered<'_> {
+    pub(super) fn finish(mut self, status: StatusCode) {
+        if let Some(recovery) = self.0.take().filter(|_| status.is_server_error()) {
+            recovery.note_failure();
+        }
+    }
+}
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        let Some(recovery) = self.0 else { return };
+        let is_in_recovery = lock(&recovery.rules).is_in_recovery(&recovery.gate_status());
+        if is_in_recovery {
+            recovery.note_failure();
+        }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::gate_closed(refusal).stop_retries()
+    }
+}
