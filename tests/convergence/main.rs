@@ -1,0 +1,13 @@
+//! After an outage, a controller behind the sidecar must leave the cluster as one without it does.
+//! `docs/convergence.md` describes the suite.
+
+mod case;
+mod cases;
+mod comparison;
+mod controller;
+mod fault;
+mod objects;
+mod plan;
+mod scenarios;
+mod seeded;
+mod side;
