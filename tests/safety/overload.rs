@@ -50,18 +50,18 @@ async fn next_reply(replies: &mut JoinSet<Reply>) -> Reply {
 
 #[tokio::test]
 async fn held_writes_are_bounded_in_size_and_in_number() {
-    let fixture = Fixture::shared().await;
-    let leader = recovering(&fixture).await;
-    let held = async || leader.metric("writegate_writes_held").await as usize;
     // With its headers, each large write takes a little more than 2 MiB, so 31 fit in 64 MiB.
     let mut cases = vec![(json!("x".repeat(2 << 20)), 31)];
     if env_number("FULL_LOAD").is_some() {
         cases.push((json!({}), 8192));
     }
-    // Connect first. Encoding the bodies can keep this thread busy for longer than a handshake may take.
-    let api = leader.api();
-    api.get("/version").await;
     for (body, limit) in cases {
+        let fixture = Fixture::shared().await;
+        let leader = recovering(&fixture).await;
+        let held = async || leader.metric("writegate_writes_held").await as usize;
+        // Connect first. Encoding the bodies can keep this thread busy for longer than a handshake may take.
+        let api = leader.api();
+        assert_eq!(api.patch("/api/v1/nodes/a/status", &json!({})).await.status, 423);
         let mut writes = send_concurrently(&api, limit + 3, "POST", &fixture.config_maps(), &body);
         for _ in 0..3 {
             assert!(next_reply(&mut writes).await.is_rejection());
@@ -70,9 +70,9 @@ async fn held_writes_are_bounded_in_size_and_in_number() {
         println!("{limit} held writes: {} kB", leader.process.kilobytes("VmHWM"));
         writes.shutdown().await;
         until("clients that leave make room", async || held().await == 0).await;
+        leader.link.heal();
+        fixture.can_write(&leader).await;
     }
-    leader.link.heal();
-    fixture.can_write(&leader).await;
 }
 
 #[tokio::test]
@@ -181,9 +181,10 @@ async fn lists_that_are_not_read_share_one_large_window_on_a_slow_link() {
 
     // Together they are offered 144 MB.
     let api = leader.api();
-    let mut stalled = Vec::new();
+    let mut stalled = JoinSet::new();
     for _ in 0..STALLED_LISTS {
-        stalled.push(api.stream(&fixture.config_maps()).await);
+        let (api, path) = (api.clone(), fixture.config_maps());
+        stalled.spawn(async move { api.stream(&path).await });
     }
     until("the large window fills", async || megabytes_more() > 30).await;
     holds_for(Duration::from_secs(2), "they take under 80 MB", async || megabytes_more() < 80)

@@ -109,6 +109,10 @@ impl Rules {
         if !gate.holds_lease() || request.kind == Kind::Lease {
             return Verdict::Send;
         }
+        if !self.is_away(gate) {
+            // The deadline goes back when the gate next closes, which must not count as away.
+            self.gate_when_away = None;
+        }
         let is_in_recovery = self.is_in_recovery(gate);
         // The taint controller does not look again once its timer has fired, and soon gives up.
         if request.kind == Kind::TaintEviction && (is_in_recovery || self.is_settling(gate, now)) {
@@ -159,7 +163,6 @@ impl Rules {
     /// go on without the one that cannot be undone, so all are refused or none.
     pub(super) fn note_caught_up(&mut self, reopened: &GateStatus, now: Instant) -> bool {
         self.last_finished_recovery = reopened.recovered_at;
-        self.gate_when_away = None;
         self.stale_deletes = StaleDeletes::default();
         if self.held_irreversible == 0 {
             return false;
