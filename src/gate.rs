@@ -53,6 +53,10 @@ impl GateControl {
         });
     }
 
+    pub(crate) fn count_ended_adoption(&mut self) {
+        self.shared.send_modify(|shared| shared.status.ended_adoptions += 1);
+    }
+
     /// Records that an earlier process admitted writes whose outcome we cannot know.
     pub(crate) fn assume_unknown_outcomes(&self) {
         self.writes.note_unknown_outcome(Instant::now());

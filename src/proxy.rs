@@ -213,8 +213,9 @@ impl Proxy {
         info: &RequestInfo<'_>,
     ) -> Result<Response<Body>, Failure> {
         // Only a call on a resource can be part of the controller's work.
-        let is_work =
-            |arrival: Arrival<'_>| arrival.target.is_some() && arrival.kind != Kind::Lease;
+        let is_work = |arrival: Arrival<'_>| {
+            arrival.target.is_some() && !matches!(arrival.kind, Kind::Lease | Kind::Informer)
+        };
         let recovery = self.recovery.as_ref().filter(|_| exchange.arrival.is_some_and(is_work));
         exchange.guards.recovery = recovery.filter(|_| info.has_bounded_answer()).cloned();
         let unanswered = recovery.map(|recovery| recovery.await_answer());

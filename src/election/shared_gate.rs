@@ -29,6 +29,9 @@ impl SharedGate {
 
     pub(super) fn require(&self, lease: &LeaseName, requirement: Option<GateMove>) {
         let (joint, control) = &mut *lock(&self.movement);
+        if requirement.is_none() {
+            control.count_ended_adoption();
+        }
         for gate_move in joint.require(lease, requirement, Instant::now()) {
             control.apply(gate_move);
         }

@@ -52,6 +52,8 @@ pub(crate) struct GateStatus {
     pub(crate) deadline: Instant,
     /// When the gate last reopened in this term.
     pub(crate) recovered_at: Option<Instant>,
+    /// In automatic mode, counts the adoptions that have ended. The gate's term may go on after one.
+    pub(crate) ended_adoptions: u64,
 }
 
 impl GateStatus {

@@ -63,10 +63,10 @@ pub(crate) struct WriteGate {
 /// One write at the gate, from its arrival until it is answered.
 pub(super) struct PendingWrite<'a> {
     write_gate: &'a WriteGate,
-    /// The number of the term in which it arrived.
-    arrival_term_number: u64,
+    gate_at_arrival: GateStatus,
     arrival: Arrival<'a>,
     is_node_status: bool,
+    failed_dials: u32,
     held: Option<Held<'a>>,
 }
 
@@ -144,12 +144,12 @@ impl WriteGate {
         info: &RequestInfo<'_>,
         arrival: Arrival<'a>,
     ) -> PendingWrite<'a> {
-        let arrival_term_number = self.gate().status().term_number;
         PendingWrite {
             write_gate: self,
-            arrival_term_number,
+            gate_at_arrival: self.gate().status(),
             arrival,
             is_node_status: info.is_node_status(),
+            failed_dials: 0,
             held: None,
         }
     }
@@ -179,15 +179,27 @@ impl PendingWrite<'_> {
     }
 
     /// No connection could be made for the write. Returns whether to ask for admission again.
-    pub(super) fn note_unreachable(&self) -> bool {
-        self.write_gate.recovery.note_unreachable(&self.arrival) && self.write_gate.policy.pause
+    pub(super) async fn wait_to_redial(
+        &mut self,
+        request: &mut Request<Payload>,
+    ) -> Result<bool, Failure> {
+        let WriteGate { recovery, policy, .. } = self.write_gate;
+        let may_wait = policy.pause && !self.is_node_status && recovery.may_wait(&self.arrival);
+        if !may_wait || !self.hold(request).await? {
+            return Ok(false);
+        }
+        self.failed_dials += 1;
+        recovery.pause_after_dial(self.failed_dials).await;
+        Ok(true)
     }
 
     fn try_admit(&self) -> Result<WritePermit, Refusal> {
         // The permit comes first. If the gate closes and reopens after this, the permit is void.
-        let permit = self.write_gate.gate().admit(self.arrival_term_number);
+        let GateStatus { term_number, ended_adoptions, .. } = self.gate_at_arrival;
+        let gate = self.write_gate.gate();
+        let permit = gate.admit(term_number);
         if let Err(status) = permit
-            && status.admission(self.arrival_term_number) == Admission::Reject
+            && status.admission(term_number) == Admission::Reject
         {
             let has_later_term = status.is_open() || status.holds_lease();
             return Err(if has_later_term {
@@ -195,6 +207,10 @@ impl PendingWrite<'_> {
             } else {
                 Refusal::OutsideTerm(status)
             });
+        }
+        // A write may be held at an open gate, which stays open when a Lease is given up.
+        if self.held.is_some() && gate.status().ended_adoptions != ended_adoptions {
+            return Err(Refusal::EarlierTerm);
         }
         match (self.write_gate.recovery.judge(&self.arrival), permit) {
             (Verdict::Refuse(refusal), _) => Err(refusal.into()),
@@ -252,7 +268,7 @@ impl PendingWrite<'_> {
         if let Some(place) = self.held.as_mut().and_then(|held| held.place.as_mut()) {
             place.reach_front().await;
         }
-        let term_number = self.arrival_term_number;
+        let term_number = self.gate_at_arrival.term_number;
         let is_recovering =
             |status: &GateStatus| status.admission(term_number) == Admission::AwaitRecovery;
         loop {

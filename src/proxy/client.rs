@@ -95,7 +95,7 @@ impl Client {
             _ => request.headers().get(AUTHORIZATION).cloned(),
         };
         let is_list = info.is_list(&uri);
-        let arrival = proxy.recovery.as_ref().map(|it| it.arrive(&info, request.headers()));
+        let arrival = proxy.recovery.as_ref().map(|it| it.arrive(&info, &request));
         let exchange = Exchange {
             request,
             arrival,

@@ -8,7 +8,7 @@ use super::{
     Exchange, Proxy,
     answer::Answer,
     body::{self, Body, RequestGuards},
-    recovery::{Arrival, Collection, Refusal},
+    recovery::{Arrival, Collection, Kind, Refusal},
     relay::{self, Resends},
 };
 use crate::{
@@ -43,8 +43,8 @@ impl Proxy {
         let listed = info.target.filter(|_| exchange.is_list);
         let listed = listed.map(|target| Collection::new(target, exchange.request.uri()));
         let (read, client, mut guards) = self.prepare_read(exchange, info).await?;
-        if let (Some(recovery), Some(collection)) = (&self.recovery, &listed) {
-            guards.list = recovery.watches.begin_list(collection);
+        if arrival.is_some_and(|arrival| arrival.kind == Kind::Informer) {
+            guards.list = self.recovery.as_ref().map(|recovery| recovery.watches.begin_list());
         }
         let (response, stream) = match self.fetch_patiently(&read, arrival.as_ref()).await? {
             Ok(answer) => answer,
@@ -97,13 +97,18 @@ impl Proxy {
         let Some((recovery, arrival)) = self.recovery.as_ref().zip(arrival) else {
             return Ok(self.fetch(read).await);
         };
+        let mut failed_dials = 0;
         loop {
             recovery.wait(arrival).await?;
             let sent = Instant::now();
             let fetched = self.fetch(read).await;
             let goes_again = match &fetched {
                 Ok((response, _)) if !may_be_from_outage(response.status()) => false,
-                Err(error) if error.is::<DialError>() => recovery.note_unreachable(arrival),
+                Err(error) if error.is::<DialError>() && recovery.may_wait(arrival) => {
+                    failed_dials += 1;
+                    Box::pin(recovery.pause_after_dial(failed_dials)).await;
+                    true
+                }
                 // Boxed, so that the futures of reads that succeed stay small.
                 _ => Box::pin(recovery.outlast_recovery(arrival, sent)).await,
             };

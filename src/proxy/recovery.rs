@@ -21,7 +21,7 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderMap, StatusCode};
+use http::{Request, StatusCode};
 use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
 
@@ -31,7 +31,7 @@ pub(super) use self::{
     rules::{Arrival, Refusal, Verdict},
     watches::{Collection, ListInProgress, WatchEnd, WatchProgress, Watches},
 };
-use super::WritePolicy;
+use super::{WritePolicy, relay::REDIAL_INTERVAL};
 use crate::{
     election::{
         elections::Elections,
@@ -40,6 +40,7 @@ use crate::{
     gate::{GateStatus, State},
     k8s::{request::RequestInfo, status::Failure},
     support::{clock::Instant, sync::lock},
+    upstream::Payload,
 };
 
 /// How often the watches that no client has resumed are forgotten.
@@ -68,8 +69,15 @@ impl Recovery {
         }
     }
 
-    pub(super) fn arrive<'a>(&self, info: &RequestInfo<'a>, headers: &HeaderMap) -> Arrival<'a> {
-        lock(&self.rules).arrive(info, Kind::of(info, headers), Instant::now())
+    pub(super) fn arrive<'a>(
+        &self,
+        info: &RequestInfo<'a>,
+        request: &Request<Payload>,
+    ) -> Arrival<'a> {
+        let is_owed = |target| self.watches.is_owed(&Collection::new(target, request.uri()));
+        let refills_cache = info.is_list(request.uri()) && info.target.is_some_and(is_owed);
+        let kind = if refills_cache { Kind::Informer } else { Kind::of(info, request.headers()) };
+        lock(&self.rules).arrive(info, kind, Instant::now())
     }
 
     /// What becomes of a request now. The refusal of an eviction for a taint also ends the term.
@@ -107,20 +115,27 @@ impl Recovery {
         HeldIrreversible(self)
     }
 
-    /// No connection could be made for `request`. Returns whether it is to wait for the apiserver.
-    pub(super) fn note_unreachable(&self, request: &Arrival<'_>) -> bool {
-        let status = self.gate_status();
-        // The renewal that would end the wait needs that lock's ConfigMap to be read and written.
+    /// Whether `request` may wait for an apiserver that is away.
+    pub(super) fn may_wait(&self, request: &Arrival<'_>) -> bool {
+        // With that lock, the renewal that would end the wait needs a ConfigMap to be read and written.
         let locks_config_map = self.elections.traffic.borrow().locks_config_map;
-        if !status.holds_lease() || request.kind == Kind::Lease || locks_config_map {
-            return false;
+        self.gate_status().holds_lease() && request.kind != Kind::Lease && !locks_config_map
+    }
+
+    /// Call this when a request's dial has failed, before asking [`Self::wait`] again.
+    ///
+    /// At the first failure, all requests wait for a renewal. If the dial fails after that too, the
+    /// connections that exist still work, so this request waits alone.
+    pub(super) async fn pause_after_dial(&self, failed_dials: u32) {
+        if failed_dials > 1 {
+            return tokio::time::sleep(REDIAL_INTERVAL).await;
         }
+        let status = self.gate_status();
         let mut rules = lock(&self.rules);
         if !rules.is_away(&status) {
             rules.note_away(status);
             self.elections.notify_all(Notice::RenewalWanted);
         }
-        true
     }
 
     /// For a read that has failed: if a recovery may be why, waits for its end and returns true.
@@ -128,7 +143,7 @@ impl Recovery {
         let status = self.gate_status();
         let has_met_recovery =
             status.state == State::Recovering || status.recovered_at.is_some_and(|at| sent < at);
-        if !has_met_recovery || request.kind == Kind::Lease {
+        if !has_met_recovery || !self.may_wait(request) {
             return false;
         }
         self.elections.gate.wait_for(|status| status.state != State::Recovering).await;

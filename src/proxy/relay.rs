@@ -16,6 +16,9 @@ use crate::{
     upstream::{DialError, Pool, SocketPolicy, Stream},
 };
 
+/// How often a request that waits for the apiserver tries to reach it.
+pub(super) const REDIAL_INTERVAL: Duration = Duration::from_millis(250);
+
 /// Counts and paces the tries of a request that the apiserver closes connections on.
 #[derive(Default)]
 pub(super) struct Resends(u32);

@@ -18,7 +18,7 @@ use super::{
     presence::ClientWatch,
     read::Read,
     recovery::{Arrival, Collection},
-    relay,
+    relay::{self, REDIAL_INTERVAL},
 };
 use crate::{
     k8s::{
@@ -32,8 +32,6 @@ use crate::{
 
 /// How long a watch waits for the apiserver before the client is told to ask again.
 const MAX_WAIT: Duration = Duration::from_secs(60);
-/// Outside a term, how often a watch that waits for the apiserver tries to reach it.
-const REDIAL_INTERVAL: Duration = Duration::from_millis(250);
 /// The pause after a 502 or 503. It is longer than a redial's, since each try costs a server work.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 

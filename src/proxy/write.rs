@@ -123,15 +123,14 @@ impl Proxy {
                 continue;
             }
             let is_unreachable = matches!(cause, NotProcessed::Unreachable(_));
-            if is_unreachable && pending.note_unreachable() {
+            if is_unreachable && pending.wait_to_redial(&mut exchange.request).await? {
                 continue;
             }
             let failure = exchange.give_up(cause, info).await;
-            // Without a sidecar the write would have failed for good. If the client were to retry it,
-            // and it leads by an election that we do not run, it could land under a successor.
-            let is_final = is_unreachable
-                && !gate.gate().status().holds_lease()
-                && arrival.kind != Kind::Lease;
+            // Without a sidecar the write would have failed for good. A client that retried it could
+            // have lost, by then, an election that we do not run.
+            let asks_for_retries = !gate.policy.pause && gate.gate().status().holds_lease();
+            let is_final = is_unreachable && !asks_for_retries && arrival.kind != Kind::Lease;
             return Err(if is_final { failure.stop_retries() } else { failure });
         }
     }

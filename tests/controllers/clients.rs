@@ -206,7 +206,7 @@ async fn fabric8() {
     candidate.exits_when_it_loses_and_leads_again_after_a_restart().await;
 
     candidate.client.kill();
-    candidate.sidecar.process.logged("the controller hung up").await;
+    candidate.sidecar.process.logged("the controller stopped renewing").await;
 }
 
 #[tokio::test]

@@ -34,10 +34,7 @@ async fn the_lease_moves_when_the_controller_is_killed_or_frozen() {
 
     first_manager.kill();
     fixture.can_write(&second).await;
-    assert_eq!(
-        first.leader().await["lastTermEnded"],
-        "the controller hung up and did not come back"
-    );
+    assert_eq!(first.leader().await["lastTermEnded"], "the controller has exited");
 
     first_manager.restart();
     second_manager.freeze();

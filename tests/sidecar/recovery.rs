@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Request;
 use lab::{
-    Fault, Fixture, LEASE_DURATION, Replica, holds_for,
+    Attempt, Elector, Fault, Fixture, LEASE_DURATION, Replica, holds_for,
     http::{Api, Lines, Reply},
     until, until_some, within,
 };
@@ -263,6 +263,29 @@ async fn an_eviction_for_a_taint_ends_the_term_during_a_recovery_and_just_after_
         })
         .await;
     }
+}
+
+#[tokio::test]
+async fn a_write_that_is_held_at_an_open_gate_does_not_outlast_an_adopted_lease() {
+    let fixture = Fixture::shared().await;
+    let sidecar = fixture.automatic_sidecar(&["--pause-writes"]).await;
+    let api = sidecar.api();
+    let mut elector = Elector::new(api.clone(), fixture.lease_path(), "leader", LEASE_DURATION);
+    elector.acquire().await;
+    let _never_resumed = api.stream(&fixture.api.watch_path(&fixture.config_maps()).await).await;
+    let mut renew_until = async |state| {
+        until(state, async || elector.attempt().await == Attempt::Leads && sidecar.is(state).await)
+            .await;
+    };
+    sidecar.link.partition();
+    renew_until("recovering").await;
+    let write = hold(&sidecar, "POST", &fixture.config_maps(), named("held")).await;
+    sidecar.link.heal();
+    renew_until("leading").await;
+
+    elector.release().await;
+    assert_eq!(answer(write).await.status, 423, "a held write passed after the release");
+    fixture.create(&api, "as-a-standby").await.ok();
 }
 
 #[tokio::test]

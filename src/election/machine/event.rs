@@ -101,7 +101,7 @@ pub(crate) enum EndReason {
     Released,
     #[error("the controller stopped renewing its Lease")]
     ControllerSilent,
-    #[error("the controller hung up and did not come back")]
+    #[error("the controller has exited")]
     ControllerDisconnected,
     #[error("the claim was withdrawn before it succeeded")]
     Withdrawn,

@@ -12,7 +12,8 @@ const TAINT_CONTROLLER_CLIENTS: [&[u8]; 2] = [b"/node-controller", b":node-contr
 pub(in crate::proxy) enum Kind {
     /// It may be part of an election, which has deadlines of its own.
     Lease,
-    Watch,
+    /// A watch, or the list that an informer makes to replace one.
+    Informer,
     /// A write that only reports.
     Event,
     /// A write to a `status` subresource, which is where controllers record failures.
@@ -33,7 +34,7 @@ impl Kind {
         let is_write = info.class == Class::Write;
         let is_one_pod = (target.group, target.resource) == ("", "pods") && !target.name.is_empty();
         match (info.verb, target.group, target.resource, target.subresource) {
-            _ if info.class == Class::Watch => Self::Watch,
+            _ if info.class == Class::Watch => Self::Informer,
             ("" | "patch" | "delete", ..) if is_one_pod && is_taint_controller(headers) => {
                 Self::TaintEviction
             }
@@ -88,7 +89,7 @@ mod tests {
             ("GET /apis/coordination.k8s.io/v1/namespaces/a/leases/b", Lease),
             ("POST /apis/coordination.k8s.io/v1/namespaces/a/leases", Lease),
             ("GET /apis/coordination.k8s.io/v1/namespaces/a/leases", Other),
-            ("GET /apis/coordination.k8s.io/v1/leases?watch=true", Watch),
+            ("GET /apis/coordination.k8s.io/v1/leases?watch=true", Informer),
             ("GET /version", Other),
         ] {
             assert_eq!(kind(request, "operator"), expected, "{request}");

@@ -45,7 +45,8 @@ pub(in crate::proxy) struct Arrival<'a> {
     pub(in crate::proxy) at: Instant,
     is_write: bool,
     /// It arrived just after another request had failed.
-    shares_failure: bool,
+    follows_failure: bool,
+    follows_failure_in_recovery: bool,
 }
 
 #[derive(Debug)]
@@ -62,7 +63,11 @@ pub(super) struct Rules {
     /// A write that arrived by this time, and is still unsent, is refused.
     stale_until: Instant,
     stale_deletes: StaleDeletes,
+    /// While the controller would be alive without a sidecar, only requests that would fail there
+    /// too share a failure. Those are the ones that would have to wait.
     failure: SharedFailure,
+    /// During a recovery it would have exited, so every request shares it.
+    failure_in_recovery: SharedFailure,
     paths: RandomState,
 }
 
@@ -85,6 +90,7 @@ impl Rules {
             stale_until: Instant::ZERO,
             stale_deletes: StaleDeletes::default(),
             failure: SharedFailure::default(),
+            failure_in_recovery: SharedFailure::default(),
             paths: RandomState::new(),
         }
     }
@@ -95,9 +101,15 @@ impl Rules {
         kind: Kind,
         now: Instant,
     ) -> Arrival<'a> {
-        let shares_failure = self.failure.includes(kind, || self.paths.hash_one(info.target), now);
-        let is_write = info.class == Class::Write;
-        Arrival { kind, target: info.target, at: now, is_write, shares_failure }
+        let path = || self.paths.hash_one(info.target);
+        Arrival {
+            kind,
+            target: info.target,
+            at: now,
+            is_write: info.class == Class::Write,
+            follows_failure: self.failure.includes(kind, path, now),
+            follows_failure_in_recovery: self.failure_in_recovery.includes(kind, path, now),
+        }
     }
 
     pub(super) fn judge(
@@ -125,7 +137,7 @@ impl Rules {
         };
         let refusal = if self.is_stale(request, gate, now) {
             Refusal::StaleDecision
-        } else if request.shares_failure && (must_wait || self.failure.began_in_recovery) {
+        } else if request.follows_failure_in_recovery || (request.follows_failure && must_wait) {
             Refusal::SharedFailure
         } else {
             return if must_wait { Verdict::Wait } else { Verdict::Send };
@@ -154,8 +166,13 @@ impl Rules {
     }
 
     pub(super) fn note_failure(&mut self, gate: &GateStatus, now: Instant) {
-        if self.holds_writes && gate.holds_lease() {
-            self.failure.begin(self.is_in_recovery(gate), now);
+        if !self.holds_writes || !gate.holds_lease() {
+            return;
+        }
+        if self.is_in_recovery(gate) {
+            self.failure_in_recovery.begin(now);
+        } else {
+            self.failure.begin(now);
         }
     }
 
@@ -168,7 +185,7 @@ impl Rules {
             return false;
         }
         self.stale_until = now;
-        self.failure.begin(true, now);
+        self.failure_in_recovery.begin(now);
         true
     }
 
@@ -188,7 +205,9 @@ impl Rules {
 
     fn note_refusal(&mut self, request: &Arrival<'_>, now: Instant) {
         let path = self.paths.hash_one(request.target);
-        self.failure.note_refusal(request.kind, path, now);
+        for failure in [&mut self.failure, &mut self.failure_in_recovery] {
+            failure.note_refusal(request.kind, path, now);
+        }
         let deletes = &mut self.stale_deletes;
         let is_stale = request.at <= self.stale_until || request.at < deletes.expected_until;
         if request.kind == Kind::Delete && is_stale {

@@ -17,8 +17,6 @@ const RECORDING_TIME: Duration = Duration::from_millis(500);
 #[derive(Debug, Default)]
 pub(super) struct SharedFailure {
     until: Instant,
-    /// It began during a recovery, so a controller without a sidecar would have exited.
-    pub(super) began_in_recovery: bool,
     /// When a request was last refused that was not itself a write to a status.
     last_refusal: Instant,
     /// When the status of each object was last refused, by a hash of its path.
@@ -26,12 +24,8 @@ pub(super) struct SharedFailure {
 }
 
 impl SharedFailure {
-    pub(super) fn begin(&mut self, is_in_recovery: bool, now: Instant) {
-        if self.until + 2 * RECORDING_TIME <= now {
-            *self = Self::default();
-        }
+    pub(super) fn begin(&mut self, now: Instant) {
         self.status_refusals.retain(|_, at| now < *at + RECORDING_TIME);
-        self.began_in_recovery |= is_in_recovery;
         self.until = now + DURATION;
     }
 
@@ -42,7 +36,7 @@ impl SharedFailure {
     pub(super) fn includes(&self, kind: Kind, path: impl Fn() -> u64, now: Instant) -> bool {
         let is_recent = |at: &Instant| now < *at + RECORDING_TIME;
         match kind {
-            Kind::Lease | Kind::Watch | Kind::TaintEviction => false,
+            Kind::Lease | Kind::Informer | Kind::TaintEviction => false,
             _ if now < self.until => true,
             Kind::Status if now < self.until + 2 * RECORDING_TIME => {
                 is_recent(&self.last_refusal)
@@ -54,6 +48,7 @@ impl SharedFailure {
 
     pub(super) fn note_refusal(&mut self, kind: Kind, path: u64, now: Instant) {
         match kind {
+            _ if self.until + 2 * RECORDING_TIME <= now => {}
             Kind::Status => _ = self.status_refusals.insert(path, now),
             Kind::Event => {}
             _ => self.last_refusal = now,

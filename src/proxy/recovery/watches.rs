@@ -40,6 +40,8 @@ const RESUME_TIME: Duration = Duration::from_secs(5);
 const RESUME_TIME_AFTER_ERROR: Duration = Duration::from_secs(90);
 /// The next page of a list, or the watch that follows it, is asked for within this time.
 const NEXT_REQUEST_TIME: Duration = Duration::from_secs(1);
+/// How much longer lists may make the caches take. controller-runtime allows its caches as long to fill.
+const LISTING_TIME: Duration = Duration::from_secs(120);
 /// The apiserver closes a WebSocket with a status code and no text.
 const MAX_CLOSING_FRAME: usize = 4;
 
@@ -127,7 +129,7 @@ impl Watches {
         is_streaming_list: bool,
         interrupt: CancellationToken,
     ) -> WatchProgress {
-        let list = is_streaming_list.then(|| self.count_list());
+        let list = is_streaming_list.then(|| self.begin_list());
         let number = self.change(|state| {
             if let Some(debt) = state.owed.get_mut(&collection) {
                 debt.watches -= 1;
@@ -145,13 +147,13 @@ impl Watches {
         WatchProgress { watches: self.clone(), number, caught_up_by, list, end: None }
     }
 
-    /// `None` unless the list is for a cache that has to catch up.
-    pub(in crate::proxy) fn begin_list(
-        self: &Arc<Self>,
-        collection: &Collection,
-    ) -> Option<ListInProgress> {
-        let is_owed = lock(&self.state).owed.contains_key(collection);
-        is_owed.then(|| self.count_list())
+    pub(super) fn is_owed(&self, collection: &Collection) -> bool {
+        lock(&self.state).owed.contains_key(collection)
+    }
+
+    pub(in crate::proxy) fn begin_list(self: &Arc<Self>) -> ListInProgress {
+        self.change(|state| state.lists += 1);
+        ListInProgress(self.clone())
     }
 
     /// The collection is gone or forbidden, so a restart could not watch it either.
@@ -180,13 +182,19 @@ impl Watches {
             let changed = self.changed.notified();
             let (behind, deadline) = {
                 let state = lock(&self.state);
-                let deadline = (began + limit).max(state.list_ended_at + NEXT_REQUEST_TIME);
-                (state.behind().cloned(), (state.lists == 0).then_some(deadline))
+                let lists_end = match state.lists {
+                    0 => state.list_ended_at + NEXT_REQUEST_TIME,
+                    _ => Instant::NEVER,
+                };
+                (
+                    state.behind().cloned(),
+                    lists_end.clamp(began + limit, began + limit + LISTING_TIME),
+                )
             };
             let Some(behind) = behind else { return Ok(()) };
             tokio::select! {
                 biased;
-                () = clock::sleep_until_some(deadline) => return Err(behind),
+                () = clock::sleep_until(deadline) => return Err(behind),
                 () = changed => {}
             }
         }
@@ -198,11 +206,6 @@ impl Watches {
         for open in lock(&self.state).open.values().filter(|open| open.accepted_at < time) {
             open.interrupt.cancel();
         }
-    }
-
-    fn count_list(self: &Arc<Self>) -> ListInProgress {
-        self.change(|state| state.lists += 1);
-        ListInProgress(self.clone())
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {

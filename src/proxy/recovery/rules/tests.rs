@@ -152,6 +152,17 @@ fn a_failure_is_shared_only_by_what_would_fail_without_a_sidecar() {
 }
 
 #[test]
+fn errors_of_a_working_apiserver_do_not_prolong_a_failure_from_the_recovery() {
+    let mut timeline = Timeline::leader();
+    timeline.at(29.0).fail();
+    timeline.at(30.0).reopen();
+    timeline.catch_up();
+    assert_eq!(timeline.at(30.9).ask(READ), Refuse(SharedFailure));
+    timeline.fail();
+    assert_eq!(timeline.at(31.0).ask(READ), Send);
+}
+
+#[test]
 fn a_refusal_at_the_last_moment_cannot_be_recorded() {
     let shared = Refuse(SharedFailure);
     let mut timeline = Timeline::leader();
