@@ -80,7 +80,7 @@ async fn a_kubeconfig_keeps_its_token_file(node: &Node) {
     assert!(config.contains(&format!("tokenFile: {SERVICE_ACCOUNT}/token")), "{config}");
     assert!(!config.contains("token:"), "{config}");
     run("-c=client", "kubectl create configmap with-token-file").await;
-    run("-c=writegate", "/writegate drill --duration=1s").await;
+    run("-c=writegate", "/writegate drill --duration=12s").await;
     node.kubectl(&["delete", "pod/token-file", "--grace-period=1"]).await;
 }
 
