@@ -42,7 +42,7 @@ impl Setup {
         let command = self.command(container, cgroup, &["start"]);
         let hook = match refused {
             [] => self.spawn(command),
-            _ => with_signals_refused(refused, || self.spawn(command)),
+            _ => with_signals_refused(refused, None, || self.spawn(command)),
         };
         assert!(hook.exited().await.success(), "{}", hook.log());
     }
@@ -178,6 +178,23 @@ async fn a_controller_that_cannot_be_killed_is_stopped_and_reported_until_it_is_
 
 #[tokio::test]
 #[ignore = "needs root"]
+async fn a_refusal_that_shows_only_at_the_deadline_is_reported_and_the_rest_is_killed() {
+    let setup = Setup::start().await;
+    let container = setup.pod.run(&format!("sleep 600 & echo $! >$0/worker; {WRITER}")).await;
+    writes(&container).await;
+    let worker = std::fs::read_to_string(container.folder.join("worker")).unwrap();
+    let worker = Some(worker.trim().parse().unwrap());
+    let command = setup.command(&container, &container.cgroup, &["start"]);
+    let hook = with_signals_refused(&[Signal::STOP, Signal::KILL], worker, || setup.spawn(command));
+    assert!(hook.exited().await.success());
+    setup.sidecar.reaches("leading").await;
+    setup.sidecar.link.partition();
+    setup.assert_reports(REFUSED).await;
+    writes_nothing(&container).await;
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
 async fn a_process_of_another_user_is_never_reported_as_frozen() {
     let setup = Setup::start().await;
     let container = setup.pod.run("exec sleep 600").await;
@@ -206,7 +223,7 @@ async fn writegate_run_starts_no_program_that_it_could_not_kill() {
         .arg("--kubeconfig")
         .arg(fixture.cluster.kubeconfig(&fixture.user, fixture.cluster.address()));
     command.args(["--state-dir", &lab::unique("state"), "--", "touch"]).arg(&started);
-    let run = with_signals_refused(&[Signal::KILL], || sandbox.spawn("writegate", command));
+    let run = with_signals_refused(&[Signal::KILL], None, || sandbox.spawn("writegate", command));
     assert!(!run.exited().await.success() && !started.exists(), "the program was started");
     assert!(run.log().contains(REFUSED), "{}", run.log());
 }

@@ -104,14 +104,19 @@ impl Container {
 }
 
 /// Has each process that `start` starts get EACCES for `signals`, as under AppArmor or SELinux.
+/// With a `target`, that holds only for signals to the process with this number.
 pub(super) fn with_signals_refused<T: Send>(
     signals: &[Signal],
+    target: Option<u64>,
     start: impl FnOnce() -> T + Send,
 ) -> T {
+    let argument_is = |index, value| {
+        SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value).unwrap()
+    };
     let rule = |signal: &Signal| {
-        let number = signal.as_raw() as u64;
-        let condition = SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, number);
-        SeccompRule::new(vec![condition.unwrap()]).unwrap()
+        let mut conditions = vec![argument_is(1, signal.as_raw() as u64)];
+        conditions.extend(target.map(|pid| argument_is(0, pid)));
+        SeccompRule::new(conditions).unwrap()
     };
     let filter = SeccompFilter::new(
         [(libc::SYS_kill, signals.iter().map(rule).collect())].into(),
