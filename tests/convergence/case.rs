@@ -23,6 +23,10 @@ pub(crate) trait Case {
     /// Starts timers of [`TIMER_SECONDS`] in the controller. This must not wait for anything.
     async fn set_timers(&self, _: &Namespace) {}
 
+    /// Starts a backlog whose first result takes so long that the others would be done by then.
+    /// Waits for that result.
+    async fn start_slow_backlog(&self, _: &Namespace) {}
+
     async fn start_backlog(&self, _: &Namespace) {}
 
     /// The share of the backlog that is done, if the case has a backlog.
@@ -41,7 +45,7 @@ pub(crate) trait Case {
 }
 
 /// The state of an object, or of a group of objects, beside the state in which it should end.
-#[derive(Debug)]
+#[derive(PartialEq)]
 pub(crate) struct Observation {
     pub(crate) subject: String,
     pub(crate) expected: String,

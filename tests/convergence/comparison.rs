@@ -1,6 +1,10 @@
 //! Follows a plan with the sidecar and without, and compares the objects afterwards.
 
-use std::{path::Path, time::Instant};
+use std::{
+    fs::{self, File},
+    path::Path,
+    time::Instant,
+};
 
 use crate::{
     case::Observation,
@@ -10,19 +14,21 @@ use crate::{
 
 /// Fails if an object ends wrongly behind the sidecar. The process must be in the lab's namespaces.
 pub(crate) async fn compare(name: &str, plan: Plan) {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("convergence");
+    let start_lock = lock_for_start(&folder);
     let start = Instant::now();
-    let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("convergence").join(name);
-    let run = async |setup, folder| {
-        let side = Side::start(&plan, setup).await;
-        let outcome = side.run().await;
-        side.save_logs(&logs.join(folder));
+    // Boxed, or the futures of an unoptimised build would overflow the stack.
+    let start_side = |setup| Box::pin(Side::start(&plan, setup));
+    let (stock, sidecar) = tokio::join!(start_side(Setup::Stock), start_side(Setup::Sidecar));
+    drop(start_lock);
+
+    let logs = folder.join(name);
+    let run = async |side: Side<'_>, subfolder| {
+        let outcome = Box::pin(side.run()).await;
+        side.save_logs(&logs.join(subfolder));
         outcome
     };
-    // Boxed, or the futures of an unoptimised build would overflow the stack.
-    let (stock, sidecar) = tokio::join!(
-        Box::pin(run(Setup::Stock, "stock")),
-        Box::pin(run(Setup::Sidecar, "sidecar"))
-    );
+    let (stock, sidecar) = tokio::join!(run(stock, "stock"), run(sidecar, "sidecar"));
 
     let cases: Vec<_> = plan.cases.iter().map(|case| case.name()).collect();
     println!("{name}: {:?} for {:.1?}, with {}", plan.fault, plan.outage, cases.join(", "));
@@ -44,6 +50,15 @@ pub(crate) async fn compare(name: &str, plan: Plan) {
         }
     }
     assert!(failures.is_empty(), "{}\nThe logs are in {}", failures.join("\n"), logs.display());
+}
+
+/// Waits until no other run is starting its clusters. Several starts at once would take so much
+/// processor time that the controllers of other runs would lose their Leases.
+fn lock_for_start(folder: &Path) -> File {
+    fs::create_dir_all(folder).unwrap();
+    let file = File::create(folder.join("start.lock")).unwrap();
+    file.lock().unwrap();
+    file
 }
 
 fn describe(stock: &Observation, sidecar: &Observation) -> String {

@@ -11,3 +11,4 @@ mod plan;
 mod scenarios;
 mod seeded;
 mod side;
+mod wait;

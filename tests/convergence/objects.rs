@@ -2,8 +2,10 @@
 
 use futures::future::join_all;
 use k8s_openapi::jiff::Timestamp;
-use lab::{http::Api, until};
+use lab::http::Api;
 use serde_json::{Value, json};
+
+use crate::wait::until;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Kind {
@@ -116,6 +118,19 @@ impl Namespace {
 
     fn path(&self, kind: Kind, name: &str) -> String {
         format!("{}/{name}", self.collection(kind))
+    }
+}
+
+/// Deletes the pods that are only marked for deletion, as a kubelet or the pod garbage collector
+/// would. The apiserver deletes a pod in two steps, and a fault can come between them.
+pub(crate) async fn finish_pod_deletions(api: &Api) {
+    for pod in api.get("/api/v1/pods").await.ok()["items"].as_array().unwrap() {
+        if pod["metadata"]["deletionTimestamp"].is_string() {
+            let namespace = pod["metadata"]["namespace"].as_str().unwrap();
+            let path = format!("/api/v1/namespaces/{namespace}/pods/{}", name_of(pod));
+            let reply = api.delete(&format!("{path}?gracePeriodSeconds=0")).await;
+            assert!(matches!(reply.status, 200 | 404), "{path}: {}", reply.text());
+        }
     }
 }
 

@@ -83,7 +83,7 @@ fn draw_manager_and_scheduler_cases(random: &mut Rng) -> Vec<Box<dyn Case>> {
     let mut cases: Vec<Box<dyn Case>> = vec![
         Box::new(replica_sets::Scaling { pods: random.usize(12..=20) }),
         Box::new(garbage_collection::Owners { dependents: random.usize(24..=36) }),
-        Box::new(scheduling::Backlog { pods: random.usize(24..=36) }),
+        Box::new(scheduling::Backlog { pods: random.usize(36..=48) }),
         Box::new(scheduling::Preemption),
     ];
     if random.bool() {
@@ -102,11 +102,16 @@ fn draw_manager_and_scheduler_cases(random: &mut Rng) -> Vec<Box<dyn Case>> {
 }
 
 fn draw_flux_and_tekton_cases(random: &mut Rng) -> Vec<Box<dyn Case>> {
-    vec![
-        Box::new(flux::Backlog { kustomizations: random.usize(6..=10) }),
+    let mut cases: Vec<Box<dyn Case>> = vec![
+        Box::new(flux::Backlog { kustomizations: random.usize(8..=12) }),
         Box::new(flux::Pruning),
         Box::new(flux::Drift),
         Box::new(tekton::Backlog { task_runs: random.usize(16..=24), lease: TektonLease::Short }),
-        Box::new(tekton::Endings),
-    ]
+    ];
+    // The sidecar recovers in another way if it holds a delete, so one run in three has none for
+    // Tekton.
+    if random.usize(..3) > 0 {
+        cases.push(Box::new(tekton::Endings));
+    }
+    cases
 }

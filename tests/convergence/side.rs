@@ -16,16 +16,19 @@ use crate::{
     case::{Case, Observation},
     controller::Controller,
     fault::Network,
-    objects::Namespace,
+    objects::{Namespace, finish_pod_deletions},
     plan::Plan,
+    wait::POLL_PERIOD,
 };
 
 /// The fault begins at most this long after kube-controller-manager's timers are set. Any later, a
 /// timer could fire before the stock controller has exited.
 const LATEST_FAULT: Duration = Duration::from_secs(4);
-/// How long after the outage the objects may take to reach their end state.
-const CONVERGENCE_LIMIT: Duration = Duration::from_secs(90);
-/// How long the objects must then stay in it, so that a late delete is seen.
+/// Objects that have not changed for this long after the outage are taken to be stuck.
+const STUCK_PERIOD: Duration = Duration::from_secs(75);
+/// How long after the outage the objects may go on changing.
+const CONVERGENCE_LIMIT: Duration = Duration::from_secs(300);
+/// How long the objects must stay in their end state, so that a late delete is seen.
 const STABLE_PERIOD: Duration = Duration::from_secs(5);
 /// How often a controller that has exited is restarted. A kubelet would back off for longer.
 const RESTART_PERIOD: Duration = Duration::from_secs(3);
@@ -104,12 +107,16 @@ impl<'a> Side<'a> {
         self.in_each_case(|case, namespace| case.set_timers(namespace)).await;
         // Nothing in the API shows that a controller has started a timer.
         sleep(Duration::from_millis(500)).await;
+        self.in_each_case(|case, namespace| case.start_slow_backlog(namespace)).await;
         self.in_each_case(|case, namespace| case.start_backlog(namespace)).await;
         let shares_done =
             within("the backlogs are under way", self.wait_for_progress(timers_set)).await;
 
         self.go_through_outage().await;
-        let observations = self.wait_for_end_state().await;
+        let observations = tokio::select! {
+            never = self.keep_finishing_pod_deletions() => match never {},
+            observations = self.wait_for_end_state() => observations,
+        };
         let restarts = self.controllers.iter().map(|running| running.restarts.get()).sum();
         Outcome { observations, shares_done, restarts }
     }
@@ -128,7 +135,7 @@ impl<'a> Side<'a> {
                 assert!(work_is_left, "every backlog was done before the fault");
                 return shares;
             }
-            sleep(Duration::from_millis(100)).await;
+            sleep(POLL_PERIOD).await;
         }
     }
 
@@ -154,15 +161,19 @@ impl<'a> Side<'a> {
     /// Returns the last observations, whether or not the objects have reached their end state.
     async fn wait_for_end_state(&self) -> Vec<Observation> {
         let start = Instant::now();
-        let mut last_wrong = start;
+        let mut last_change = start;
+        let mut previous = Vec::new();
         loop {
             let observations = self.observe().await;
-            if !observations.iter().all(Observation::is_right) {
-                last_wrong = Instant::now();
+            if observations != previous {
+                last_change = Instant::now();
             }
-            if last_wrong.elapsed() >= STABLE_PERIOD || start.elapsed() >= CONVERGENCE_LIMIT {
+            let all_are_right = observations.iter().all(Observation::is_right);
+            let period = if all_are_right { STABLE_PERIOD } else { STUCK_PERIOD };
+            if last_change.elapsed() >= period || start.elapsed() >= CONVERGENCE_LIMIT {
                 return observations;
             }
+            previous = observations;
             sleep(Duration::from_secs(1)).await;
         }
     }
@@ -187,6 +198,14 @@ impl<'a> Side<'a> {
         step: impl Fn(&'s dyn Case, &'s Namespace) -> F,
     ) -> Vec<F::Output> {
         join_all(self.cases.iter().map(|(case, namespace)| step(*case, namespace))).await
+    }
+
+    async fn keep_finishing_pod_deletions(&self) -> Infallible {
+        let api = self.cluster.api();
+        loop {
+            sleep(Duration::from_secs(5)).await;
+            finish_pod_deletions(&api).await;
+        }
     }
 
     async fn restart_whatever_exits(&self) -> Infallible {

@@ -2,7 +2,6 @@
 
 use async_trait::async_trait;
 use futures::future::join_all;
-use lab::until;
 use serde_json::{Value, json};
 
 use super::flux_source::{Revision, create_source, publish};
@@ -10,6 +9,7 @@ use crate::{
     case::{Case, Observation, TIMER_SECONDS},
     controller::{Controller, KUSTOMIZATION},
     objects::{CONFIG_MAP, Namespace, condition, find, numbered},
+    wait::until,
 };
 
 /// Longer than any run.
@@ -34,9 +34,11 @@ impl Case for Backlog {
         create_applied(namespace, "first", LONG_INTERVAL).await;
     }
 
-    async fn start_backlog(&self, namespace: &Namespace) {
+    async fn start_slow_backlog(&self, namespace: &Namespace) {
         let names = numbered("backlog", self.kustomizations);
         join_all(names.iter().map(|name| create(namespace, name, "first", LONG_INTERVAL))).await;
+        // One ConfigMap more than those of the Kustomization `first`.
+        until("Flux applies the backlog", async || namespace.count(CONFIG_MAP, "").await > 2).await;
     }
 
     async fn share_done(&self, namespace: &Namespace) -> Option<f64> {

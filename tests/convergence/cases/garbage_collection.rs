@@ -1,13 +1,13 @@
 //! Owners that are deleted before the outage, in it, or never, and their dependents.
 
 use async_trait::async_trait;
-use lab::until;
 use serde_json::json;
 
 use crate::{
     case::{Case, Observation},
     controller::Controller,
     objects::{CONFIG_MAP, Namespace, numbered},
+    wait::until,
 };
 
 const DELETED_AT_START: &str = "deleted-at-start";

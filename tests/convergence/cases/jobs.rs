@@ -1,13 +1,13 @@
 //! A Job whose `activeDeadlineSeconds` runs out in the outage.
 
 use async_trait::async_trait;
-use lab::until;
 use serde_json::{Value, json};
 
 use crate::{
     case::{Case, Observation, TIMER_SECONDS},
     controller::Controller,
     objects::{Kind, Namespace, POD, condition, pod_spec, seconds_since_start},
+    wait::until,
 };
 
 pub(super) const JOB: Kind = Kind::new("batch/v1", "Job");

@@ -1,13 +1,13 @@
 //! Pods for the scheduler. Each fits on one node only, so that its place is known.
 
 use async_trait::async_trait;
-use lab::until;
 use serde_json::{Value, json};
 
 use crate::{
     case::{Case, Observation},
     controller::Controller,
     objects::{Kind, Namespace, POD, find, numbered, pod_spec},
+    wait::until,
 };
 
 const PRIORITY_CLASS: Kind = Kind::new("scheduling.k8s.io/v1", "PriorityClass");

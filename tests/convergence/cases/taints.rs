@@ -1,13 +1,13 @@
 //! A pod whose toleration of a NoExecute taint runs out in the outage.
 
 use async_trait::async_trait;
-use lab::until;
 use serde_json::{Value, json};
 
 use crate::{
     case::{Case, Observation, TIMER_SECONDS},
     controller::Controller,
     objects::{NODE, Namespace, POD, pod_spec, presence},
+    wait::until,
 };
 
 const TAINTED_NODE: &str = "tainted";

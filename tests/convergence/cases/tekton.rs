@@ -2,13 +2,13 @@
 //! TaskRun goes on until a case ends it.
 
 use async_trait::async_trait;
-use lab::until;
 use serde_json::{Value, json};
 
 use crate::{
     case::{Case, Observation, TIMER_SECONDS},
     controller::{Controller, TASK_RUN, TektonLease},
     objects::{Kind, Namespace, POD, condition, find, numbered, presence, seconds_since_start},
+    wait::until,
 };
 
 const SERVICE_ACCOUNT: Kind = Kind::new("v1", "ServiceAccount");
