@@ -18,6 +18,8 @@ pub(in crate::proxy) enum Kind {
     Event,
     /// A write to a `status` subresource, which is where controllers record failures.
     Status,
+    /// Any other update or patch.
+    Update,
     /// A delete or an eviction.
     Delete,
     /// A binding, or the creation of a Job.
@@ -47,6 +49,7 @@ impl Kind {
             | ("create", "batch", "jobs", "") => Self::Start,
             (_, "" | "events.k8s.io", "events", _) if is_write => Self::Event,
             (.., "status") if is_write => Self::Status,
+            ("update" | "patch", ..) => Self::Update,
             _ => Self::Other,
         }
     }
@@ -81,7 +84,7 @@ mod tests {
             ("POST /api/v1/namespaces/a/pods/b/binding", Start),
             ("POST /api/v1/namespaces/a/bindings", Start),
             ("POST /apis/batch/v1/namespaces/a/jobs", Start),
-            ("PATCH /apis/batch/v1/namespaces/a/jobs/b", Other),
+            ("PATCH /apis/batch/v1/namespaces/a/jobs/b", Update),
             ("PUT /apis/batch/v1/namespaces/a/jobs/b/status", Status),
             ("GET /apis/batch/v1/namespaces/a/jobs/b/status", Other),
             ("POST /apis/events.k8s.io/v1/namespaces/a/events", Event),

@@ -63,10 +63,8 @@ pub(super) struct Rules {
     /// A write that arrived by this time, and is still unsent, is refused.
     stale_until: Instant,
     stale_deletes: StaleDeletes,
-    /// While the controller would be alive without a sidecar, only requests that would fail there
-    /// too share a failure. Those are the ones that would have to wait.
     failure: SharedFailure,
-    /// During a recovery it would have exited, so every request shares it.
+    /// Without a sidecar, the controller would have exited before it could record this one.
     failure_in_recovery: SharedFailure,
     paths: RandomState,
 }
@@ -77,6 +75,16 @@ pub(super) struct Rules {
 struct StaleDeletes {
     paths: HashSet<u64>,
     expected_until: Instant,
+}
+
+impl Arrival<'_> {
+    /// A request that would wait would have failed without a sidecar. One that would not is refused only
+    /// if it could record a failure, since any refusal may itself be recorded.
+    fn shares_failure(&self, would_wait: bool) -> bool {
+        let could_record = matches!(self.kind, Kind::Update | Kind::Status);
+        (self.follows_failure && would_wait)
+            || (self.follows_failure_in_recovery && (would_wait || could_record))
+    }
 }
 
 impl Rules {
@@ -137,7 +145,7 @@ impl Rules {
         };
         let refusal = if self.is_stale(request, gate, now) {
             Refusal::StaleDecision
-        } else if request.follows_failure_in_recovery || (request.follows_failure && must_wait) {
+        } else if request.shares_failure(must_wait || gate.state == State::Recovering) {
             Refusal::SharedFailure
         } else {
             return if must_wait { Verdict::Wait } else { Verdict::Send };

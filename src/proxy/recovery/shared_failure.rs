@@ -3,55 +3,74 @@
 //! Many controllers record a failure in the object's status, and then wait for their next interval or
 //! give up for good. Without a sidecar, an outage fails that record as well, so the work is tried
 //! again. A record that we held and sent later would make the failure final.
+//!
+//! Each refusal of ours is a failure too, and may come at the last moment. So the refusals end in steps,
+//! and those of the requests that could record an earlier one end later:
+//!
+//! 1. Reads, creates and deletes are refused for [`DURATION`].
+//! 2. Updates and patches are refused until [`RECORDING_TIME`] after the last of those.
+//! 3. Writes to a status are refused until as long after the last of either.
+//! 4. So are writes to one status after each other, since a controller may record even their failure.
 
 use std::{collections::HashMap, time::Duration};
 
 use super::Kind;
 use crate::support::clock::Instant;
 
-/// How long every request fails. A refusal does not extend this time, or it might never end.
+/// A refusal does not extend this time, or it might never end.
 const DURATION: Duration = Duration::from_secs(2);
-/// How soon after a failure a controller is taken to record it.
-const RECORDING_TIME: Duration = Duration::from_millis(500);
+/// How soon after a failure a controller is taken to send the next request that records it. Tekton
+/// took over a second on a busy machine.
+const RECORDING_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
 pub(super) struct SharedFailure {
-    until: Instant,
-    /// When a request was last refused that was not itself a write to a status.
-    last_refusal: Instant,
-    /// When the status of each object was last refused, by a hash of its path.
-    status_refusals: HashMap<u64, Instant>,
+    first_step_ends: Instant,
+    updates_fail_until: Instant,
+    statuses_fail_until: Instant,
+    /// The same for each status that has been refused, by a hash of its path.
+    status_fails_until: HashMap<u64, Instant>,
 }
 
 impl SharedFailure {
     pub(super) fn begin(&mut self, now: Instant) {
-        self.status_refusals.retain(|_, at| now < *at + RECORDING_TIME);
-        self.until = now + DURATION;
+        self.status_fails_until.retain(|_, until| now < *until);
+        self.first_step_ends = now + DURATION;
     }
 
     /// Whether a request that arrives at `now` shares the failure. `path` returns a hash of its path.
-    ///
-    /// A request may be refused at the last moment, so writes to a status fail for a little longer. Some
-    /// controllers also record the failure of such a write, by another to the same status.
     pub(super) fn includes(&self, kind: Kind, path: impl Fn() -> u64, now: Instant) -> bool {
-        let is_recent = |at: &Instant| now < *at + RECORDING_TIME;
         match kind {
             Kind::Lease | Kind::Informer | Kind::TaintEviction => false,
-            _ if now < self.until => true,
-            Kind::Status if now < self.until + 2 * RECORDING_TIME => {
-                is_recent(&self.last_refusal)
-                    || self.status_refusals.get(&path()).is_some_and(is_recent)
+            _ if now < self.first_step_ends => true,
+            Kind::Update => now < self.updates_fail_until,
+            Kind::Status if now < self.last_step_ends() => {
+                now < self.statuses_fail_until
+                    || self.status_fails_until.get(&path()).is_some_and(|&until| now < until)
             }
             _ => false,
         }
     }
 
     pub(super) fn note_refusal(&mut self, kind: Kind, path: u64, now: Instant) {
+        let recorded_by = now + RECORDING_TIME;
         match kind {
-            _ if self.until + 2 * RECORDING_TIME <= now => {}
-            Kind::Status => _ = self.status_refusals.insert(path, now),
-            Kind::Event => {}
-            _ => self.last_refusal = now,
+            Kind::Status if now < self.last_step_ends() => {
+                self.status_fails_until.insert(path, recorded_by);
+            }
+            Kind::Update if self.includes(kind, || path, now) => {
+                self.statuses_fail_until = recorded_by;
+            }
+            Kind::Delete | Kind::Start | Kind::Other if now < self.first_step_ends => {
+                self.updates_fail_until = recorded_by;
+                self.statuses_fail_until = recorded_by;
+            }
+            _ => {}
         }
+    }
+
+    /// Only a controller that retries without backing off is still refused by then.
+    fn last_step_ends(&self) -> Instant {
+        self.first_step_ends + 4 * RECORDING_TIME
     }
 }

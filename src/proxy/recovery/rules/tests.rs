@@ -5,6 +5,7 @@ use crate::gate::GateMove;
 
 const READ: &str = "GET /api/v1/namespaces/a/secrets/b";
 const WRITE: &str = "POST /api/v1/namespaces/a/pods";
+const UPDATE: &str = "PUT /apis/batch/v1/namespaces/a/jobs/b";
 const STATUS: &str = "PUT /apis/batch/v1/namespaces/a/jobs/b/status";
 const OTHER_STATUS: &str = "PUT /apis/batch/v1/namespaces/a/jobs/c/status";
 const EVENT: &str = "POST /api/v1/namespaces/a/events";
@@ -116,9 +117,10 @@ fn one_held_delete_has_all_held_writes_but_events_refused() {
 
     timeline.at(31.9);
     let shared = Refuse(SharedFailure);
-    assert_eq!([READ, WATCH, LEASE].map(|it| timeline.ask(it)), [shared, Send, Send]);
-    timeline.at(32.0);
-    assert_eq!([READ, WRITE, DELETES[0], DELETES[1]].map(|it| timeline.ask(it)), [Send; 4]);
+    assert_eq!([UPDATE, STATUS].map(|it| timeline.ask(it)), [shared; 2]);
+    assert_eq!([READ, WRITE, WATCH, LEASE, DELETES[0]].map(|it| timeline.ask(it)), [Send; 5]);
+    timeline.at(34.0);
+    assert_eq!([UPDATE, STATUS].map(|it| timeline.ask(it)), [Send; 2]);
 }
 
 #[test]
@@ -130,11 +132,11 @@ fn deletes_that_a_rate_limiter_spreads_out_are_each_refused_once() {
     timeline.catch_up();
     timeline.judge(&held);
     for (time, delete, expected) in [
-        (30.9, 0, Refuse(SharedFailure)),
-        (31.8, 1, Refuse(StaleDecision)),
-        (32.7, 2, Refuse(StaleDecision)),
-        (32.8, 2, Send),
-        (33.7, 3, Send),
+        (30.8, 0, Send),
+        (30.9, 1, Refuse(StaleDecision)),
+        (31.8, 2, Refuse(StaleDecision)),
+        (31.9, 2, Send),
+        (32.9, 3, Send),
     ] {
         assert_eq!(timeline.at(time).ask(DELETES[delete]), expected, "at {time}");
     }
@@ -157,9 +159,9 @@ fn errors_of_a_working_apiserver_do_not_prolong_a_failure_from_the_recovery() {
     timeline.at(29.0).fail();
     timeline.at(30.0).reopen();
     timeline.catch_up();
-    assert_eq!(timeline.at(30.9).ask(READ), Refuse(SharedFailure));
+    assert_eq!(timeline.at(30.9).ask(UPDATE), Refuse(SharedFailure));
     timeline.fail();
-    assert_eq!(timeline.at(31.0).ask(READ), Send);
+    assert_eq!(timeline.at(31.0).ask(UPDATE), Send);
 }
 
 #[test]
@@ -169,11 +171,14 @@ fn a_refusal_at_the_last_moment_cannot_be_recorded() {
     timeline.at(10.0).fail();
     for (time, request, expected) in [
         (11.9, WRITE, shared),
-        (12.3, STATUS, shared),
-        (12.3, WRITE, Wait),
-        (12.6, OTHER_STATUS, Wait),
-        (12.6, STATUS, shared),
-        (13.0, STATUS, Wait),
+        (12.1, WRITE, Wait),
+        (13.8, UPDATE, shared),
+        (14.0, UPDATE, Wait),
+        (15.7, STATUS, shared),
+        (15.9, OTHER_STATUS, Wait),
+        (17.6, STATUS, shared),
+        (19.5, STATUS, shared),
+        (20.0, STATUS, Wait),
     ] {
         assert_eq!(timeline.at(time).ask(request), expected, "{request} at {time}");
     }
