@@ -97,22 +97,23 @@ impl Proxy {
         let Some((recovery, arrival)) = self.recovery.as_ref().zip(arrival) else {
             return Ok(self.fetch(read).await);
         };
-        let mut failed_dials = 0;
+        let mut failures = 0;
         loop {
             recovery.wait(arrival).await?;
             let sent = Instant::now();
             let fetched = self.fetch(read).await;
-            let goes_again = match &fetched {
-                Ok((response, _)) if !may_be_from_outage(response.status()) => false,
-                Err(error) if error.is::<DialError>() && recovery.may_wait(arrival) => {
-                    failed_dials += 1;
-                    Box::pin(recovery.pause_after_dial(failed_dials)).await;
-                    true
-                }
-                // Boxed, so that the futures of reads that succeed stay small.
-                _ => Box::pin(recovery.outlast_recovery(arrival, sent)).await,
-            };
-            if !goes_again {
+            if fetched.as_ref().is_ok_and(|(response, _)| !may_be_from_outage(response.status())) {
+                return Ok(fetched);
+            }
+            failures += 1;
+            let has_failed_to_dial = fetched.as_ref().is_err_and(|error| error.is::<DialError>());
+            // The taint controller would use its few tries up before the gate had closed, and
+            // never evict the pod. So any error makes it wait for a renewal.
+            let is_eviction = arrival.kind == Kind::TaintEviction && failures == 1;
+            // Both waits are boxed, so that the futures of reads that succeed stay small.
+            if (has_failed_to_dial || is_eviction) && recovery.may_wait(arrival) {
+                Box::pin(recovery.pause_after_failure(failures)).await;
+            } else if !Box::pin(recovery.outlast_recovery(arrival, sent)).await {
                 return Ok(fetched);
             }
         }

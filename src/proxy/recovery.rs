@@ -122,12 +122,12 @@ impl Recovery {
         self.gate_status().holds_lease() && request.kind != Kind::Lease && !locks_config_map
     }
 
-    /// Call this when a request's dial has failed, before asking [`Self::wait`] again.
+    /// Call this when a request has not reached a working apiserver, before asking [`Self::wait`] again.
     ///
-    /// At the first failure, all requests wait for a renewal. If the dial fails after that too, the
+    /// At its first failure, all requests wait for a renewal. If it fails after that too, the
     /// connections that exist still work, so this request waits alone.
-    pub(super) async fn pause_after_dial(&self, failed_dials: u32) {
-        if failed_dials > 1 {
+    pub(super) async fn pause_after_failure(&self, failures: u32) {
+        if failures > 1 {
             return tokio::time::sleep(REDIAL_INTERVAL).await;
         }
         let status = self.gate_status();

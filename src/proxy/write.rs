@@ -6,7 +6,7 @@ use http::{Request, Response, Uri};
 
 use super::{
     Exchange, Proxy,
-    admission::WriteGate,
+    admission::{PendingWrite, WriteGate},
     answer::Answer,
     body::{self, Body},
     recovery::{Arrival, Kind},
@@ -96,7 +96,7 @@ impl Proxy {
         arrival: Arrival<'_>,
     ) -> Result<Response<Body>, Failure> {
         let pool = self.pools.gated_writes.pool(exchange.authenticate_as);
-        let mut pending = gate.arrive(info, arrival);
+        let mut pending = PendingWrite::new(gate, info, arrival);
         let mut resends = Resends::default();
         loop {
             let permit = pending.admit(&mut exchange.request).await?;

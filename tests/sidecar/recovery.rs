@@ -265,6 +265,25 @@ async fn an_eviction_for_a_taint_ends_the_term_during_a_recovery_and_just_after_
     }
 }
 
+/// Here every call on a pod, and every renewal, is forbidden for a while.
+#[tokio::test]
+async fn an_eviction_that_gets_an_error_before_the_gate_closes_ends_the_term_when_it_does() {
+    let mut fixture = Fixture::shared().await;
+    fixture.user = fixture.cluster.user(&lab::unique("user"));
+    let all = json!(["*"]);
+    let rules = json!([{"apiGroups": all, "resources": all, "verbs": all}]);
+    let binding = fixture.cluster.grant(&fixture.user.name, rules).await;
+    let leader = leader(&fixture, &[]).await;
+    let (api, pod) = (leader.api(), format!("/api/v1/namespaces/{}/pods/a", fixture.namespace));
+    fixture.api.delete(&binding).await.ok();
+    leader.process.logged("the sidecar needs these rules").await;
+
+    let request = Request::get(pod).header("user-agent", TAINT_CONTROLLER);
+    let response = within("it is answered", api.send(request.body(Bytes::new()).unwrap())).await;
+    assert_eq!(response.unwrap().status(), 423);
+    leader.process.logged("tried to evict a pod").await;
+}
+
 #[tokio::test]
 async fn a_write_that_is_held_at_an_open_gate_does_not_outlast_an_adopted_lease() {
     let fixture = Fixture::shared().await;
