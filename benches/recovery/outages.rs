@@ -48,6 +48,7 @@ pub(crate) struct Outcome {
 }
 
 struct Row {
+    outage: Outage,
     text: String,
     ratios: Vec<f64>,
 }
@@ -77,12 +78,15 @@ pub(crate) async fn compare() {
     );
     println!("|---|---|---|---|---|---|---|---|");
     rows.iter().for_each(|row| println!("{}", row.text));
-    let ratios: Vec<_> = rows.into_iter().flat_map(|row| row.ratios).collect();
-    let worst = ratios.iter().copied().fold(0.0, f64::max);
-    println!(
-        "\nOf stock's time: median {:.3}x (target 0.01x), worst {worst:.3}x (target 0.1x)\n",
-        median(ratios)
-    );
+    let worst = |outage| {
+        let rows = rows.iter().filter(|row| row.outage == outage);
+        rows.flat_map(|row| row.ratios.clone()).fold(0.0, f64::max)
+    };
+    let ratios = rows.iter().flat_map(|row| row.ratios.clone()).collect();
+    println!("\nOf stock's time: median {:.3}x", median(ratios));
+    println!("Worst after a partition: {:.3}x (target 0.03x)", worst(Outage::Partition));
+    println!("Worst after a frozen etcd: {:.3}x", worst(Outage::FrozenEtcd));
+    println!("Worst after a restart: {:.3}x (target 0.25x)\n", worst(Outage::KilledApiserver));
 }
 
 async fn cluster_with(pods: usize) -> Cluster {
@@ -131,7 +135,8 @@ async fn measure_row(
         std::fs::write(source("docs/outage.svg"), svg).unwrap();
     }
 
-    let mut row = Row { text: format!("| {outage:?}, {seconds} s | {pods} |"), ratios: Vec::new() };
+    let text = format!("| {outage:?}, {seconds} s | {pods} |");
+    let mut row = Row { outage, text, ratios: Vec::new() };
     let mut stock_time = f64::NAN;
     for (index, manager) in managers.iter().enumerate() {
         let outcomes = || runs.iter().map(|run| &run[index]);
