@@ -137,7 +137,9 @@ impl hyper::body::Body for Body {
         match &mut *self {
             Self::Local(body) => Pin::new(body).poll_frame(cx).map_err(|never| match never {}),
             Self::Relayed { body, guards } => Pin::new(body).poll_frame(cx).map_err(|error| {
-                guards.recovery.iter().for_each(|recovery| recovery.note_failure());
+                if let Some(recovery) = &guards.recovery {
+                    recovery.note_failure();
+                }
                 error
             }),
             Self::Watch(chunks) => {

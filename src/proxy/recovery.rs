@@ -220,7 +220,8 @@ impl Drop for HeldIrreversible<'_> {
 
 impl Unanswered<'_> {
     pub(super) fn finish(mut self, status: StatusCode) {
-        if let Some(recovery) = self.0.take().filter(|_| status.is_server_error()) {
+        let Some(recovery) = self.0.take() else { return };
+        if status.is_server_error() {
             recovery.note_failure();
         }
     }

@@ -59,7 +59,7 @@ pub(in crate::proxy) struct Watches {
 struct State {
     open: HashMap<u64, Open>,
     accepted: u64,
-    owed: HashMap<Collection, Debt>,
+    owed: HashMap<Collection, OwedWatches>,
     /// The lists of owed collections that are under way, streaming ones included.
     lists: usize,
     list_ended_at: Instant,
@@ -72,8 +72,9 @@ struct Open {
     interrupt: CancellationToken,
 }
 
+/// The watches on one collection that have ended, and that their clients have yet to resume.
 #[derive(Default)]
-struct Debt {
+struct OwedWatches {
     /// Several informers may watch one collection.
     watches: usize,
     /// How many of them have yet to be told that etcd was restored.
@@ -131,9 +132,9 @@ impl Watches {
     ) -> WatchProgress {
         let list = is_streaming_list.then(|| self.begin_list());
         let number = self.change(|state| {
-            if let Some(debt) = state.owed.get_mut(&collection) {
-                debt.watches -= 1;
-                if debt.watches == 0 {
+            if let Some(owed) = state.owed.get_mut(&collection) {
+                owed.watches -= 1;
+                if owed.watches == 0 {
                     state.owed.remove(&collection);
                 }
             }
@@ -164,13 +165,16 @@ impl Watches {
     /// Whether a watch that resumes on `collection` must be told that etcd was restored.
     pub(in crate::proxy) fn take_expired(&self, collection: &Collection) -> bool {
         let mut state = lock(&self.state);
-        let debt = state.owed.get_mut(collection).filter(|debt| debt.expired > 0);
-        debt.map(|debt| debt.expired -= 1).is_some()
+        let Some(owed) = state.owed.get_mut(collection).filter(|owed| owed.expired > 0) else {
+            return false;
+        };
+        owed.expired -= 1;
+        true
     }
 
     /// Forgets the watches that their clients had not resumed by `time`, although they could have.
     pub(super) fn forget_lapsed(&self, time: Instant) {
-        lock(&self.state).owed.retain(|_, debt| time < debt.lapses_at);
+        lock(&self.state).owed.retain(|_, owed| time < owed.lapses_at);
     }
 
     /// Has the clients resume their watches, and waits until all have caught up. After `limit`, unless
@@ -257,10 +261,10 @@ impl Drop for WatchProgress {
             let Some(end) = self.end else { return };
             let resume_time =
                 if end == WatchEnd::Timeout { RESUME_TIME } else { RESUME_TIME_AFTER_ERROR };
-            let debt = state.owed.entry(open.collection).or_default();
-            debt.watches += 1;
-            debt.expired += usize::from(end == WatchEnd::Expired);
-            debt.lapses_at = debt.lapses_at.max(Instant::now() + resume_time);
+            let owed = state.owed.entry(open.collection).or_default();
+            owed.watches += 1;
+            owed.expired += usize::from(end == WatchEnd::Expired);
+            owed.lapses_at = owed.lapses_at.max(Instant::now() + resume_time);
         });
     }
 }
