@@ -6,6 +6,7 @@
 //! - [`lease_election`] is client-go's protocol on the real Lease, with recovery added.
 //! - [`virtual_lease`] answers a controller's own Lease calls. [`proposal`] says what a write means,
 //!   [`controller_session`] whether the controller leads, and [`lease_view`] what it is shown.
+//! - [`deposed`] says how long a process may go on believing in a term that has ended.
 //! - [`elector`] combines them for one Lease.
 //! - [`leases`] has an elector for each Lease of the [`policy`], and is all that the driver talks to.
 //! - [`event`] lists what can happen, and how each event moves the gate.
@@ -17,6 +18,7 @@
 
 mod adoption;
 mod controller_session;
+mod deposed;
 mod elector;
 mod event;
 mod joint_gate;

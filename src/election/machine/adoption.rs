@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use super::{
+    deposed::Deposed,
     event::{EndReason, Event, gate_move},
     joint_gate::Requirement,
     policy::StandbyWrites,
@@ -44,41 +45,11 @@ enum Phase {
     /// Lasts until the term ends.
     Holding,
     /// Lasts until the process has had time to learn of the end, has exited, or leads again.
-    Blocking(WriteBlock),
+    Blocking {
+        term_ended_at: Instant,
+        process: Deposed,
+    },
     Over,
-}
-
-/// The time after a term in which the process may not write. It cannot count from the end of the
-/// term, because the process may have been stopped then.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct WriteBlock {
-    term_ended_at: Instant,
-    /// How long the process keeps trying once it has been refused.
-    give_up_time: Duration,
-    contact: Contact,
-}
-
-/// What has passed between the process and us since the term ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Contact {
-    /// Nothing, so the process may be stopped.
-    None { call_wait: Duration },
-    /// It has sent a request of some kind. If no call on the Lease is refused within `call_wait` of
-    /// the first, then the process is running and its elector is not.
-    Running { since: Instant, call_wait: Duration },
-    /// A call on the Lease has been refused.
-    Refused { at: Instant },
-}
-
-impl WriteBlock {
-    /// When the process no longer believes that it leads, if that is known yet.
-    fn gave_up_at(&self) -> Option<Instant> {
-        match self.contact {
-            Contact::None { .. } => None,
-            Contact::Running { since, call_wait } => Some(since + call_wait),
-            Contact::Refused { at } => Some(at + self.give_up_time),
-        }
-    }
 }
 
 impl Adoption {
@@ -119,40 +90,17 @@ impl Adoption {
 
     pub(super) fn handle_last_request(&mut self, last_request_at: Instant) {
         self.last_request_at = last_request_at;
-        if let Phase::Blocking(block) = &mut self.phase
-            && block.term_ended_at < last_request_at
-            && let Contact::None { call_wait } = block.contact
+        if let Phase::Blocking { term_ended_at, process } = &mut self.phase
+            && *term_ended_at < last_request_at
         {
-            block.contact = Contact::Running { since: last_request_at, call_wait };
+            process.note_request(last_request_at);
         }
     }
 
-    /// A call on the Lease has arrived, so the process's elector is running.
-    pub(super) fn handle_call(&mut self) {
-        if let Phase::Blocking(block) = &mut self.phase
-            && let Contact::None { call_wait } | Contact::Running { call_wait, .. } =
-                &mut block.contact
-        {
-            *call_wait = block.give_up_time;
-        }
-    }
-
-    /// A call on the Lease has got an answer from which the process cannot conclude that it leads.
-    pub(super) fn handle_refused_call(&mut self, now: Instant) {
-        if let Phase::Blocking(block) = &mut self.phase
-            && !matches!(block.contact, Contact::Refused { .. })
-        {
-            block.contact = Contact::Refused { at: now };
-        }
-    }
-
-    /// If the sidecar did not run for `duration`, the process and its clock may not have either.
-    pub(super) fn handle_stall(&mut self, duration: Duration) {
-        if let Phase::Blocking(block) = &mut self.phase
-            && let Contact::Running { since: at, .. } | Contact::Refused { at } = &mut block.contact
-        {
-            *at = *at + duration;
-        }
+    /// The process, while its writes are refused after a term.
+    pub(super) fn deposed_mut(&mut self) -> Option<&mut Deposed> {
+        let Phase::Blocking { process, .. } = &mut self.phase else { return None };
+        Some(process)
     }
 
     /// `reason` is why the term has ended, if it has.
@@ -191,12 +139,12 @@ impl Adoption {
 
     /// When the block on writes ends. `is_gone` says that the process is known to have exited.
     pub(super) fn ends_at(&self, is_gone: bool) -> Option<Instant> {
-        let Phase::Blocking(block) = self.phase else { return None };
+        let Phase::Blocking { process, .. } = self.phase else { return None };
         // The writes of the term are still draining.
         if self.requirement == Requirement::Move(GateMove::Drain) {
             return None;
         }
-        if is_gone { Some(Instant::ZERO) } else { block.gave_up_at() }
+        if is_gone { Some(Instant::ZERO) } else { process.gives_up_at() }
     }
 
     pub(super) fn tick(&mut self, is_gone: bool, now: Instant) {
@@ -238,16 +186,16 @@ impl Adoption {
         if needs_no_write_block && gate_stays_open {
             return Phase::Over;
         }
-        let (give_up_time, contact) = if needs_no_write_block {
+        let process = if needs_no_write_block {
             // The gate is about to close, so the writes in flight get their time to finish first.
-            (Duration::ZERO, Contact::Refused { at: now })
+            Deposed::informed(now)
         } else if reason == Some(EndReason::ControllerSilent) && !knowledge.was_vouched_for {
             // The process is either stopped, or idle after a lock that it has left to expire.
-            (knowledge.lease_duration, Contact::None { call_wait: OVERDUE_RENEWAL_WAIT })
+            Deposed::calling_within(OVERDUE_RENEWAL_WAIT, knowledge.lease_duration)
         } else {
-            (knowledge.lease_duration, Contact::None { call_wait: knowledge.lease_duration })
+            Deposed::new(knowledge.lease_duration)
         };
-        Phase::Blocking(WriteBlock { term_ended_at: now, give_up_time, contact })
+        Phase::Blocking { term_ended_at: now, process }
     }
 
     fn require(&mut self, requirement: Requirement) {

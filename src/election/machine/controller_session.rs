@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    deposed::Deposed,
     event::EndReason,
     lease_election::{Election, State},
     record::{Term, WriteFingerprint},
@@ -46,8 +47,8 @@ pub(crate) struct StoredTerm {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct ControllerSession {
     state: SessionState,
-    /// The latest comes first.
-    deposed: Vec<DeposedIdentity>,
+    /// The identities whose claims are refused. The latest comes first.
+    deposed: Vec<(String, Deposed)>,
     last_term: Option<StoredTerm>,
     /// The last term ended by the controller's release, silence or hang-up.
     gave_up_last_term: bool,
@@ -75,17 +76,6 @@ enum SessionState {
     /// The sidecar restarted in this term, and the controller has not renewed since. Lasts until
     /// its next renewal, its silence, or a read that shows the term to be over.
     Restarted(Heartbeat, Term),
-}
-
-/// An identity whose term has ended. Its writes are refused for as long as its process could take
-/// to reach its own renew deadline and exit.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct DeposedIdentity {
-    identity: String,
-    lease_duration: Duration,
-    /// Refusals last one lease duration from here, and not from the end of the term, because the
-    /// process may have been suspended in between.
-    told_at: Option<Instant>,
 }
 
 /// The controller's last write to its Lease that named a holder.
@@ -143,7 +133,7 @@ impl ControllerSession {
 
     /// The duration in the last renewal of the last identity that was deposed.
     pub(super) fn last_declared(&self) -> Duration {
-        self.deposed.first().map_or(Duration::ZERO, |deposed| deposed.lease_duration)
+        self.deposed.first().map_or(Duration::ZERO, |(_, process)| process.give_up_time())
     }
 
     /// Whether the sidecar restarted in a term that the controller has not renewed since.
@@ -179,10 +169,10 @@ impl ControllerSession {
         if may_go_on && self.last_holder() == Some(identity) {
             return Role::Candidate;
         }
-        self.deposed.retain(|deposed| !deposed.has_expired(now));
-        match self.deposed.iter_mut().find(|deposed| deposed.identity == identity) {
-            Some(deposed) => {
-                deposed.told_at.get_or_insert(now);
+        self.deposed.retain(|(_, process)| !process.has_given_up(now));
+        match self.deposed.iter_mut().find(|(deposed, _)| deposed == identity) {
+            Some((_, process)) => {
+                process.note_refusal(now);
                 Role::Deposed
             }
             None => Role::Candidate,
@@ -191,8 +181,8 @@ impl ControllerSession {
 
     /// The controller has read that a rival holds the Lease, which tells it as much as a refusal.
     pub(super) fn note_rival_shown(&mut self, now: Instant) {
-        for deposed in &mut self.deposed {
-            deposed.told_at.get_or_insert(now);
+        for (_, process) in &mut self.deposed {
+            process.note_refusal(now);
         }
     }
 
@@ -359,7 +349,7 @@ impl ControllerSession {
             left_as: None,
         });
         self.gave_up_last_term = false;
-        self.deposed.retain(|deposed| deposed.identity != heartbeat.identity);
+        self.deposed.retain(|(identity, _)| *identity != heartbeat.identity);
         self.state = SessionState::Leading(Heartbeat { at: now, ..heartbeat });
     }
 
@@ -378,19 +368,13 @@ impl ControllerSession {
     /// Ends the controller's part in its term.
     fn depose(&mut self) {
         if let Some(Heartbeat { identity, lease_duration, .. }) = self.leader().cloned() {
-            self.deposed.insert(0, DeposedIdentity { identity, lease_duration, told_at: None });
+            self.deposed.insert(0, (identity, Deposed::new(lease_duration)));
             self.deposed.truncate(MAX_DEPOSED);
         }
         self.state = SessionState::Standby;
         if let Some(last_term) = &mut self.last_term {
             last_term.ended = true;
         }
-    }
-}
-
-impl DeposedIdentity {
-    fn has_expired(&self, now: Instant) -> bool {
-        self.told_at.is_some_and(|at| at + self.lease_duration <= now)
     }
 }
 

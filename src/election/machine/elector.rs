@@ -9,6 +9,7 @@ use std::{ops::Range, time::Duration};
 use super::{
     adoption::Adoption,
     controller_session::StoredTerm,
+    deposed::Deposed,
     event::{EndReason, Event, Notice},
     joint_gate::Requirement,
     lease_election::{Election, Release, State},
@@ -268,8 +269,8 @@ impl Elector {
 
     /// `write` is `None` for a read.
     pub(super) fn handle_call(&mut self, now: Instant, id: CallId, write: Option<Write>) {
-        if let Some(adoption) = &mut self.adoption {
-            adoption.handle_call();
+        if let Some(process) = self.blocked_process() {
+            process.note_call();
         }
         if let Some(lease) = self.virtual_lease_mut() {
             lease.handle_call(now, id, write);
@@ -330,8 +331,8 @@ impl Elector {
 
     /// This process has not run for `duration`. Call this before anything else that follows.
     pub(super) fn handle_stall(&mut self, duration: Duration) {
-        if let Some(adoption) = &mut self.adoption {
-            adoption.handle_stall(duration);
+        if let Some(process) = self.blocked_process() {
+            process.note_stall(duration);
         }
         if let Some(lease) = self.virtual_lease_mut() {
             lease.session_mut().handle_stall(duration);
@@ -473,10 +474,10 @@ impl Elector {
             return Some(Action::Store(term));
         }
         if let Some((id, answer)) = lease.poll_answer() {
-            if let Some(adoption) = &mut self.adoption
-                && !lease.shows_leadership(&answer)
+            if !lease.shows_leadership(&answer)
+                && let Some(process) = self.blocked_process()
             {
-                adoption.handle_refused_call(now);
+                process.note_refusal(now);
             }
             return Some(Action::Answer(id, Box::new(answer)));
         }
@@ -490,6 +491,11 @@ impl Elector {
         {
             adoption.handle_event(event, reason, lease.knowledge(&self.election), now);
         }
+    }
+
+    /// In automatic mode, the process while its writes are refused after a term.
+    fn blocked_process(&mut self) -> Option<&mut Deposed> {
+        self.adoption.as_mut()?.deposed_mut()
     }
 
     fn is_controller_gone(&self) -> bool {
