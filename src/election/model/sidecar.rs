@@ -1,25 +1,30 @@
-//! The shipped machine and gate, with a state folder and a controller around them, and the checks
-//! that concern one sidecar alone.
+//! The shipped machine and gate, with a state folder and a controller around them.
+
+mod checks;
+mod process;
 
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 
+use self::{
+    checks::OpeningRecord,
+    process::{AdmittedWrite, Process},
+};
 use super::{
-    apiserver::{add_document, holder_changes_of, true_term_of, uid_of},
+    apiserver::add_document,
     automatic::{self, Automatic},
-    controller::{Controller, Progress},
+    controller::Controller,
     vocabulary::{Finding, Violation},
 };
 use crate::{
     election::machine::{
-        self, CallId, Elector, EndReason, Event, Input, LeaseInput, LeaseOutput, LeaseRecord,
-        Leases, Notice, Output, Policy, Recovery, Reply, Request, StandbyWrites, StoredTerm, Term,
-        Timings, gate_move,
+        CallId, Elector, Input, LeaseInput, LeaseOutput, Notice, Output, Policy, Recovery, Reply,
+        Request, StandbyWrites, StoredTerm, Timings, gate_move,
     },
     freeze::TermStatus,
-    gate::{Admission, GateStatus, State, WritesStatus},
-    k8s::lease::{LeaseAnswer, Write},
+    gate::{Admission, State, WritesStatus},
+    k8s::lease::Write,
     support::clock::{Instant, Now},
 };
 
@@ -41,48 +46,6 @@ pub(super) struct Sidecar {
     last_opening: Option<OpeningRecord>,
     /// It renews half as often, whatever happens. The driver would stop that at the first fault.
     pub(super) is_idle: bool,
-}
-
-/// What is lost in a restart.
-#[derive(Clone, Debug, PartialEq, Hash)]
-struct Process {
-    leases: Leases,
-    facts: machine::Process,
-    /// Follows the events of the Lease. With a named Lease, it is the gate that writes meet.
-    gate: GateStatus,
-    /// A request that the elector has put out, and that the next step sends.
-    unsent: Option<Request>,
-    write: AdmittedWrite,
-    held_write: Option<HeldWrite>,
-    awaits_reply: bool,
-    exited: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Hash)]
-struct OpeningRecord {
-    term: Term,
-    uid: usize,
-    true_term: u32,
-    holder_changes: u32,
-    renew_deadline: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Hash)]
-enum AdmittedWrite {
-    Finished,
-    InFlight,
-    /// The gate closed on it, or it belonged to an earlier process.
-    OutcomeUnknown {
-        sent_by: Instant,
-    },
-}
-
-/// A write that arrived during recovery. It asks the gate again as late as it could: when the gate
-/// next opens, in whichever term.
-#[derive(Clone, Copy, Debug, PartialEq, Hash)]
-struct HeldWrite {
-    arrival_term_number: u64,
-    true_term: u32,
 }
 
 impl Sidecar {
@@ -254,21 +217,6 @@ impl Sidecar {
         self.carry_out_outputs(now);
     }
 
-    /// Call this when the machine has had the reply to a call that passed through.
-    fn inspect_adoption(&mut self, reply: &Reply, must_adopt: bool, now: Instant) {
-        let (Reply::Found(record), Some(_)) = (reply, self.process.elector()) else {
-            // A sidecar that is shutting down leaves the controller to elect by itself.
-            if must_adopt && !self.process.exited {
-                self.findings.push(Finding::Violation(Violation::WonWithoutAdoption));
-            }
-            return;
-        };
-        self.findings.push(Finding::LeaseAdopted);
-        self.automatic.as_mut().unwrap().is_adopted = true;
-        self.controller.as_mut().unwrap().begin_to_lead(holder_changes_of(record), now);
-        self.last_opening = Some(OpeningRecord::new(record, self.timings.renew_deadline()));
-    }
-
     /// The controller is a standby from now on, and starts to observe the Lease anew.
     fn end_adoption(&mut self, now: Instant) {
         self.findings.push(Finding::AdoptionEnded);
@@ -423,185 +371,8 @@ impl Sidecar {
     fn elector(&self) -> &Elector {
         self.process.elector().unwrap()
     }
-
-    fn answer_controller(&mut self, now: Instant, id: CallId, answer: LeaseAnswer) {
-        let controller = self.controller.as_mut().unwrap();
-        match controller.handle_answer(now, id, answer) {
-            Progress::None => {}
-            Progress::Write(id, write) => {
-                self.process.deliver(now, LeaseInput::Call(id, Some(write)))
-            }
-            Progress::LeaderRefused => self.findings.push(Finding::DeposedControllerRefused),
-            Progress::Leads => {
-                let election = self.process.elector().unwrap().election();
-                if election.is_recovery_off() && election.last_contact() != Some(now) {
-                    self.findings.push(Finding::Violation(Violation::VouchedWithRecoveryOff));
-                }
-                let opening = self.last_opening.as_ref().expect("a success outside any term");
-                let changes = *controller.leads_after_changes.get_or_insert(opening.holder_changes);
-                if self.stored_term_is_over || changes != opening.holder_changes {
-                    self.findings.push(Finding::Violation(Violation::DeposedControllerAccepted));
-                }
-            }
-        }
-    }
-
-    fn inspect_release(&mut self, now: Instant) {
-        // In automatic mode a process that is running stays free to write after its term.
-        let reason = self.elector().end_reason();
-        if self.is_automatic()
-            && matches!(reason, Some(EndReason::Released | EndReason::ControllerSilent))
-        {
-            return;
-        }
-        let timings = self.elector().timings();
-        let gap = (timings.lease_duration() - timings.renew_deadline()).min(Duration::from_secs(5));
-        match self.process.write {
-            AdmittedWrite::Finished => {}
-            AdmittedWrite::OutcomeUnknown { sent_by } if sent_by + gap <= now => {
-                self.findings.push(Finding::ReleaseDelayed);
-            }
-            _ => self.findings.push(Finding::Violation(Violation::ReleasedTooSoon)),
-        }
-    }
-
-    /// Call after each move of the gate.
-    fn inspect_gate(&mut self, event: Event, now: Instant) {
-        if event == Event::Resumed {
-            self.findings.push(Finding::TermResumed);
-        }
-        let gate = &mut self.process.gate;
-        // Nothing in the model reads this time, and it would multiply the states to check.
-        gate.recovered_at = None;
-        let gate = *gate;
-        if self.has_write_in_flight() && gate.deadline <= now {
-            self.process.write = AdmittedWrite::OutcomeUnknown { sent_by: now };
-        }
-        if gate.is_open() {
-            let record = self.elector().election().record().unwrap().clone();
-            self.inspect_opening(event, &record);
-        } else if gate.state == State::Recovering
-            && let Some(OpeningRecord { true_term, .. }) = self.last_opening
-        {
-            self.process
-                .held_write
-                .get_or_insert(HeldWrite { arrival_term_number: gate.term_number, true_term });
-        }
-    }
-
-    /// The gate is open because the apiserver has stored `record`.
-    fn inspect_opening(&mut self, event: Event, record: &LeaseRecord) {
-        let opening = OpeningRecord::new(record, self.elector().timings().renew_deadline());
-        if let Some(last) = &self.last_opening {
-            let is_recreated = is_renewal(event) && last.uid != opening.uid;
-            if is_recreated {
-                self.findings.push(Finding::LeaseRecreated);
-            }
-            // A rival's whole Lease came and went between two of our requests, which nobody can see.
-            if is_recreated && last.uid + 1 < opening.uid {
-                self.process.held_write = None;
-                if let Some(automatic) = &mut self.automatic {
-                    automatic.forget_held_write();
-                }
-                if let Some(controller) = &mut self.controller {
-                    controller.leads_after_changes =
-                        controller.leads_after_changes.and(Some(opening.holder_changes));
-                }
-                self.last_opening = Some(opening);
-                return;
-            }
-            let has_led_before =
-                self.controller.as_ref().is_some_and(|c| c.leads_after_changes.is_some());
-            if matches!(event, Event::Acquired { .. }) && has_led_before {
-                self.findings.push(Finding::SameProcessLeadsAgain);
-            }
-            let is_same_term = is_renewal(event) || last.term == opening.term;
-            if is_same_term && last.true_term != opening.true_term {
-                self.findings.push(Finding::Violation(Violation::ReopenedInAnotherTerm));
-            }
-        }
-        if let Some(held) = self.process.held_write.take()
-            && self.process.gate.admission(held.arrival_term_number) == Admission::Forward
-        {
-            self.findings.push(if held.true_term == opening.true_term {
-                Finding::HeldWriteSent
-            } else {
-                Finding::Violation(Violation::HeldWriteCrossedTerms)
-            });
-        }
-        if matches!(event, Event::Acquired { .. }) {
-            self.process.write = AdmittedWrite::Finished;
-        }
-        self.last_opening = Some(opening);
-    }
-}
-
-impl OpeningRecord {
-    fn new(record: &LeaseRecord, renew_deadline: Duration) -> Self {
-        Self {
-            term: record.term(),
-            uid: uid_of(record),
-            true_term: true_term_of(record),
-            holder_changes: holder_changes_of(record),
-            renew_deadline,
-        }
-    }
-}
-
-impl Process {
-    fn start(policy: &Policy, timings: Timings, stored: Option<StoredTerm>, now: Instant) -> Self {
-        let was_in_term = stored.as_ref().is_some_and(|stored| !stored.ended);
-        let stored = stored.into_iter().map(|term| (automatic::name(), term)).collect();
-        let facts = machine::Process::default();
-        Self {
-            leases: Leases::new(
-                policy.clone(),
-                timings,
-                String::new(),
-                stored,
-                facts,
-                both_clocks(now),
-            ),
-            facts,
-            gate: GateStatus::default(),
-            unsent: None,
-            write: if was_in_term {
-                AdmittedWrite::OutcomeUnknown { sent_by: now }
-            } else {
-                AdmittedWrite::Finished
-            },
-            held_write: None,
-            awaits_reply: false,
-            exited: false,
-        }
-    }
-
-    fn elector(&self) -> Option<&Elector> {
-        self.leases.elector(&automatic::name())
-    }
-
-    fn accepts_calls(&self) -> bool {
-        self.elector().is_some_and(Elector::accepts_calls)
-    }
-
-    fn handle(&mut self, now: Instant, input: Input) {
-        self.leases.handle(both_clocks(now), input);
-    }
-
-    fn deliver(&mut self, now: Instant, input: LeaseInput) {
-        self.handle(now, Input::Lease(automatic::name(), input));
-    }
-
-    fn change_facts(&mut self, now: Instant, change: impl FnOnce(&mut machine::Process)) {
-        change(&mut self.facts);
-        self.handle(now, Input::Process(self.facts));
-    }
 }
 
 pub(super) fn both_clocks(instant: Instant) -> Now {
     Now { instant, wall: Timestamp::UNIX_EPOCH + (instant - Instant::ZERO) }
-}
-
-fn is_renewal(event: Event) -> bool {
-    matches!(event, Event::Renewed { .. } | Event::RenewedLate { .. })
 }
