@@ -24,6 +24,7 @@ mod pools;
 mod presence;
 mod read;
 mod recovery;
+mod refused_tokens;
 mod relay;
 mod repeats;
 mod stale_caches;
@@ -48,10 +49,11 @@ pub(crate) use self::{
 };
 use self::{
     body::{Body, RequestGuards},
-    client::{Client, RefusedTokens},
+    client::Client,
     pools::Pools,
     presence::Presence,
     recovery::{Arrival, Kind, Recovery},
+    refused_tokens::RefusedTokens,
     stale_caches::StaleCaches,
     version::LastVersion,
 };
@@ -162,7 +164,8 @@ impl Proxy {
             let client = Arc::new(Client::new(self.clone(), end));
             move |request| {
                 let client = client.clone();
-                async move { client.handle(request).await.unwrap_or_else(Body::refusal) }
+                // Boxed, since hyper and tokio move this large future many times before it runs.
+                Box::pin(async move { client.handle(request).await.unwrap_or_else(Body::refusal) })
             }
         };
         server.serve(on_connection).await

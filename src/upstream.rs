@@ -10,6 +10,7 @@ mod dial;
 mod endpoint;
 mod exec;
 mod handshake;
+mod metrics;
 mod observations;
 mod payload;
 mod pool;
@@ -56,7 +57,8 @@ use self::{
     connection::Registry,
     credentials::{CredentialLoader, Credentials},
     dial::Dialer,
-    observations::{Observations, UpstreamMetrics},
+    metrics::UpstreamMetrics,
+    observations::Observations,
     resolver::Resolver,
 };
 use crate::{

@@ -1,17 +1,14 @@
 //! Authenticates the requests on one client's connection, and routes each of them.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::BTreeSet,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
-use http::{
-    Extensions, HeaderValue, Method, Request, Response, StatusCode, header::AUTHORIZATION,
-    request::Parts,
-};
+use http::{Extensions, Method, Request, Response, header::AUTHORIZATION, request::Parts};
 use hyper::body::Incoming;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
@@ -36,7 +33,6 @@ use crate::{
         clock::Instant,
         server::{AbruptEnd, ClientCertificate},
         sync::lock,
-        tls,
     },
     upstream::{AuthenticateAs, Payload},
 };
@@ -244,29 +240,4 @@ impl Proxy {
         }
         Ok(())
     }
-}
-
-const MAX_REFUSED_TOKENS: usize = 16;
-
-/// The callers' tokens that the apiserver has last answered with 401.
-#[derive(Default)]
-pub(super) struct RefusedTokens(Mutex<VecDeque<HeaderValue>>);
-
-impl RefusedTokens {
-    pub(super) fn contains(&self, token: &HeaderValue) -> bool {
-        lock(&self.0).iter().any(|refused| is_same(refused, token))
-    }
-
-    pub(super) fn note_answer(&self, token: HeaderValue, status: StatusCode) {
-        let mut tokens = lock(&self.0);
-        tokens.retain(|refused| !is_same(refused, &token));
-        if status == StatusCode::UNAUTHORIZED {
-            tokens.push_front(token);
-            tokens.truncate(MAX_REFUSED_TOKENS);
-        }
-    }
-}
-
-fn is_same(a: &HeaderValue, b: &HeaderValue) -> bool {
-    tls::same_secret(a.as_bytes(), b.as_bytes())
 }

@@ -107,7 +107,7 @@ impl Frontend {
             let unreadable = |error| format!("cannot read --extra-ca-file {path:?}: {error}");
             bundle.extend(fs::read(path).map_err(unreadable)?);
         }
-        state_dir.write("ca.crt", &bundle, state_dir::PUBLIC)?;
+        state_dir.write(state_dir::CA_FILE, &bundle, state_dir::PUBLIC)?;
 
         let own_user = match source {
             Source::Files(_) if config.is_injected => Some(source.profile()?.user),

@@ -23,6 +23,8 @@ use std::{
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+/// The CAs that the controller is to trust. The name is that of a service account's file.
+pub(crate) const CA_FILE: &str = "ca.crt";
 const VERSION: u32 = 1;
 pub(crate) const PRIVATE: u32 = 0o600;
 pub(crate) const PUBLIC: u32 = 0o644;

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 use super::names::STATE_DIR;
 pub(super) use crate::k8s::kubeconfig::SERVICE_ACCOUNT as PATH;
+use crate::support::state_dir::CA_FILE;
 
 /// Where the real volume is mounted in an injected controller.
 pub(super) const MOVED_PATH: &str = "/var/run/secrets/writegate.io/serviceaccount";
@@ -27,7 +28,6 @@ pub(super) const VOLUME: &str = "writegate-token";
 /// With `fs.protected_symlinks`, which most nodes have, only its owner may follow a link there.
 pub(super) const LINKS: &str = "serviceaccount";
 
-const CA_FILE: &str = "ca.crt";
 /// [`PATH`] by its other name: `/var/run` is usually a link to `/run`.
 const RESOLVED_PATH: &str = "/run/secrets/kubernetes.io/serviceaccount";
 
