@@ -174,9 +174,7 @@ impl Elections {
 
     /// A Lease that keeps the gate closed if there is one, and otherwise the first.
     pub(crate) fn decisive_lease(&self) -> Option<LeaseHandle> {
-        let leases = self.leases.borrow();
-        let closed = leases.values().find(|lease| lease.state() != State::Leading);
-        closed.or(leases.values().next()).cloned()
+        decisive(&self.leases.borrow()).cloned()
     }
 
     pub(crate) fn notify_all(&self, notice: Notice) {
@@ -220,13 +218,18 @@ impl Elections {
     }
 
     pub(crate) fn timings(&self) -> Timings {
-        self.decisive_lease().map_or(self.configured_timings, |lease| lease.timings())
+        decisive(&self.leases.borrow()).map_or(self.configured_timings, LeaseHandle::timings)
     }
 
     /// See [`Timings::retransmit_overrun`].
     pub(crate) fn retransmit_overrun(&self) -> Duration {
-        self.policy.retransmit_overrun(self.timings())
+        self.policy.retransmit_overrun(|| self.timings())
     }
+}
+
+fn decisive(leases: &BTreeMap<LeaseName, LeaseHandle>) -> Option<&LeaseHandle> {
+    let closed = leases.values().find(|lease| lease.state() != State::Leading);
+    closed.or(leases.values().next())
 }
 
 impl PassingHandle<'_> {

@@ -58,11 +58,11 @@ impl Policy {
 
     /// [`Timings::retransmit_overrun`] for a socket that is opened now. That may still be open when a
     /// Lease with the shortest timings is adopted.
-    pub(crate) fn retransmit_overrun(&self, timings: Timings) -> Duration {
+    pub(crate) fn retransmit_overrun(&self, timings: impl FnOnce() -> Timings) -> Duration {
         if self.adopts_leases() {
             Timings::SHORTEST_RETRANSMIT_OVERRUN
         } else {
-            timings.retransmit_overrun()
+            timings().retransmit_overrun()
         }
     }
 
