@@ -113,6 +113,7 @@ async fn plant(site: &Site<'_>) {
         .await;
     site.lease("external-attacher-leader", &pod, "csi-attacher", none()).await;
 
+    site.controller("resizer", "k8s/csi-resizer:2", none()).await;
     let pod = site.controller("tekton", "tektoncd/pipeline/cmd/controller:1", none()).await;
     site.lease("tekton-bucket", &format!("{pod}_2"), "controller", none()).await;
     for (name, image) in [("kube-vip", "kube-vip:1"), ("kube-scheduler", "kube-scheduler:1")] {
@@ -158,11 +159,12 @@ async fn each_kind_of_controller_gets_its_advice_and_its_command_works() {
         "static pod kube-scheduler main 0 0 label",
         "daemonset cni main 0 0 doNotLabel",
         "deployment done main 0 0 hasSidecar",
+        "deployment resizer main 0 0 nothingToGain",
         "deployment tekton main 0 0 nothingToGain",
         "static pod kube-vip main 0 0 doNotLabel",
     ];
     assert_eq!(Vec::from_iter(controllers.iter().map(row)), expected);
-    assert_eq!(controllers[9]["leases"].as_array().unwrap().len(), 2);
+    assert_eq!(controllers[10]["leases"].as_array().unwrap().len(), 2);
     assert_eq!(controllers[3]["leases"].as_array().unwrap().len(), 1);
     assert!(!controllers[4]["command"].to_string().contains("reboot"));
     assert!(controllers[5]["command"].to_string().contains("attach.writegate.io/freeze"));

@@ -59,9 +59,7 @@ pub(super) fn advise(
     let mut pod = json!(holding.pod);
     let mut metadata = json!({"labels": {LABEL: "true"}});
     let mut advice = match pod::outlook(&pod, container) {
-        Outlook::NeverExits => {
-            return Verdict::NothingToGain.since("it does not exit when it loses its Lease");
-        }
+        Outlook::GainsNothing(reason) => return Verdict::NothingToGain.since(reason),
         Outlook::ActsOutside(reason) => {
             // The pod's other containers, such as a CSI driver, need not be frozen.
             let has_others = pod["spec"]["containers"].get(1).is_some();

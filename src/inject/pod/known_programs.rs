@@ -26,6 +26,7 @@ pub(super) struct KnownProgram {
     pub(super) harmless_outside: bool,
     #[serde(default)]
     pub(super) never_exits: bool,
+    pub(super) needs_restart: Option<String>,
     #[serde(default)]
     pub(super) copies_address: bool,
     pub(super) copies_ca: Option<String>,
@@ -113,6 +114,9 @@ mod tests {
         );
         if program.never_exits {
             notes.push("Recovery is off: it never exits in an outage".to_owned());
+        }
+        if let Some(why) = &program.needs_restart {
+            notes.push(format!("Recovery is off, and do not freeze it: {why}"));
         }
         if notes.is_empty() {
             let unless =

@@ -8,6 +8,7 @@
 #   actsOn          What it changes outside the cluster, where the gate does not reach.
 #   harmlessOutside It may connect to other servers, but only to read.
 #   neverExits      It campaigns again when it loses a Lease, so it has no restart to be saved from.
+#   needsRestart    Why it ends worse if it is kept running through an outage, even frozen.
 #   copiesAddress   It gives its KUBERNETES_SERVICE_HOST and _PORT to others, and honours KUBECONFIG.
 #   servesTraffic   Its leader serves requests too, and serves none while it is frozen.
 #   copiesCa        It gives its client's CA to others. The value is the setting that stops that.
@@ -54,7 +55,7 @@
   actsOn: storage
 - name: CSI external-resizer
   images: [csi-resizer]
-  actsOn: storage
+  needsRestart: it drops a claim whose volume is not in its cache yet, and only its next resync or a restart takes that up
 - name: CSI external-attacher
   images: [csi-attacher]
   actsOn: storage

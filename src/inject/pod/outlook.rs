@@ -21,7 +21,8 @@ const OUTSIDE_VARIABLES: [(&str, &str); 7] = [
 
 pub(crate) enum Outlook {
     RidesOutOutages,
-    NeverExits,
+    /// With the reason, as a clause.
+    GainsNothing(String),
     /// With the evidence, as a clause.
     ActsOutside(String),
     Unknown,
@@ -33,7 +34,14 @@ pub(crate) fn outlook(pod: &Value, container_name: &str) -> Outlook {
         return Outlook::Unknown;
     };
     match known_programs::find(container) {
-        Some(KnownProgram { never_exits: true, .. }) => return Outlook::NeverExits,
+        Some(KnownProgram { never_exits: true, .. }) => {
+            return Outlook::GainsNothing("it does not exit when it loses its Lease".to_owned());
+        }
+        Some(KnownProgram { needs_restart: Some(reason), .. }) => {
+            return Outlook::GainsNothing(format!(
+                "it needs its restart after an outage: {reason}"
+            ));
+        }
         Some(KnownProgram { harmless_outside: true, .. }) => return Outlook::RidesOutOutages,
         Some(KnownProgram { name, acts_on: Some(target), .. }) => {
             return Outlook::ActsOutside(format!("it runs {name}, which acts on {target}"));

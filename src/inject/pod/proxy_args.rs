@@ -113,7 +113,7 @@ fn default_arg(
         return None;
     }
     let program = known_programs::find(container)?;
-    if program.acts_on.is_some() || program.never_exits {
+    if program.acts_on.is_some() || program.never_exits || program.needs_restart.is_some() {
         return Some(RECOVERY_OFF);
     }
     // Until Kubernetes 1.31, kube-controller-manager could run a cloud's controllers.

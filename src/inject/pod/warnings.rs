@@ -178,6 +178,11 @@ fn known_problems(program: &KnownProgram, sidecar: &Value) -> Vec<String> {
              from the sidecar; remove the label"
         ));
     }
+    if let Some(reason) = &program.needs_restart {
+        problems.push(format!(
+            "runs {name}, which needs its restart after an outage: {reason}; remove the label"
+        ));
+    }
     if let Some(setting) = &program.copies_ca {
         problems.push(format!(
             "runs {name}, which gives its client's CA to new nodes; set {setting}, or they will \

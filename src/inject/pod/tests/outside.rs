@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    super::{json::list, names::GENERATED_KUBECONFIG, service_account, uninject},
+    super::{json::list, names::GENERATED_KUBECONFIG, service_account, uninject, warnings},
     Settings, Stage, annotated, app, assert_refused, flag, inject, injected, pod, settings,
     sidecar, variable,
 };
@@ -32,12 +32,19 @@ fn what_is_known_of_a_program_decides_its_recovery_unless_an_annotation_does() {
         ("cert-manager-controller", harmless, None, Some("none")),
         ("cert-manager-controller", json!({"writegate.io/freeze": "true"}), None, None),
         ("tektoncd/pipeline/cmd/controller", json!({}), OFF, None),
+        ("csi-resizer", json!({}), OFF, None),
     ] {
         let pod = injected(&running(image, annotations));
         let flags = ["feature-gates", "outside-effects"].map(|name| flag(sidecar(&pod), name));
         assert_eq!(flags, [gates, effects], "{image}");
     }
     assert_refused(&annotated(json!({"writegate.io/outside-effects": "false"})), "detect or none");
+}
+
+#[test]
+fn a_program_that_needs_its_restart_gets_a_warning_even_if_it_is_frozen() {
+    let pod = injected(&running("csi-resizer", json!({"writegate.io/freeze": "true"})));
+    assert!(warnings(&pod).concat().contains("needs its restart after an outage"));
 }
 
 #[test]

@@ -2,7 +2,8 @@ name: CSI external-resizer
 image: csi-resizer
 module: controllers
 programs: [github.com/kubernetes-csi/external-resizer/v2/cmd/csi-resizer, ./csi-driver]
-annotation: {csi-resizer.writegate.io/freeze: "true"}
+# With the label alone its recovery is off. With `csi-resizer.writegate.io/freeze: "true"` it fails this
+# run, for the reason in src/inject/pod/known_programs.yaml.
 namespace: default
 deployment: csi-resizer
 kustomization:
