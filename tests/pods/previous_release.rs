@@ -5,17 +5,28 @@ use std::{
     process::Command,
 };
 
+use futures::future::join_all;
 use lab::{binaries, controllers::go_build, until};
 use serde_json::{Value, json};
+use strum::VariantArray;
 
 use crate::{images, node::Node};
 
-const COMMIT: &str = "d938a35";
-const IMAGE: &str = "localhost/writegate:0.1.0";
+const COMMIT: &str = "ca2e850";
+const IMAGE: &str = "localhost/writegate:previous";
+
+/// Each runs in a namespace of its name, and leaves other files in its state folder.
+#[derive(Clone, Copy, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+enum Mode {
+    Automatic,
+    Named,
+    Frozen,
+}
 
 #[tokio::test]
 #[ignore = "needs root, containerd, Go and the repository's history"]
-async fn its_secret_state_folder_and_injected_pods_go_on_working() {
+async fn its_secret_state_folders_and_injected_pods_go_on_working() {
     crate::node::require_supported_host();
     let source = build_previous_release();
     let operator = [go_build("examples/operator")];
@@ -23,42 +34,115 @@ async fn its_secret_state_folder_and_injected_pods_go_on_working() {
     let machine = &node.machine;
     machine.import(&source.join("target/writegate-image.tar")).await;
     machine.import(&images::toolbox(&machine.sandbox, "localhost/operator:1", &operator)).await;
-    node.grant_everything("default").await;
     let chart = source.join("charts/writegate");
-    let values = "--set=image.repository=localhost/writegate,image.pullPolicy=Never";
+    let values =
+        "--set=image.repository=localhost/writegate,image.tag=previous,image.pullPolicy=Never";
     let install = ["install", "writegate", chart.to_str().unwrap(), "-n=writegate", values];
     machine.run("helm", &[&install[..], &["--create-namespace", "--wait"]].concat()).await;
-    node.apply(&manifest("first").to_string()).await;
-    let first = node.ready_pod("default", "first").await;
-    assert_eq!(first["spec"]["initContainers"][0]["image"], IMAGE);
-    reconciles(&node, "first").await;
-    let (ca_before, term_before) = (injector_ca(&node).await, term(&node).await);
+    let operators =
+        Vec::from_iter(Mode::VARIANTS.iter().map(|&mode| Operator { node: &node, mode }));
+    join_all(operators.iter().map(Operator::start)).await;
+    let ca_before = injector_ca(&node).await;
 
     node.helm("upgrade", &[]).await;
     assert!(ca_before["ca.key"].is_string() && injector_ca(&node).await == ca_before);
-    reconciles(&node, "first").await;
-
-    // Only the sidecar restarts. The new one finds the old one's state folder.
-    let new_image = format!("writegate={}", images::WRITEGATE);
-    node.kubectl(&["set", "image", "pod/first", &new_image]).await;
-    until("the new sidecar leads", async || {
-        let status = node.try_leader(&first).await.unwrap_or_default();
-        status["version"] == env!("CARGO_PKG_VERSION") && status["state"] == "leading"
-    })
-    .await;
-    reconciles(&node, "first").await;
-    assert_eq!(term(&node).await, term_before);
-    let statuses = &node.get(&["pod", "first"]).await["status"]["containerStatuses"];
-    assert_eq!(statuses[0]["restartCount"], 0);
-
-    // A manifest that the old command injected passes the new webhook, and runs the new image.
-    let file = machine.sandbox.write("second.json", manifest("second").to_string());
     let old_command = source.join("target/debug/writegate");
-    let inject = ["inject", "--image", images::WRITEGATE, file.to_str().unwrap()];
-    node.apply(&machine.run(old_command.to_str().unwrap(), &inject).await).await;
-    node.ready_pod("default", "second").await;
-    node.kubectl(&["delete", "pod", "first"]).await;
-    reconciles(&node, "second").await;
+    join_all(operators.iter().map(async |operator| {
+        operator.reconciles("first").await;
+        operator.keeps_its_term_with_the_new_sidecar().await;
+        operator.runs_from_a_manifest_of(&old_command).await;
+    }))
+    .await;
+}
+
+struct Operator<'a> {
+    node: &'a Node,
+    mode: Mode,
+}
+
+impl Operator<'_> {
+    async fn start(&self) {
+        let (node, namespace) = (self.node, self.namespace());
+        node.kubectl(&["create", "namespace", namespace]).await;
+        node.await_namespace(namespace).await;
+        node.grant_everything(namespace).await;
+        node.apply(&self.manifest("first").to_string()).await;
+        let pod = node.ready_pod(namespace, "first").await;
+        assert_eq!(pod["spec"]["initContainers"][0]["image"], IMAGE);
+        self.reconciles("first").await;
+    }
+
+    /// Only the sidecar restarts. The new one finds the old one's state folder, and its freezer.
+    async fn keeps_its_term_with_the_new_sidecar(&self) {
+        let (pod, term_before) = (self.get("pod/first").await, self.term().await);
+        let new_image = format!("writegate={}", images::WRITEGATE);
+        self.node.kubectl(&["-n", self.namespace(), "set", "image", "pod/first", &new_image]).await;
+        until("the new sidecar leads", async || {
+            let status = self.node.try_leader(&pod).await.unwrap_or_default();
+            // The previous release has no `recovery`.
+            status["recovery"].is_object() && status["state"] == "leading"
+        })
+        .await;
+        self.reconciles("first").await;
+        assert_eq!(self.term().await, term_before);
+        assert_eq!(
+            self.get("pod/first").await["status"]["containerStatuses"][0]["restartCount"],
+            0
+        );
+    }
+
+    /// A manifest that the old command has injected passes the new webhook, and runs the new image.
+    async fn runs_from_a_manifest_of(&self, old_command: &Path) {
+        let (node, namespace) = (self.node, self.namespace());
+        let manifest = self.manifest("second").to_string();
+        let file = node.machine.sandbox.write(format!("{namespace}.json"), manifest);
+        let inject = ["inject", "--image", images::WRITEGATE, file.to_str().unwrap()];
+        node.apply(&node.machine.run(old_command.to_str().unwrap(), &inject).await).await;
+        node.ready_pod(namespace, "second").await;
+        node.kubectl(&["-n", namespace, "delete", "pod", "first"]).await;
+        self.reconciles("second").await;
+    }
+
+    fn manifest(&self, name: &str) -> Value {
+        let annotations = match self.mode {
+            Mode::Automatic => json!({}),
+            Mode::Named => json!({"writegate.io/controller-lease": "example-operator"}),
+            Mode::Frozen => json!({"writegate.io/freeze": "true"}),
+        };
+        let command = ["operator", "--watch-namespace", self.namespace()];
+        json!({
+            "apiVersion": "v1", "kind": "Pod",
+            "metadata": {
+                "name": name, "namespace": self.namespace(),
+                "labels": {"writegate.io/inject": "true"}, "annotations": annotations,
+            },
+            "spec": {"containers": [{"name": "manager", "image": "localhost/operator:1", "command": command}]},
+        })
+    }
+
+    /// Gives the operator new work, and checks that `pod` does it.
+    async fn reconciles(&self, pod: &str) {
+        let name = lab::unique("work");
+        let labels = json!({"example.writegate.io/echo": "true"});
+        let metadata = json!({"name": name, "namespace": self.namespace(), "labels": labels});
+        let work = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"ping": "a"}});
+        self.node.apply(&work.to_string()).await;
+        let author = async || self.get(&format!("configmap/{name}")).await["data"]["by"].take();
+        until(&format!("{pod} reconciles"), async || author().await == pod).await;
+    }
+
+    async fn term(&self) -> [Value; 3] {
+        let spec = &self.get("lease/example-operator").await["spec"];
+        ["holderIdentity", "acquireTime", "leaseTransitions"].map(|key| spec[key].clone())
+    }
+
+    async fn get(&self, object: &str) -> Value {
+        self.node.get(&["-n", self.namespace(), object]).await
+    }
+
+    fn namespace(&self) -> &'static str {
+        self.mode.into()
+    }
 }
 
 /// Returns the folder of its source, which then also has its image and its binary.
@@ -70,9 +154,6 @@ fn build_previous_release() -> PathBuf {
     git.current_dir(images::SOURCE).args(["archive", COMMIT, "--output"]).arg(&archive);
     binaries::run(&mut git).unwrap();
     binaries::run(Command::new("tar").current_dir(&source).arg("-xf").arg(&archive)).unwrap();
-    // Cargo would otherwise take the package for a part of the workspace that the folder is in.
-    let package = std::fs::read_to_string(source.join("Cargo.toml")).unwrap();
-    std::fs::write(source.join("Cargo.toml"), package + "\n[workspace]\n").unwrap();
     let mut build = Command::new(source.join("build-image.sh"));
     images::run_cargo(
         build.args(["--tag", IMAGE, "--profile", "dev"]).env_remove("CARGO_TARGET_DIR"),
@@ -80,35 +161,6 @@ fn build_previous_release() -> PathBuf {
     source
 }
 
-fn manifest(name: &str) -> Value {
-    json!({
-        "apiVersion": "v1", "kind": "Pod",
-        "metadata": {
-            "name": name,
-            "labels": {"writegate.io/inject": "true"},
-            "annotations": {"writegate.io/controller-lease": "example-operator"},
-        },
-        "spec": {"containers": [
-            {"name": "manager", "image": "localhost/operator:1", "command": ["operator"]},
-        ]},
-    })
-}
-
-/// Gives the operator new work, and checks that `pod` does it.
-async fn reconciles(node: &Node, pod: &str) {
-    let name = lab::unique("work");
-    let metadata = json!({"name": name, "labels": {"example.writegate.io/echo": "true"}});
-    let work = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"ping": "a"}});
-    node.apply(&work.to_string()).await;
-    let author = async || node.get(&["configmap", &name]).await["data"]["by"].take();
-    until(&format!("{pod} reconciles"), async || author().await == pod).await;
-}
-
 async fn injector_ca(node: &Node) -> Value {
     node.get(&["-n=writegate", "secret", "writegate-injector"]).await["data"].take()
-}
-
-async fn term(node: &Node) -> [Value; 3] {
-    let spec = &node.get(&["lease", "example-operator"]).await["spec"];
-    ["holderIdentity", "acquireTime", "leaseTransitions"].map(|key| spec[key].clone())
 }
