@@ -2,6 +2,7 @@
 
 use std::{cell::RefCell, convert::Infallible, io::Read};
 
+use futures::{StreamExt, stream};
 use k8s_openapi::api::{
     authorization::v1::ResourceAttributes,
     core::v1::{Pod, PodSpec, Volume},
@@ -24,6 +25,9 @@ use crate::{
     k8s::{flags, lease::LeaseName},
     support::telemetry::ErrorChain,
 };
+
+/// Each workload takes several requests, one after the other.
+const CONCURRENT_WORKLOADS: usize = 16;
 
 /// A labelled pod template, which the injection accepts.
 struct Workload {
@@ -62,19 +66,42 @@ pub(crate) async fn check_manifest(
         let remedy = format!("put {}: \"true\" among a pod template's labels", pod::LABEL);
         outcome.add(Fault, "the manifest", "no pod in it would get a sidecar", remedy);
     }
-    for workload in &workloads {
-        let checked = match &cluster {
-            Ok(cluster) => check_in_cluster(cluster, workload, &objects, &mut outcome).await,
-            Err(reason) => Err(reason.clone()),
-        };
-        if let Err(reason) = checked {
-            let cause =
-                format!("its rights, quotas and Pod Security were not all checked: {reason}");
-            let remedy = "use a kubeconfig that may create its pods, and subjectaccessreviews";
-            outcome.add(Warning, &workload.title, cause, remedy);
-        }
+    match cluster {
+        Ok(cluster) => check_all_in_cluster(cluster, &workloads, &objects, &mut outcome).await,
+        Err(reason) => workloads.iter().for_each(|it| add_unchecked(it, &reason, &mut outcome)),
     }
     Ok(outcome)
+}
+
+async fn check_all_in_cluster(
+    cluster: &Cluster,
+    workloads: &[Workload],
+    objects: &[Value],
+    outcome: &mut Outcome,
+) {
+    if workloads.is_empty() {
+        return;
+    }
+    let has_injector = installation::find_webhook(cluster).await.ok().map(|it| it.is_some());
+    let check_one = async |workload| {
+        let mut outcome = Outcome::default();
+        let checked = check_in_cluster(cluster, workload, objects, has_injector, &mut outcome);
+        if let Err(reason) = checked.await {
+            add_unchecked(workload, &reason, &mut outcome);
+        }
+        outcome
+    };
+    let mut outcomes = stream::iter(workloads).map(check_one).buffered(CONCURRENT_WORKLOADS);
+    while let Some(Outcome { notes, findings }) = outcomes.next().await {
+        outcome.notes.extend(notes);
+        outcome.findings.extend(findings);
+    }
+}
+
+fn add_unchecked(workload: &Workload, reason: &str, outcome: &mut Outcome) {
+    let cause = format!("its rights, quotas and Pod Security were not all checked: {reason}");
+    let remedy = "use a kubeconfig that may create its pods, and subjectaccessreviews";
+    outcome.add(Warning, &workload.title, cause, remedy);
 }
 
 /// Notes what the injection does with one object, and why it refuses it.
@@ -115,11 +142,12 @@ fn inject(
     (!changes.is_empty()).then_some(Workload { title, namespace, original, injected, claims })
 }
 
-/// An error says what could not be checked.
+/// `has_injector` is `None` if the user may not find that out. An error says what could not be checked.
 async fn check_in_cluster(
     cluster: &Cluster,
     workload: &Workload,
     objects: &[Value],
+    has_injector: Option<bool>,
     outcome: &mut Outcome,
 ) -> Result<(), String> {
     let Workload { title, namespace, .. } = workload;
@@ -153,13 +181,12 @@ async fn check_in_cluster(
     if !rights::may_i(cluster, create_pods).await.map_err(|error| describe(&error))? {
         return Err(format!("you may not create pods in {namespace}"));
     }
-    let webhook = installation::find_webhook(cluster).await;
     let original = as_pod(&workload.original)?;
-    if matches!(webhook, Ok(None)) && sidecars(&original).next().is_none() {
+    if has_injector == Some(false) && sidecars(&original).next().is_none() {
         let remedy = "install the chart, or apply the output of `writegate inject`";
         outcome.add(Warning, title, "no injector is installed to give it its sidecar", remedy);
     }
-    let mut pod = if matches!(webhook, Ok(Some(_))) { original } else { injected };
+    let mut pod = if has_injector == Some(true) { original } else { injected };
     if let Some(spec) = &mut pod.spec {
         replace_what_does_not_exist_yet(spec, &workload.claims, objects);
     }
