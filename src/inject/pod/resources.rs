@@ -26,6 +26,8 @@ struct Resource {
     usual_limit: Quantity,
     /// With less, the sidecar could be too slow to renew, or be killed.
     smallest_limit: Quantity,
+    /// The same for a sidecar that keeps a copy of its binary in memory, for the freezer.
+    smallest_limit_with_freezer: Quantity,
     /// A millicore or a byte. A computed amount is a multiple of it.
     step: Quantity,
 }
@@ -37,6 +39,7 @@ const RESOURCES: [Resource; 2] = [
         limit_annotation: CPU_LIMIT,
         usual_limit: Quantity::millicores(200),
         smallest_limit: Quantity::millicores(50),
+        smallest_limit_with_freezer: Quantity::millicores(50),
         step: Quantity::millicores(1),
     },
     Resource {
@@ -45,6 +48,7 @@ const RESOURCES: [Resource; 2] = [
         limit_annotation: MEMORY_LIMIT,
         usual_limit: Quantity::mebibytes(256),
         smallest_limit: Quantity::mebibytes(32),
+        smallest_limit_with_freezer: Quantity::mebibytes(48),
         step: Quantity(1000),
     },
 ];
@@ -129,8 +133,7 @@ impl Bounds {
         };
         let containers = || list(spec, "containers").iter();
         let largest = containers().filter_map(|it| limit_of(it, resource.name)).max();
-        let like_the_others =
-            largest.map(|limit| limit.clamp(resource.smallest_limit, resource.usual_limit));
+        let like_the_others = largest.map(|limit| limit.min(resource.usual_limit));
         let Some(limits) = limits else {
             // The namespace may have a minimum, which each of these requests meets. At admission, a
             // read that has failed is no reason to request more than usual.
@@ -211,17 +214,22 @@ impl Bounds {
         let annotated_request = sidecar.resources.get(resource.request_annotation).copied();
         let annotated_limit = sidecar.resources.get(resource.limit_annotation).copied();
         let least = annotated_request.unwrap_or_default().max(self.min_request);
+        let smallest_limit = if sidecar.freezes() {
+            resource.smallest_limit_with_freezer
+        } else {
+            resource.smallest_limit
+        };
 
         // Under a ratio, a large default limit would force a large request.
         let default_limit = self.default_limit.filter(|_| self.max_ratio.is_none());
-        let demanded_limit =
-            self.needs_limit.then(|| default_limit.unwrap_or(resource.usual_limit));
+        let default_limit = default_limit.unwrap_or(resource.usual_limit).max(smallest_limit);
+        let demanded_limit = self.needs_limit.then_some(default_limit);
         let wanted_request = annotated_request.or(configured_request).unwrap_or_default();
         let mut limit =
             configured_limit.or(demanded_limit).map(|l| l.max(least).max(wanted_request));
         if let Some((max, source)) = &self.max_limit {
-            let smallest = configured_limit
-                .map_or(resource.smallest_limit, |limit| limit.min(resource.smallest_limit));
+            let smallest =
+                configured_limit.map_or(smallest_limit, |limit| limit.min(smallest_limit));
             let needed = annotated_limit.unwrap_or(smallest).max(least);
             if *max < needed {
                 let problem = format!(

@@ -157,6 +157,16 @@ fn with_the_namespace_unknown_the_sidecars_limits_are_no_larger_than_the_control
 }
 
 #[test]
+fn a_small_controllers_sidecar_gets_room_for_the_freezers_copy_of_the_binary() {
+    let resources = json!({"limits": {"memory": "20Mi"}});
+    for (freeze, limit) in [("false", "32Mi"), ("true", "48Mi")] {
+        let mut pod = labelled(json!({"containers": [{"name": "a", "resources": resources}]}));
+        pod["metadata"]["annotations"] = json!({"writegate.io/freeze": freeze});
+        assert_eq!(sidecar(&injected(&pod))["resources"]["limits"]["memory"], limit);
+    }
+}
+
+#[test]
 fn with_the_namespace_unknown_the_sidecar_requests_as_much_as_the_smallest_container() {
     let container =
         |name, cpu| json!({"name": name, "resources": {"requests": {"cpu": cpu, "memory": "2Gi"}}});
