@@ -30,6 +30,9 @@ const TIME_CLOSED: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_BODY: usize = 64 << 10;
+/// A new pod may wait for a Lease to expire. At client-go's timings, that takes under this many renew
+/// deadlines.
+const TAKEOVER_DEADLINES: u32 = 3;
 /// How long after the outage the sidecar may take to find out whether its term goes on.
 const RECOVERY_WAIT: Duration = Duration::from_secs(60);
 /// How long the controller is watched after that, for its first write, its lists and its exit.
@@ -80,13 +83,7 @@ pub(super) async fn run(options: Options) -> Result<ExitCode, BoxError> {
             format!("cannot read a sidecar's kubeconfig in {state_dir:?}; pass its --state-dir")
         })?;
     let mut drill = Drill { address, token, began: Instant::now(), shown: String::new() };
-    let first = status::fetch(address).await?;
-    if first.main.state != State::Leading || !first.open {
-        let holder = printable(first.main.holder.as_deref().unwrap_or("nobody"));
-        return Err(
-            format!("this sidecar does not lead, and {holder} does; drill the leader").into()
-        );
-    }
+    let first = drill.wait_for_term().await?;
     let mut out = io::stdout();
     if let Some(warning) = first.recovery_warning() {
         writeln!(out, "Nothing was cut off, since {}.", printable(&warning))?;
@@ -98,7 +95,7 @@ pub(super) async fn run(options: Options) -> Result<ExitCode, BoxError> {
 
     writeln!(
         out,
-        "Cutting the sidecar of {} off from the apiserver for {duration:?}.",
+        "Cutting the leader of the Lease {} off from the apiserver for {duration:?}.",
         first.main.lease
     )?;
     writeln!(
@@ -132,6 +129,31 @@ fn choose_duration(wanted: Option<Duration>, status: &DrillStatus) -> Result<Dur
 }
 
 impl Drill {
+    /// Just after a rollout, the Lease still names a pod that has gone.
+    async fn wait_for_term(&self) -> Result<LeaderStatus, BoxError> {
+        let leads = |status: &LeaderStatus| status.main.state == State::Leading && status.open;
+        let mut status = status::fetch(self.address).await?;
+        if leads(&status) {
+            return Ok(status);
+        }
+        let renew_deadline = self.call(Method::GET, "/drill").await?.renew_deadline_seconds;
+        let limit = Duration::try_from_secs_f64(renew_deadline)?.saturating_mul(TAKEOVER_DEADLINES);
+        writeln!(io::stdout(), "Waiting up to {limit:?} for this pod to lead.")?;
+        while !leads(&status) {
+            if self.began.elapsed() > limit {
+                let holder = printable(status.main.holder.as_deref().unwrap_or("nobody"));
+                let problem = format!(
+                    "this sidecar does not lead, and {holder} does; drill the leader, or if that \
+                     has gone, try again when its Lease has expired"
+                );
+                return Err(problem.into());
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+            status = status::fetch(self.address).await?;
+        }
+        Ok(status)
+    }
+
     async fn follow(
         &mut self,
         first: &LeaderStatus,

@@ -70,6 +70,17 @@ async fn a_takeover_fails_the_drill_and_a_standby_cannot_be_drilled() {
 }
 
 #[tokio::test]
+async fn it_waits_for_a_new_pod_to_take_the_lease_over() {
+    let fixture = Fixture::shared().await;
+    let old = fixture.leader(&[]).await;
+    let new = fixture.standby(&[]).await;
+    let running = drill(&fixture, &new, &new.state_dir, "5s");
+    running.logged("for this pod to lead").await;
+    old.process.terminate();
+    assert!(running.exited().await.success(), "{}", running.log());
+}
+
+#[tokio::test]
 async fn it_needs_the_state_folder_and_ends_although_its_command_is_killed() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;
