@@ -66,7 +66,7 @@ pub(crate) async fn survey(
     for pod in &pods {
         replicas.entry(Workload::of(pod)).or_default().push(pod);
     }
-    progress(&format!("Reading the last restarts of {} controllers", holdings.len()));
+    progress(&format!("Reading the last restarts of the controllers (found: {})", holdings.len()));
     let containers = holdings.keys().map(|(workload, name)| (&replicas[workload][..], *name));
     let restarts = restarts::examine(&cluster.client, containers, &mut notes).await;
 
@@ -128,7 +128,7 @@ impl Controller {
             self.container.clone(),
             self.leases.len().to_string(),
             total.to_string(),
-            format!("{lost_elections} of {examined}"),
+            if total == 0 { "-".to_owned() } else { format!("{lost_elections} of {examined}") },
             self.advice.verdict.to_string(),
         ]
     }
@@ -144,7 +144,7 @@ impl fmt::Display for Survey {
             write!(f, "{}", table::align(header, self.controllers.iter().map(Controller::row)))?;
             writeln!(
                 f,
-                "\nOnly the last restart of each pod can be examined for a lost election."
+                "\nLOST ELECTION counts among the restarts that could be examined: the last of each pod."
             )?;
         }
         for Controller { workload, advice, .. } in &self.controllers {
@@ -155,6 +155,12 @@ impl fmt::Display for Survey {
                 writeln!(f, "\n{}", printable(&line))?;
                 command.iter().try_for_each(|command| writeln!(f, "  {command}"))?;
             }
+        }
+        if self.controllers.iter().any(|it| it.advice.verdict.is_to_label()) {
+            writeln!(
+                f,
+                "\nInstall the chart before you label a controller, and run `writegate check` afterwards."
+            )?;
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "\nNote: {}", printable(note)))
     }

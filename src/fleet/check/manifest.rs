@@ -159,7 +159,7 @@ async fn check_in_cluster(
     if leases.is_empty() {
         outcome
             .notes
-            .push(format!("{title}: no rights were checked, since its own election's suffice"));
+            .push(format!("{title}: its rights were not checked, since the sidecar needs only those that its election has"));
     }
     for lease in leases {
         let missing = rights::missing_verbs(cluster, subject, &lease, objects).await;

@@ -60,7 +60,12 @@ pub(super) async fn check(
         outcome.add(Fault, &title("pod", pod), cause, remedy);
     }
     let reports = sidecars::ask_all(&cluster.client, &pods).await;
-    outcome.notes.push(format!("Sidecars checked: {}.", reports.len()));
+    let recoveries = reports.iter().filter_map(|it| it.status.as_ref()?.recovery.as_ref());
+    outcome.notes.push(format!(
+        "Sidecars checked: {}. Those whose controller would ride out an outage: {}.",
+        reports.len(),
+        recoveries.filter(|recovery| recovery.enabled).count()
+    ));
     for report in &reports {
         check_sidecar(report, injector_image, outcome);
     }
