@@ -173,6 +173,32 @@ fn no_placing_of_faults_violates_safety_in_automatic_mode() {
     check(true);
 }
 
+/// This takes two faults, which only the long form places. The new process changes only the duration,
+/// and the sidecar cannot tell that from an edit of somebody else's Lease.
+#[test]
+fn a_process_that_restarts_within_its_last_renew_time_is_adopted_at_its_next_renewal() {
+    let timings = |lease, renew| {
+        Timings::new(lease * SECOND, renew * SECOND, SECOND, Recovery::Unlimited).unwrap()
+    };
+    let cold = World::new(timings(3, 2), timings(7, 6), [1000; 3]).in_automatic_mode();
+    let mut world = led_by(CONTROLLER_SIDECAR, cold);
+    let mut is_adopted_after = |action| {
+        let mut is_adopted = false;
+        let mut next = Some(action);
+        while let Some(action) = next {
+            world.apply(action);
+            assert_eq!(world.violation(), None);
+            is_adopted |= world.findings.contains(&Finding::LeaseAdopted);
+            next = world.due().next().map(|i| Action::Step(i, Delivery::Answered));
+        }
+        is_adopted
+    };
+    let restart = Action::RestartController { new_identity: false, hangs_up: true };
+    let actions =
+        [Action::Wait(SECOND), Action::Restart(CONTROLLER_SIDECAR), restart, Action::Wait(SECOND)];
+    assert_eq!(actions.map(&mut is_adopted_after), [false, false, false, true]);
+}
+
 /// `MODEL_FAULTS` and `MODEL_SECONDS` widen the search.
 fn check(is_automatic: bool) {
     let faults = env_number("MODEL_FAULTS").unwrap_or(1);

@@ -53,9 +53,11 @@ impl ClientGo {
         self.timings.renew_deadline()
     }
 
-    /// Whether `record` has the spec that it last saw.
+    /// Whether `record` has the acquisition and the `renewTime` that it last saw.
     pub(super) fn has_observed(&self, record: &LeaseRecord) -> bool {
-        self.observed.as_ref().is_some_and(|observed| observed.spec() == record.spec())
+        self.observed.as_ref().is_some_and(|observed| {
+            observed.acquisition == record.acquisition && observed.renewed == record.renewed
+        })
     }
 
     pub(super) fn wake_at(&self) -> Option<Instant> {
