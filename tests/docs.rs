@@ -130,7 +130,7 @@ fn every_link_leads_somewhere() {
                 let text = fs::read_to_string(&target).unwrap().to_lowercase();
                 let mut headings = text.lines().filter_map(|line| line.split_once("# "));
                 headings.any(|(_, title)| {
-                    title.replace(['`', '\'', ','], "").replace(' ', "-") == anchor
+                    title.replace(['`', '\'', ',', '?'], "").replace(' ', "-") == anchor
                 })
             };
             assert!(anchor.is_empty() || has_anchor(), "{page:?} links to {link}");
