@@ -1,13 +1,6 @@
 //! Unmodified controllers set side by side, for the demo and the benchmarks.
 
-use std::{
-    cell::Cell,
-    convert::Infallible,
-    path::{Path, PathBuf},
-    process::Command,
-    sync::LazyLock,
-    time::Duration,
-};
+use std::{cell::Cell, convert::Infallible, path::Path, process::Command, time::Duration};
 
 use super::{
     Fixture, Link, Process, Sidecar,
@@ -111,12 +104,14 @@ impl<'a> ComparedManager<'a> {
 }
 
 fn manager_command(fixture: &Fixture<'_>, setup: Setup, work: Work, kubeconfig: &Path) -> Command {
-    static OPERATOR: LazyLock<PathBuf> = LazyLock::new(|| go_build("examples/operator"));
-    static UPSTREAM: LazyLock<PathBuf> = LazyLock::new(|| go_build("tests/programs/recovering"));
     let namespace = &fixture.namespace;
     if let Work::Echo = work {
-        let program = if setup == Setup::Upstream { &UPSTREAM } else { &OPERATOR };
-        let mut command = fixture.cluster.sandbox.command(&**program);
+        let module = if setup == Setup::Upstream {
+            "tests/programs/recovering"
+        } else {
+            "examples/operator"
+        };
+        let mut command = fixture.cluster.sandbox.command(go_build(module));
         command.arg("--kubeconfig").arg(kubeconfig).arg("--health-probe-bind-address=0");
         command.args(["--leader-election-namespace", namespace, "--watch-namespace", namespace]);
         return command;

@@ -1,8 +1,10 @@
 //! Real controllers, and work for them to do.
 
 use std::{
+    collections::BTreeSet,
     path::{Path, PathBuf},
     process::Command,
+    sync::{Mutex, PoisonError},
 };
 
 use serde_json::{Value, json};
@@ -21,16 +23,21 @@ pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().join(path)
 }
 
-/// Builds one of this repository's Go modules, and returns the program.
+/// Builds one of this repository's Go modules, and returns the program. Only the first call for a
+/// module runs Go, which blocks the thread for seconds.
 pub fn go_build(module: &str) -> PathBuf {
-    static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _guard = ONE_AT_A_TIME.lock();
+    static BUILT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
     let program = source("target/go").join(module);
+    if built.contains(&program) {
+        return program;
+    }
     let mut go = Command::new("go");
     go.args(["build", "-buildvcs=false", "-o"]).arg(&program).env("CGO_ENABLED", "0");
     // One module needs a later Go than the others, which its go.mod names.
     go.env("GOTOOLCHAIN", "auto");
     binaries::run(go.current_dir(source(module))).unwrap();
+    built.insert(program.clone());
     program
 }
 

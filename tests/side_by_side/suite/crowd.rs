@@ -1,13 +1,13 @@
 //! Many small client-go controllers on one side, in place of its kube-controller-manager.
 
-use std::{path::PathBuf, sync::LazyLock, time::Duration};
+use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use lab::{Process, Sidecar, controllers::go_build, until};
 
 use super::{run::Timings, side::Side};
 
-pub(super) static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| go_build("tests/programs/leases"));
+pub(super) const GO_MODULE: &str = "tests/programs/leases";
 
 /// One controller of a crowd. It has a Lease of its own, and so always leads.
 pub(super) struct Member {
@@ -31,7 +31,7 @@ impl Side<'_> {
             let (kubeconfig, sidecar) =
                 self.launch_sidecar(&format!("{namespace}/{name}"), *timings).await;
             let sandbox = &self.fixture.cluster.sandbox;
-            let mut command = sandbox.command(&*PROGRAM);
+            let mut command = sandbox.command(go_build(GO_MODULE));
             command.args(["operate", "--name", &name, "--namespace", namespace]);
             command.arg(format!("--write-period={write_period:?}")).args(timings.flags());
             command.arg("--kubeconfig").arg(kubeconfig);

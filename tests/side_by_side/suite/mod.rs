@@ -8,10 +8,7 @@ mod run;
 mod scenarios;
 mod side;
 
-use std::{
-    path::{Path, PathBuf},
-    sync::{LazyLock, OnceLock},
-};
+use std::path::{Path, PathBuf};
 
 use futures::future::LocalBoxFuture;
 use lab::{Cluster, controllers::go_build};
@@ -138,12 +135,11 @@ impl Scenario {
 /// Call this once before entering the namespaces, where Go cannot download.
 pub(crate) fn build_go_programs() {
     build_informer();
-    LazyLock::force(&crowd::PROGRAM);
+    go_build(crowd::GO_MODULE);
 }
 
-fn build_informer() -> &'static PathBuf {
-    static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
-    PROGRAM.get_or_init(|| go_build("tests/side_by_side/informer"))
+fn build_informer() -> PathBuf {
+    go_build("tests/side_by_side/informer")
 }
 
 #[allow(dead_code, reason = "the benchmark has no tests")]
