@@ -129,7 +129,7 @@ fn choose_duration(wanted: Option<Duration>, status: &DrillStatus) -> Result<Dur
 }
 
 impl Drill {
-    /// Just after a rollout, the Lease still names a pod that has gone.
+    /// Waits until the sidecar leads. Just after a rollout, the Lease still names a pod that has gone.
     async fn wait_for_term(&self) -> Result<LeaderStatus, BoxError> {
         let leads = |status: &LeaderStatus| status.main.state == State::Leading && status.open;
         let mut status = status::fetch(self.address).await?;

@@ -98,7 +98,7 @@ impl Adoption {
     }
 
     /// The process, while its writes are refused after a term.
-    pub(super) fn deposed_mut(&mut self) -> Option<&mut Deposed> {
+    pub(super) fn blocked_process(&mut self) -> Option<&mut Deposed> {
         let Phase::Blocking { process, .. } = &mut self.phase else { return None };
         Some(process)
     }

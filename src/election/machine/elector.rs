@@ -495,7 +495,7 @@ impl Elector {
 
     /// In automatic mode, the process while its writes are refused after a term.
     fn blocked_process(&mut self) -> Option<&mut Deposed> {
-        self.adoption.as_mut()?.deposed_mut()
+        self.adoption.as_mut()?.blocked_process()
     }
 
     fn is_controller_gone(&self) -> bool {

@@ -125,7 +125,8 @@ impl Automatic {
     pub(super) fn handle_reply(&mut self, reply: Reply, now: Instant) -> Option<(Input, bool)> {
         let must_adopt = match std::mem::replace(&mut self.in_flight, InFlight::Nothing) {
             InFlight::Call { request, is_unread } => {
-                // The model can restart a process within a microsecond, whose write then renews nothing.
+                // The model can restart a process in the microsecond of its last renewal. Its next write
+                // then leaves `renewTime` as it is, which the sidecar does not take for a win.
                 let has_won = request != Request::Read
                     && matches!(&reply, Reply::Found(after) if !self.elector.has_observed(after));
                 self.elector.handle_reply(now, reply.clone());

@@ -26,7 +26,7 @@ struct Resource {
     usual_limit: Quantity,
     /// With less, the sidecar could be too slow to renew, or be killed.
     smallest_limit: Quantity,
-    /// The same for a sidecar that keeps a copy of its binary in memory, for the freezer.
+    /// The smallest limit of a sidecar that keeps a copy of its binary in memory, for the freezer.
     smallest_limit_with_freezer: Quantity,
     /// A millicore or a byte. A computed amount is a multiple of it.
     step: Quantity,
@@ -222,8 +222,8 @@ impl Bounds {
 
         // Under a ratio, a large default limit would force a large request.
         let default_limit = self.default_limit.filter(|_| self.max_ratio.is_none());
-        let default_limit = default_limit.unwrap_or(resource.usual_limit).max(smallest_limit);
-        let demanded_limit = self.needs_limit.then_some(default_limit);
+        let added_limit = default_limit.unwrap_or(resource.usual_limit).max(smallest_limit);
+        let demanded_limit = self.needs_limit.then_some(added_limit);
         let wanted_request = annotated_request.or(configured_request).unwrap_or_default();
         let mut limit =
             configured_limit.or(demanded_limit).map(|l| l.max(least).max(wanted_request));
