@@ -51,6 +51,13 @@ fn two_renders_are_identical_and_hold_no_key() {
     }
 }
 
+#[test]
+fn the_webhook_opts_out_of_the_admissions_enforcer_of_aks() {
+    let objects = render("gate", &[]);
+    let metadata = &only_of_kind(&objects, "MutatingWebhookConfiguration")["metadata"];
+    assert_eq!(metadata["annotations"]["admissions.enforcer/disabled"], "true");
+}
+
 #[tokio::test]
 async fn the_usual_platform_settings_reach_objects_that_the_apiserver_accepts() {
     let cluster = Cluster::shared().await;
