@@ -11,7 +11,7 @@ pub(crate) mod table;
 pub(crate) use self::{
     cluster::Cluster,
     sidecars::{SidecarReport, report_all},
-    survey::survey,
+    survey::{Circumstances, survey},
 };
 
 /// Text from the cluster, which anybody may have chosen, must not send control codes to a terminal.

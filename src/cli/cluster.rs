@@ -50,6 +50,15 @@ impl ClusterOptions {
         self.kubeconfig.is_some() || self.context.is_some()
     }
 
+    /// The beginning of a shell command that has kubectl talk to the same cluster.
+    pub(super) fn kubectl(&self) -> Result<String, shlex::QuoteError> {
+        let kubeconfig = self.kubeconfig.as_ref().map(|path| path.to_string_lossy());
+        let mut words = vec!["kubectl"];
+        words.extend(kubeconfig.iter().flat_map(|path| ["--kubeconfig", path]));
+        words.extend(self.context.iter().flat_map(|name| ["--context", name]));
+        shlex::try_join(words)
+    }
+
     /// Reads the kubeconfig, but does not connect.
     pub(super) fn cluster(&self, default: DefaultNamespaces) -> Result<Cluster, BoxError> {
         let has_variable = env::var_os("KUBECONFIG").is_some_and(|list| !list.is_empty());

@@ -22,8 +22,9 @@ pub(super) struct Options {
 
 pub(super) async fn run(options: Options) -> Result<(), BoxError> {
     let cluster = options.cluster.cluster(DefaultNamespaces::All)?;
-    let survey =
-        fleet::survey(&cluster, &default_settings(), |step| eprintln!("{step}...")).await?;
+    let circumstances =
+        fleet::Circumstances { injection: default_settings(), kubectl: options.cluster.kubectl()? };
+    let survey = fleet::survey(&cluster, &circumstances, |step| eprintln!("{step}...")).await?;
     match options.output {
         Format::Text => write!(io::stdout(), "{survey}")?,
         Format::Json => writeln!(io::stdout(), "{:#}", json!(survey))?,

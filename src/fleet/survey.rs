@@ -12,6 +12,7 @@ use kube::ResourceExt;
 use serde::Serialize;
 use serde_json::json;
 
+pub(crate) use self::advice::Circumstances;
 use self::{
     advice::{Advice, Verdict},
     holders::Holders,
@@ -19,7 +20,11 @@ use self::{
     workload::Workload,
 };
 use super::{Cluster, printable, sidecars, table};
-use crate::{BoxError, election::machine::LeaseRecord, inject::pod::Settings};
+use crate::{BoxError, election::machine::LeaseRecord};
+
+const RELEASED: &str =
+    "elections that nobody holds, as when their controller is restarting or has been removed";
+const WITHOUT_PODS: &str = "elections whose controller cannot be found without that list";
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Survey {
@@ -51,16 +56,25 @@ struct Holding<'a> {
 /// `progress` is told of each step before it begins.
 pub(crate) async fn survey(
     cluster: &Cluster,
-    settings: &Settings,
+    circumstances: &Circumstances,
     progress: impl Fn(&str),
 ) -> Result<Survey, BoxError> {
     cluster.require_namespace().await?;
     let mut notes = Vec::new();
     progress("Listing Leases and pods");
     let (leases, pods) = tokio::join!(cluster.list(is_election), cluster.list(sidecars::is_active));
-    let leases = leases?;
-    let pods = pods.inspect_err(|error| notes.push(error.to_string())).unwrap_or_default();
-    let holdings = find_holdings(&leases, &pods, &mut notes);
+    let (released, held): (Vec<_>, Vec<_>) =
+        leases?.into_iter().partition(|lease| holders::identity(lease).is_empty());
+    note_leases(&mut notes, RELEASED, &released);
+    let pods = match pods {
+        Ok(pods) => pods,
+        Err(error) => {
+            notes.push(error.to_string());
+            note_leases(&mut notes, WITHOUT_PODS, &held);
+            return Ok(Survey { controllers: Vec::new(), notes });
+        }
+    };
+    let holdings = find_holdings(&held, &pods, &mut notes);
 
     let mut replicas: BTreeMap<Workload, Vec<&Pod>> = BTreeMap::new();
     for pod in &pods {
@@ -73,7 +87,7 @@ pub(crate) async fn survey(
     let mut controllers = Vec::new();
     for (((workload, container), holding), restarts) in holdings.into_iter().zip(restarts) {
         controllers.push(Controller {
-            advice: advice::advise(&workload, container, &holding, settings),
+            advice: advice::advise(&workload, container, &holding, circumstances),
             workload,
             container: container.to_owned(),
             leases: holding.leases.into_iter().map(title).collect(),
@@ -110,9 +124,15 @@ fn find_holdings<'a>(
     holdings
 }
 
+fn note_leases(notes: &mut Vec<String>, heading: &str, leases: &[Lease]) {
+    if !leases.is_empty() {
+        let titles: Vec<_> = leases.iter().map(title).collect();
+        notes.push(format!("{heading}: {}", titles.join(", ")));
+    }
+}
+
 fn is_election(lease: &Lease) -> bool {
-    let is_election = |record: LeaseRecord| record.is_held_election();
-    LeaseRecord::decode(&json!(lease)).is_ok_and(is_election)
+    LeaseRecord::decode(&json!(lease)).is_ok_and(|record| record.is_election())
 }
 
 fn title(lease: &Lease) -> String {
@@ -139,7 +159,7 @@ impl fmt::Display for Survey {
         let header =
             ["NAMESPACE", "WORKLOAD", "CONTAINER", "LEASES", "RESTARTS", "LOST ELECTION", "ADVICE"];
         if self.controllers.is_empty() {
-            writeln!(f, "No controller with an election was found.")?;
+            writeln!(f, "No controller was found.")?;
         } else {
             write!(f, "{}", table::align(header, self.controllers.iter().map(Controller::row)))?;
             writeln!(
@@ -148,18 +168,22 @@ impl fmt::Display for Survey {
             )?;
         }
         for Controller { workload, advice, .. } in &self.controllers {
-            let Advice { verdict, reason, command } = advice;
+            let Advice { verdict, reason, command, warnings } = advice;
             if *verdict != Verdict::HasSidecar {
                 let line =
                     format!("{workload} in {}: {verdict}, since {reason}.", workload.namespace);
                 writeln!(f, "\n{}", printable(&line))?;
                 command.iter().try_for_each(|command| writeln!(f, "  {command}"))?;
+                for warning in warnings {
+                    writeln!(f, "  # Warning: {}", printable(warning))?;
+                }
             }
         }
         if self.controllers.iter().any(|it| it.advice.verdict.is_to_label()) {
             writeln!(
                 f,
-                "\nInstall the chart before you label a controller, and run `writegate check` afterwards."
+                "\nBefore you label a controller, install the chart and read \"Is it safe for my \
+                 controller?\" in the README. Run `writegate check` afterwards."
             )?;
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "\nNote: {}", printable(note)))

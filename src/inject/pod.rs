@@ -36,12 +36,12 @@ pub(crate) use self::{
     annotations::is_writegate_key,
     error::Error,
     names::{LABEL, STATE_DIR},
-    outlook::{Outlook, could_be_controller, outlook},
+    outlook::{Outlook, could_be_controller, is_well_known, outlook},
     proxy_args::is_reserved_flag,
     resources::NamespaceLimits,
     service_account::link as link_service_account,
     settings::{Settings, Stage},
-    warnings::{describe, warnings},
+    warnings::{describe, warnings, warnings_for_lease_holder},
 };
 use self::{
     controller::Controller,

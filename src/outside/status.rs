@@ -63,8 +63,8 @@ impl RecoveryStatus {
 
     fn switched_off(is_in_pod: bool) -> Self {
         let remedy = if is_in_pod {
-            "annotate the pod with writegate.io/freeze: \"true\", and keep that flag out of its \
-             writegate.io/args"
+            "if you have set that flag, remove it, and if the injection has, see in \
+             docs/controllers.md whether the program may be frozen"
         } else {
             "remove that flag"
         };

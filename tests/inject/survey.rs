@@ -79,6 +79,21 @@ impl<'a> Site<'a> {
         format!("/{api}/namespaces/{}/{rest}", self.namespace)
     }
 
+    /// Runs `command` in a shell that has kubectl, and a kubeconfig for this cluster.
+    fn paste(&self, command: &str) {
+        let cluster = self.cluster;
+        let mut shell = cluster.sandbox.command("sh");
+        shell
+            .env("KUBECONFIG", cluster.kubeconfig(&cluster.admin(), cluster.address()))
+            .env("PATH", lab::binaries::find("kubectl").parent().unwrap());
+        succeeded(shell.args(["-c", command]));
+    }
+
+    async fn template_metadata(&self, deployment: &str) -> Value {
+        let path = self.path("apis/apps/v1", &format!("deployments/{deployment}"));
+        self.cluster.api().get(&path).await.ok()["spec"]["template"]["metadata"].clone()
+    }
+
     fn survey(&self, user: &User, format: &str) -> String {
         let mut command = self.cluster.sandbox.command(lab::writegate());
         command.args(["survey", "-n", &self.namespace, "-o", format, "--kubeconfig"]);
@@ -182,15 +197,70 @@ async fn each_kind_of_controller_gets_its_advice_and_its_command_works() {
         "certs",
         "--image=a",
     ]));
-    let mut shell = cluster.sandbox.command("sh");
-    shell
-        .env("KUBECONFIG", &kubeconfig)
-        .env("PATH", lab::binaries::find("kubectl").parent().unwrap());
-    succeeded(shell.args(["-c", controllers[1]["command"].as_str().unwrap()]));
-    let patched = cluster.api().get(&site.path("apis/apps/v1", "deployments/certs")).await.ok();
-    let metadata = &patched["spec"]["template"]["metadata"];
+    site.paste(controllers[1]["command"].as_str().unwrap());
+    let metadata = site.template_metadata("certs").await;
     assert_eq!(metadata["labels"]["writegate.io/inject"], "true");
     assert_eq!(metadata["annotations"]["writegate.io/freeze"], "true");
+}
+
+#[tokio::test]
+async fn the_advice_agrees_with_the_injection_and_the_manual() {
+    let cluster = Cluster::shared().await;
+    let site = Site::new(cluster).await;
+    let running = |image: &str, args: &[&str]| json!({"spec": {"containers": [{"name": "main", "image": image, "args": args}]}});
+    for (name, image, args) in [
+        ("balancer", "eks/aws-load-balancer-controller", &[][..]),
+        ("direct", "example/operator", &["--master=https://cluster.example"]),
+        ("manager", "kube-controller-manager", &["--root-ca-file=/ca", "--cloud-provider=aws"]),
+        ("secrets", "external-secrets/external-secrets", &[]),
+    ] {
+        site.controller(name, "", running(image, args)).await;
+    }
+    let mut agent = running("example/floating-ip", &["--cloud-provider=aws"]);
+    agent["metadata"] = json!({"name": "vip-node1", "ownerReferences": owned_by("Node", "node1")});
+    agent["spec"]["hostNetwork"] = true.into();
+    site.controller("vip", "", agent).await;
+    site.lease("released", "", "manager", json!({})).await;
+
+    let survey: Value = serde_json::from_str(&site.survey(&cluster.admin(), "json")).unwrap();
+    let controllers = survey["controllers"].as_array().unwrap();
+    let row =
+        |it: &Value| json!([it["name"], it["advice"], it["warnings"].as_array().unwrap().len()]);
+    let expected = json!([
+        ["direct", "label", 1],
+        ["manager", "labelAndFreeze", 0],
+        ["secrets", "labelAndFreeze", 0],
+        ["balancer", "nothingToGain", 0],
+        ["vip", "doNotLabel", 0],
+    ]);
+    assert_eq!(Value::from_iter(controllers.iter().map(row)), expected);
+    let text = site.survey(&cluster.admin(), "text");
+    assert!(text.contains("# Warning: the container \"main\" has --master"), "{text}");
+    assert!(text.contains(&format!("has been removed: {}/released", site.namespace)), "{text}");
+}
+
+#[tokio::test]
+async fn the_command_is_for_the_context_that_was_surveyed() {
+    let cluster = Cluster::shared().await;
+    let site = Site::new(cluster).await;
+    site.controller("a", "a", json!({})).await;
+    let kubeconfig = cluster.kubeconfig(&cluster.admin(), cluster.address());
+    let kubectl = |args: &[&str]| succeeded(cluster.program("kubectl", &kubeconfig).args(args));
+    kubectl(&["-n", &site.namespace, "create", "deployment", "a", "--image=a"]);
+    let context = "Ann's $cluster";
+    kubectl(&["config", "rename-context", kubectl(&["config", "current-context"]).trim(), context]);
+    kubectl(&["config", "unset", "current-context"]);
+
+    let mut survey = cluster.sandbox.command(lab::writegate());
+    survey.args(["survey", "-o=json", "-n", &site.namespace, "--context", context, "--kubeconfig"]);
+    let output = survey.arg(&kubeconfig).output().unwrap();
+    assert!(String::from_utf8(output.stderr).unwrap().starts_with("Listing Leases and pods..."));
+    let survey: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let command = survey["controllers"][0]["command"].as_str().unwrap();
+    // Without these flags, kubectl would go to its default address.
+    assert!(command.contains(" --kubeconfig ") && command.contains(" --context "), "{command}");
+    site.paste(command);
+    assert_eq!(site.template_metadata("a").await["labels"]["writegate.io/inject"], "true");
 }
 
 #[tokio::test]
@@ -205,7 +275,9 @@ async fn missing_rights_are_noted() {
         cluster.grant(&user.name, rule).await;
     };
     grant("coordination.k8s.io", "leases").await;
-    assert!(site.survey(&user, "text").contains("Note: cannot list pods"));
+    let text = site.survey(&user, "text");
+    assert!(text.contains("Note: cannot list pods"), "{text}");
+    assert!(text.contains(&format!("without that list: {}/a\n", site.namespace)), "{text}");
     grant("", "pods").await;
     let text = site.survey(&user, "text");
     assert!(text.contains("0 of 0") && text.contains("pods/log"), "{text}");

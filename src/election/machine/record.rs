@@ -85,17 +85,15 @@ pub(crate) struct LeaseRecord {
 }
 
 impl LeaseRecord {
-    /// Whether it has the fields of an election that somebody holds. A heartbeat, such as a kubelet's,
-    /// has no `acquireTime`.
-    pub(crate) fn is_held_election(&self) -> bool {
+    /// Whether it has the fields of an election. A heartbeat, such as a kubelet's, has no `acquireTime`.
+    pub(crate) fn is_election(&self) -> bool {
         let owners = self.document["metadata"]["ownerReferences"].as_array();
         let is_workload = |owner: &Value| {
             let is_built_in =
                 matches!(owner["apiVersion"].as_str(), Some("v1" | "apps/v1" | "batch/v1"));
             is_built_in && WORKLOAD_KINDS.iter().any(|&kind| owner["kind"] == kind)
         };
-        self.holder().is_some()
-            && self.acquisition.acquired > 0
+        self.acquisition.acquired > 0
             && self.renewed > 0
             && owners.into_iter().flatten().all(is_workload)
     }

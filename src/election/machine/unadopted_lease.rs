@@ -178,5 +178,6 @@ impl PassingWrite {
 
 /// Whether the Lease is of an election that we could take part in.
 fn is_election(record: &LeaseRecord) -> bool {
-    record.is_held_election() && record.duration >= SHORTEST_DECLARED && !record.coordinated
+    let is_held = record.is_election() && record.holder().is_some();
+    is_held && record.duration >= SHORTEST_DECLARED && !record.coordinated
 }

@@ -17,6 +17,15 @@ pub(super) struct Advice {
     /// It continues a sentence after "since".
     pub(super) reason: String,
     pub(super) command: Option<String>,
+    /// What `writegate check FILE` would say of the container, once the command has been run.
+    pub(super) warnings: Vec<String>,
+}
+
+/// What the advice for every controller depends on.
+pub(crate) struct Circumstances {
+    pub(crate) injection: Settings,
+    /// `kubectl`, with the flags that choose the surveyed cluster, quoted for a shell.
+    pub(crate) kubectl: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, strum::Display)]
@@ -40,7 +49,7 @@ impl Verdict {
     }
 
     fn since(self, reason: impl Into<String>) -> Advice {
-        Advice { verdict: self, reason: reason.into(), command: None }
+        Advice { verdict: self, reason: reason.into(), command: None, warnings: Vec::new() }
     }
 }
 
@@ -48,7 +57,7 @@ pub(super) fn advise(
     workload: &Workload,
     container: &str,
     holding: &Holding<'_>,
-    settings: &Settings,
+    circumstances: &Circumstances,
 ) -> Advice {
     if sidecars(holding.pod).next().is_some() {
         return Verdict::HasSidecar.since("it has been injected");
@@ -57,6 +66,13 @@ pub(super) fn advise(
         return Verdict::DoNotLabel.since("coordinated leader election is not supported");
     }
     let mut pod = json!(holding.pod);
+    let is_on_each_node = workload.kind == "daemonset" || workload.is_static();
+    if is_on_each_node && pod["spec"]["hostNetwork"] == true && !pod::is_well_known(&pod, container)
+    {
+        return Verdict::DoNotLabel.since(
+            "it looks like a node's agent, whose Leases may guard only an address or a minor task",
+        );
+    }
     let mut metadata = json!({"labels": {LABEL: "true"}});
     let mut advice = match pod::outlook(&pod, container) {
         Outlook::GainsNothing(reason) => return Verdict::NothingToGain.since(reason),
@@ -68,21 +84,18 @@ pub(super) fn advise(
             Verdict::LabelAndFreeze.since(format!("{reason}, where the gate does not reach"))
         }
         Outlook::RidesOutOutages => Verdict::Label.since("it exits in an outage, and need not"),
-        Outlook::Unknown if workload.kind == "daemonset" && pod["spec"]["hostNetwork"] == true => {
-            return Verdict::DoNotLabel.since(
-                "it looks like a node's agent, whose Leases may guard only an address or a minor task",
-            );
-        }
         Outlook::Unknown => Verdict::Label.since(
-            "it probably exits in an outage; if it connects to anything but the apiserver, \
-             `writegate check` will say so",
+            "it probably exits in an outage, and shows no sign of acting outside the cluster",
         ),
     };
     json_patch::merge(&mut pod["metadata"], &metadata);
-    if let Err(refusal) = pod::inject(&pod, settings, Stage::Admission) {
-        return Verdict::DoNotLabel.since(format!("its pods would be refused: {refusal}"));
+    match pod::inject(&pod, &circumstances.injection, Stage::Admission) {
+        Ok(injected) => advice.warnings = pod::warnings_for_lease_holder(&injected, container),
+        Err(refusal) => {
+            return Verdict::DoNotLabel.since(format!("its pods would be refused: {refusal}"));
+        }
     }
-    advice.command = Some(command(workload, &metadata));
+    advice.command = Some(command(&circumstances.kubectl, workload, &metadata));
     advice
 }
 
@@ -91,10 +104,10 @@ fn is_coordinated(lease: &Lease) -> bool {
 }
 
 /// Where no command can do it, this is a shell comment that says what to do.
-fn command(workload: &Workload, metadata: &Value) -> String {
+fn command(kubectl: &str, workload: &Workload, metadata: &Value) -> String {
     if workload.can_be_patched() {
         let patch = json!({"spec": {"template": {"metadata": metadata}}});
-        format!("kubectl -n {} patch {workload} -p '{patch}'", workload.namespace)
+        format!("{kubectl} -n {} patch {workload} -p '{patch}'", workload.namespace)
     } else if workload.is_static() {
         format!("# Add {metadata} to the metadata in its file, and run `writegate inject` on that")
     } else {

@@ -17,15 +17,18 @@ const LOG_TIME: Duration = Duration::from_secs(5);
 /// Many controllers log a line for each of their parts as they stop.
 const LAST_LINES: i64 = 50;
 const MAX_LOG_BYTES: i64 = 256 << 10;
-/// What client-go, controller-runtime and the programs around them log before they exit, in lower case.
-const SIGNS: [&str; 6] = [
+/// What client-go logs when it gives up, in lower case.
+const FAILED_RENEWAL: &str = "failed to renew lease";
+/// What the programs around it log then. Many log the same when they are told to shut down.
+const STOPPED_LEADING: [&str; 5] = [
     "leaderelection lost",
     "leader election lost",
-    "failed to renew lease",
     "stopped leading",
     "lost leader",
     "leadership lost",
 ];
+/// The exit codes of a process that SIGKILL or SIGTERM has ended.
+const KILLED: [i32; 2] = [128 + 9, 128 + 15];
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -91,10 +94,10 @@ async fn has_lost_election(
     exit: &ContainerStateTerminated,
 ) -> Result<bool, String> {
     // A process that was killed has not chosen to exit.
-    if exit.reason.as_deref() == Some("OOMKilled") || exit.exit_code == 128 + 9 {
+    if exit.reason.as_deref() == Some("OOMKilled") || KILLED.contains(&exit.exit_code) {
         return Ok(false);
     }
-    if exit.message.as_deref().is_some_and(shows_lost_election) {
+    if exit.message.as_deref().is_some_and(|text| shows_lost_election(text, exit)) {
         return Ok(true);
     }
     let parameters = LogParams {
@@ -106,10 +109,33 @@ async fn has_lost_election(
     };
     let pods: Api<Pod> = Api::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
     let log = pods.logs(&pod.name_any(), &parameters).await.map_err(|error| describe(&error))?;
-    Ok(shows_lost_election(&log))
+    Ok(shows_lost_election(&log, exit))
 }
 
-fn shows_lost_election(text: &str) -> bool {
+fn shows_lost_election(text: &str, exit: &ContainerStateTerminated) -> bool {
     let text = text.to_lowercase();
-    SIGNS.iter().any(|sign| text.contains(sign))
+    // A shutdown cancels the renewal that is in flight.
+    let has_given_up = |line: &str| line.contains(FAILED_RENEWAL) && !line.contains("canceled");
+    let has_stopped_leading = STOPPED_LEADING.iter().any(|sign| text.contains(sign));
+    text.lines().any(has_given_up) || (has_stopped_leading && exit.exit_code != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shutdown_is_no_lost_election() {
+        let shutdown = r#"error received after stop sequence was engaged: "leader election lost""#;
+        for (log, exit_code, has_lost) in [
+            (shutdown, 0, false),
+            ("failed to renew lease a/b: context canceled\nstopped leading", 0, false),
+            ("Failed to renew lease a/b: context deadline exceeded\nstopped leading", 0, true),
+            ("problem running manager: leader election lost", 1, true),
+            ("panic: index out of range", 2, false),
+        ] {
+            let exit = ContainerStateTerminated { exit_code, ..Default::default() };
+            assert_eq!(shows_lost_election(log, &exit), has_lost, "{log}");
+        }
+    }
 }

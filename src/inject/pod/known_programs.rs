@@ -5,7 +5,10 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::json::{name, text};
+use super::{
+    command_line,
+    json::{name, text},
+};
 
 static PROGRAMS: LazyLock<Vec<KnownProgram>> = LazyLock::new(|| {
     serde_saphyr::from_str(include_str!("known_programs.yaml")).expect("a test parses this file")
@@ -23,7 +26,7 @@ pub(super) struct KnownProgram {
     pub(super) refuse: Option<String>,
     pub(super) acts_on: Option<String>,
     #[serde(default)]
-    pub(super) harmless_outside: bool,
+    harmless_outside: bool,
     #[serde(default)]
     pub(super) never_exits: bool,
     pub(super) needs_restart: Option<String>,
@@ -42,6 +45,18 @@ pub(super) enum Role {
     Controller,
     Mesh,
     Helper,
+}
+
+impl KnownProgram {
+    /// Whether it only reads outside the cluster, with the flags that `container` gives it.
+    pub(super) fn is_harmless_in(&self, container: &Value) -> bool {
+        // Until Kubernetes 1.31, kube-controller-manager could run a cloud's controllers.
+        self.harmless_outside && !has_cloud_provider(container)
+    }
+}
+
+pub(super) fn has_cloud_provider(container: &Value) -> bool {
+    !matches!(command_line::flag(container, "cloud-provider"), None | Some("" | "external"))
 }
 
 pub(super) fn find(container: &Value) -> Option<&'static KnownProgram> {

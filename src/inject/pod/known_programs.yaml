@@ -93,6 +93,7 @@
   gainsNothing: it has no leader election
 
 - name: kube-vip
+  containers: [kube-vip]
   images: [kube-vip, kube-vip-iptables]
   refuse: a leader that is cut off must give up its IP address at once
 - name: Longhorn manager

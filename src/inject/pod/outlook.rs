@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::{
     command_line,
     json::{list, name},
-    known_programs::{self, KnownProgram, Role},
+    known_programs::{self, Role},
 };
 
 /// A container has these variables only to call what they are for.
@@ -28,36 +28,52 @@ pub(crate) enum Outlook {
     Unknown,
 }
 
+/// `container_name` is known to hold an election.
 pub(crate) fn outlook(pod: &Value, container_name: &str) -> Outlook {
     let mut containers = list(&pod["spec"], "containers").iter();
     let Some(container) = containers.find(|it| name(it) == container_name) else {
         return Outlook::Unknown;
     };
-    match known_programs::find(container) {
-        Some(KnownProgram { never_exits: true, .. }) => {
-            return Outlook::GainsNothing("it does not exit when it loses its Lease".to_owned());
-        }
-        Some(KnownProgram { needs_restart: Some(reason), .. }) => {
-            return Outlook::GainsNothing(format!(
-                "it needs its restart after an outage: {reason}"
-            ));
-        }
-        Some(KnownProgram { harmless_outside: true, .. }) => return Outlook::RidesOutOutages,
-        Some(KnownProgram { name, acts_on: Some(target), .. }) => {
-            return Outlook::ActsOutside(format!("it runs {name}, which acts on {target}"));
-        }
-        _ => {}
+    let Some(program) = known_programs::find(container) else {
+        return sign_of_outside_effects(container).map_or(Outlook::Unknown, Outlook::ActsOutside);
+    };
+    if program.never_exits {
+        return Outlook::GainsNothing("it does not exit when it loses its Lease".to_owned());
     }
+    if let Some(reason) = &program.needs_restart {
+        return Outlook::GainsNothing(format!("it needs its restart after an outage: {reason}"));
+    }
+    if program.is_harmless_in(container) {
+        return Outlook::RidesOutOutages;
+    }
+    let known_effect = |target| format!("it runs {}, which acts on {target}", program.name);
+    let effect = program.acts_on.as_ref().map(known_effect);
+    match effect.or_else(|| sign_of_outside_effects(container)) {
+        Some(effect) if program.serves_traffic => Outlook::GainsNothing(format!(
+            "{effect}, and it would serve no requests if it were frozen"
+        )),
+        Some(effect) => Outlook::ActsOutside(effect),
+        None => Outlook::Unknown,
+    }
+}
+
+/// The evidence, as a clause.
+fn sign_of_outside_effects(container: &Value) -> Option<String> {
     let is_set = |wanted: &str| list(container, "env").iter().any(|it| name(it) == wanted);
     if let Some((variable, target)) = OUTSIDE_VARIABLES.into_iter().find(|it| is_set(it.0)) {
-        return Outlook::ActsOutside(format!(
-            "it has {variable}, and so probably acts on {target}"
-        ));
+        Some(format!("it has {variable}, and so probably acts on {target}"))
+    } else if known_programs::has_cloud_provider(container) {
+        Some("it has --cloud-provider, and so acts on a cloud".to_owned())
+    } else {
+        let address = command_line::flag(container, "csi-address");
+        address.map(|_| "it has --csi-address, and so acts on storage".to_owned())
     }
-    if command_line::flag(container, "csi-address").is_some() {
-        return Outlook::ActsOutside("it has --csi-address, and so acts on storage".to_owned());
-    }
-    Outlook::Unknown
+}
+
+/// Whether the container's image or name is that of a well-known program.
+pub(crate) fn is_well_known(pod: &Value, container_name: &str) -> bool {
+    let mut containers = list(&pod["spec"], "containers").iter();
+    containers.find(|it| name(it) == container_name).and_then(known_programs::find).is_some()
 }
 
 /// False for a mesh's proxy, and for a well-known helper.

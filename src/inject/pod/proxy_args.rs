@@ -5,7 +5,6 @@ use serde_json::Value;
 
 use super::{
     annotations::{ARGS, Annotation, DOMAIN, FREEZE, OUTSIDE_EFFECTS},
-    command_line,
     error::Error,
     json::name,
     known_programs,
@@ -116,10 +115,7 @@ fn default_arg(
     if program.acts_on.is_some() || program.never_exits || program.needs_restart.is_some() {
         return Some(RECOVERY_OFF);
     }
-    // Until Kubernetes 1.31, kube-controller-manager could run a cloud's controllers.
-    let runs_cloud_provider =
-        command_line::flag(container, "cloud-provider").is_some_and(|name| name != "external");
-    (program.harmless_outside && !runs_cloud_provider).then_some(NO_OUTSIDE_EFFECTS)
+    program.is_harmless_in(container).then_some(NO_OUTSIDE_EFFECTS)
 }
 
 /// Splits the `args` annotation at white space, and refuses reserved flags.

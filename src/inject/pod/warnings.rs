@@ -33,45 +33,81 @@ const HARMLESS_FLAGS: [&str; 3] =
 
 /// Empty for a pod that has no sidecar.
 pub(crate) fn warnings(pod: &Value) -> Vec<String> {
-    let Some(record) = Record::read(pod) else { return Vec::new() };
-    let find = |key, wanted: &str| list(&pod["spec"], key).iter().find(|item| name(item) == wanted);
     let mut warnings = Vec::new();
-    for changes in &record.containers {
-        let container = find("containers", &changes.container);
-        let Some((container, sidecar)) = container.zip(find("initContainers", &changes.sidecar))
-        else {
-            continue;
-        };
-        let mut problems = ways_round_the_sidecar(container);
-        if let Some(program) = known_programs::find(container) {
-            problems.extend(known_problems(program, sidecar));
-        }
-        let has_no_election = command_line::flag(sidecar, "lease").is_some();
-        if let Some(flag) = flag_against_election(container).filter(|_| !has_no_election) {
-            problems.push(format!(
-                "has --{flag}=false, so it gains nothing from the sidecar; switch its leader \
-                 election on, or set writegate.io/lease"
-            ));
-        }
-        if is_frozen(sidecar) && has_no_election {
-            problems.push(
-                "has no election of its own, and is frozen only in a term; as a standby it runs, so \
-                 it must ask /leader before it acts, or be started by `writegate run --lease`"
-                    .to_owned(),
-            );
-        }
-        let describe = |problem| format!("the container {:?} {problem}", changes.container);
-        warnings.extend(problems.iter().map(describe));
+    for (container, sidecar) in containers_with_sidecars(pod) {
+        let problems = [problems(container, sidecar), signs_of_no_election(container, sidecar)];
+        warnings.extend(problems.iter().flatten().map(|problem| sentence(container, problem)));
     }
     warnings
 }
 
+/// The warnings about one container, which is known to hold an election.
+pub(crate) fn warnings_for_lease_holder(pod: &Value, container_name: &str) -> Vec<String> {
+    let mut pairs = containers_with_sidecars(pod).into_iter();
+    let Some((container, sidecar)) = pairs.find(|pair| name(pair.0) == container_name) else {
+        return Vec::new();
+    };
+    problems(container, sidecar).iter().map(|problem| sentence(container, problem)).collect()
+}
+
+fn containers_with_sidecars(pod: &Value) -> Vec<(&Value, &Value)> {
+    let find = |key, wanted: &str| list(&pod["spec"], key).iter().find(|item| name(item) == wanted);
+    let pair = |changes: &ContainerChanges| {
+        find("containers", &changes.container).zip(find("initContainers", &changes.sidecar))
+    };
+    Record::read(pod).iter().flat_map(|record| &record.containers).filter_map(pair).collect()
+}
+
+fn sentence(container: &Value, problem: &str) -> String {
+    format!("the container {:?} {problem}", name(container))
+}
+
+fn problems(container: &Value, sidecar: &Value) -> Vec<String> {
+    let mut problems = ways_round_the_sidecar(container);
+    if let Some(program) = known_programs::find(container) {
+        problems.extend(known_problems(program, sidecar));
+    }
+    if is_frozen(sidecar) && has_own_election(sidecar) {
+        problems.push(
+            "has no election of its own, and is frozen only in a term; as a standby it runs, so it \
+             must ask /leader before it acts, or be started by `writegate run --lease`"
+                .to_owned(),
+        );
+    }
+    problems
+}
+
+/// Empty if the sidecar runs an election for the container.
+fn signs_of_no_election(container: &Value, sidecar: &Value) -> Vec<String> {
+    if has_own_election(sidecar) {
+        return Vec::new();
+    }
+    let flags = command_line::flags(container);
+    if let Some(flag) = ELECTION_FLAGS.iter().find(|&flag| flags.get(flag) == Some(&"false")) {
+        return vec![format!(
+            "has --{flag}=false, so it gains nothing from the sidecar; switch its leader election \
+             on, or set writegate.io/lease"
+        )];
+    }
+    let is_election_flag = |word: &str| {
+        let flag = word.trim_start_matches('-').trim_end_matches("=true");
+        word.starts_with('-') && ELECTION_FLAGS.contains(&flag)
+    };
+    match known_programs::find(container) {
+        Some(KnownProgram { name, gains_nothing: Some(reason), .. })
+            if !command_line::words(container).any(is_election_flag) =>
+        {
+            vec![format!(
+                "runs {name}, which gains nothing from the sidecar: {reason}; remove the label"
+            )]
+        }
+        _ => Vec::new(),
+    }
+}
+
 /// What the injection has done to a pod, in one line for each sidecar.
 pub(crate) fn describe(pod: &Value) -> Vec<String> {
-    let changes = Record::read(pod).map_or_else(Vec::new, |record| record.containers);
-    let describe = |changes: &ContainerChanges| {
-        let mut sidecars = list(&pod["spec"], "initContainers").iter();
-        let sidecar = sidecars.find(|found| name(found) == changes.sidecar)?;
+    let describe = |(container, sidecar): (&Value, &Value)| {
         let lease = |flag| command_line::flag(sidecar, flag).and_then(|it| it.rsplit('/').next());
         let mode = match (lease("controller-lease"), lease("lease")) {
             (Some(lease), _) => format!("runs its election on the Lease {lease}"),
@@ -79,19 +115,19 @@ pub(crate) fn describe(pod: &Value) -> Vec<String> {
             (None, None) => "finds its elections in its traffic".to_owned(),
         };
         let freezing = if is_frozen(sidecar) { ", and freezes it while it is cut off" } else { "" };
-        let (container, recovery) = (&changes.container, describe_recovery(sidecar));
-        Some(format!(
-            "the container {container:?} gets a sidecar that {mode}{freezing}. {recovery}."
-        ))
+        let recovery = describe_recovery(sidecar);
+        sentence(container, &format!("gets a sidecar that {mode}{freezing}. {recovery}."))
     };
-    changes.iter().filter_map(describe).collect()
+    containers_with_sidecars(pod).into_iter().map(describe).collect()
 }
 
 fn describe_recovery(sidecar: &Value) -> &'static str {
-    let has_own_election = command_line::flag(sidecar, "lease").is_some();
     if has_arg(sidecar, RECOVERY_OFF) {
         "Recovery is off"
-    } else if is_frozen(sidecar) || has_own_election || has_arg(sidecar, NO_OUTSIDE_EFFECTS) {
+    } else if is_frozen(sidecar)
+        || has_own_election(sidecar)
+        || has_arg(sidecar, NO_OUTSIDE_EFFECTS)
+    {
         "It will ride out outages"
     } else {
         "It will ride out outages unless it connects to anything but the sidecar, which `writegate \
@@ -132,13 +168,12 @@ fn ways_round_the_sidecar(container: &Value) -> Vec<String> {
     problems
 }
 
-fn flag_against_election(container: &Value) -> Option<&'static str> {
-    let flags = command_line::flags(container);
-    ELECTION_FLAGS.into_iter().find(|flag| flags.get(flag) == Some(&"false"))
-}
-
 fn names_kubeconfig(setting: &str) -> bool {
     setting.to_ascii_lowercase().replace(['-', '_'], "").contains("kubeconfig")
+}
+
+fn has_own_election(sidecar: &Value) -> bool {
+    command_line::flag(sidecar, "lease").is_some()
 }
 
 fn is_frozen(sidecar: &Value) -> bool {
@@ -152,17 +187,11 @@ fn has_arg(sidecar: &Value, arg: &str) -> bool {
 fn known_problems(program: &KnownProgram, sidecar: &Value) -> Vec<String> {
     let name = &program.name;
     let mut problems = Vec::new();
-    if let Some(reason) = &program.gains_nothing {
-        problems.push(format!(
-            "runs {name}, which gains nothing from the sidecar: {reason}; remove the label"
-        ));
-    }
     if program.serves_traffic && is_frozen(sidecar) {
         problems.push(format!("runs {name}, which serves requests, and serves none while frozen; do not freeze it if it must"));
     }
     if let Some(target) = program.acts_on.as_ref().filter(|_| !is_frozen(sidecar)) {
-        let goes_on =
-            command_line::flag(sidecar, "lease").is_some() || has_arg(sidecar, NO_OUTSIDE_EFFECTS);
+        let goes_on = has_own_election(sidecar) || has_arg(sidecar, NO_OUTSIDE_EFFECTS);
         let consequence = if goes_on {
             "and a leader that is cut off goes on doing so beside its successor"
         } else {
@@ -180,7 +209,8 @@ fn known_problems(program: &KnownProgram, sidecar: &Value) -> Vec<String> {
     }
     if let Some(reason) = &program.needs_restart {
         problems.push(format!(
-            "runs {name}, which needs its restart after an outage: {reason}; remove the label"
+            "runs {name}, which needs its restart after an outage: {reason}; leave its recovery \
+             off, and do not freeze it"
         ));
     }
     if let Some(setting) = &program.copies_ca {

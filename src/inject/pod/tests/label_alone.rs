@@ -109,7 +109,11 @@ fn a_well_known_program_gets_its_safe_settings_and_a_warning() {
     assert_warns(&accepted, "beside its successor");
 
     assert_warns(&running("velero/velero:1"), "gains nothing");
+    let mut electing = running("argoproj/argocd:1");
+    electing["spec"]["containers"][0]["args"] = json!(["--enable-leader-election"]);
+    assert_eq!(warnings(&injected(&electing)), [""; 0]);
     assert_refused(&running("ghcr.io/kube-vip/kube-vip:1"), "IP address");
+    assert_refused(&labelled(json!({"containers": [{"name": "kube-vip"}]})), "IP address");
 }
 
 #[test]
