@@ -44,6 +44,7 @@ pub(crate) use self::{
     local_lease::LocalLeases,
     metrics::Metrics,
     observer::{ExpectedElection, Observer},
+    recovery::Recovery,
     warning::{Warning, WarningKind},
     write::KUBELET_FAILURE_LIMIT,
 };
@@ -52,7 +53,7 @@ use self::{
     client::Client,
     pools::Pools,
     presence::Presence,
-    recovery::{Arrival, Kind, Recovery},
+    recovery::{Arrival, Kind},
     refused_tokens::RefusedTokens,
     stale_caches::StaleCaches,
     version::LastVersion,
@@ -100,7 +101,7 @@ pub(crate) struct Proxy {
     metrics: Metrics,
     pools: Pools,
     /// `None` if nothing is ever held: without a gate, and with `--audit`.
-    recovery: Option<Arc<Recovery>>,
+    pub(crate) recovery: Option<Arc<Recovery>>,
     presence: Arc<Presence>,
     refused_tokens: RefusedTokens,
     stale_caches: StaleCaches,

@@ -120,12 +120,6 @@ impl Sidecar {
         let has_calls = config.expected_election != ExpectedElection::None;
         let local_leases = has_calls.then(|| LocalLeases::of(elections.clone()));
         let observer = Arc::new(Observer::new(config.expected_election, quiet_limit));
-        let drills = Drills {
-            partition: upstream.partition().clone(),
-            local_token: frontend.token().to_owned(),
-            observer: observer.clone(),
-            elections: elections.clone(),
-        };
         let audit = config.writes.audit;
         let metrics = proxy::Metrics::new(&registry)?;
         let write_gate =
@@ -140,6 +134,13 @@ impl Sidecar {
             observer: observer.clone(),
             metrics: metrics.clone(),
         });
+        let drills = Drills {
+            partition: upstream.partition().clone(),
+            local_token: frontend.token().to_owned(),
+            observer: observer.clone(),
+            elections: elections.clone(),
+            recovery: proxy.recovery.clone(),
+        };
         let frontend = frontend.bind()?;
         let handle = SidecarHandle {
             address: frontend.address(),

@@ -25,7 +25,7 @@ use crate::{
     support::{http_client, telemetry::ErrorChain},
 };
 
-/// By default, the gate stays closed for this long.
+/// By default, the gate stays closed for this long, or for half of a shorter recovery deadline.
 const TIME_CLOSED: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,7 +40,7 @@ const WATCH_TIME: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// How long to cut the sidecar off from the apiserver [default: 20s more than the renew deadline]
+    /// How long to cut the sidecar off from the apiserver [default: up to 20s more than the renew deadline]
     #[arg(long, value_parser = parse_duration)]
     duration: Option<Duration>,
 
@@ -117,7 +117,18 @@ pub(super) async fn run(options: Options) -> Result<ExitCode, BoxError> {
 
 fn choose_duration(wanted: Option<Duration>, status: &DrillStatus) -> Result<Duration, BoxError> {
     let renew_deadline = Duration::try_from_secs_f64(status.renew_deadline_seconds)?;
-    let duration = wanted.unwrap_or(renew_deadline.saturating_add(TIME_CLOSED).min(MAX_DRILL));
+    let recovery_deadline = status.recovery_deadline_seconds.map(Duration::try_from_secs_f64);
+    let recovery_deadline = recovery_deadline.transpose()?.unwrap_or(Duration::MAX);
+    let time_closed = TIME_CLOSED.min(recovery_deadline / 2);
+    let duration = wanted.unwrap_or(renew_deadline.saturating_add(time_closed).min(MAX_DRILL));
+    let longest_term = renew_deadline.saturating_add(recovery_deadline);
+    if duration >= longest_term {
+        let problem = format!(
+            "the recovery deadline ends the term within {longest_term:?} of an outage, so one of \
+             {duration:?} would only restart the controller; pass a shorter --duration"
+        );
+        return Err(problem.into());
+    }
     if duration <= renew_deadline {
         let problem = format!(
             "the gate may stay open for {renew_deadline:?} without a renewal, so an outage of \
@@ -187,9 +198,10 @@ impl Drill {
                 if counts.writes > writes {
                     report.first_write_after.get_or_insert(ended_at.elapsed());
                 }
-                if leader.open || report.term_end.is_some() {
+                // The sidecar itself ends the term if the watches take too long to catch up.
+                if (leader.open && !counts.is_in_recovery) || report.term_end.is_some() {
                     decided_at.get_or_insert(Instant::now());
-                } else if ended_at.elapsed() > RECOVERY_WAIT {
+                } else if !leader.open && ended_at.elapsed() > RECOVERY_WAIT {
                     report.term_end = Some(format!("it was not renewed within {RECOVERY_WAIT:?}"));
                 }
             }

@@ -46,7 +46,7 @@ use crate::{
 /// How often the watches that no client has resumed are forgotten.
 const FORGETTING_INTERVAL: Duration = Duration::from_secs(10);
 
-pub(super) struct Recovery {
+pub(crate) struct Recovery {
     elections: Elections,
     upstream: Arc<Upstream>,
     rules: Mutex<Rules>,
@@ -92,6 +92,11 @@ impl Recovery {
             self.elections.notify_all(Notice::RestartNeeded(EndReason::TaintEviction));
         }
         verdict
+    }
+
+    /// From the gate's closing until the watches have caught up.
+    pub(crate) fn is_under_way(&self) -> bool {
+        lock(&self.rules).is_in_recovery(&self.gate_status())
     }
 
     /// Whether the gate has closed between two renewals that are slow, which is no outage so far.
@@ -266,8 +271,7 @@ impl Unanswered<'_> {
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
         let Some(recovery) = self.0 else { return };
-        let is_in_recovery = lock(&recovery.rules).is_in_recovery(&recovery.gate_status());
-        if is_in_recovery {
+        if recovery.is_under_way() {
             recovery.note_failure();
         }
     }

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::{
-    election::elections::Elections,
+    election::{elections::Elections, machine::Recovery},
     k8s::{duration, request},
-    proxy::Observer,
+    proxy::{self, Observer},
     support::{
         server::{self, text},
         tls,
@@ -28,6 +28,10 @@ pub(crate) struct DrillStatus {
     pub(crate) seconds_left: f64,
     /// The longest that the gate stays open without a renewal.
     pub(crate) renew_deadline_seconds: f64,
+    /// How long the gate may then stay closed before the term ends. `None` if there is no limit.
+    pub(crate) recovery_deadline_seconds: Option<f64>,
+    /// From the gate's closing until the controller's watches have caught up.
+    pub(crate) is_in_recovery: bool,
     /// Lists that the apiserver has answered.
     pub(crate) lists: u64,
     /// The same for writes, other than to Leases.
@@ -44,6 +48,7 @@ pub(super) struct Drills {
     pub(super) local_token: String,
     pub(super) observer: Arc<Observer>,
     pub(super) elections: Elections,
+    pub(super) recovery: Option<Arc<proxy::Recovery>>,
 }
 
 impl Drills {
@@ -72,9 +77,15 @@ impl Drills {
             warn!(?duration, "a drill has cut this sidecar off from the apiserver");
         }
         let (lists, writes) = self.observer.lists_and_writes();
+        let timings = self.elections.timings();
         let status = DrillStatus {
             seconds_left: self.partition.time_left().as_secs_f64(),
-            renew_deadline_seconds: self.elections.timings().renew_deadline().as_secs_f64(),
+            renew_deadline_seconds: timings.renew_deadline().as_secs_f64(),
+            recovery_deadline_seconds: match timings.recovery() {
+                Recovery::Within(limit) => Some(limit.as_secs_f64()),
+                Recovery::Off | Recovery::Unlimited => None,
+            },
+            is_in_recovery: self.recovery.as_ref().is_some_and(|it| it.is_under_way()),
             lists,
             writes,
             disconnects: self.elections.traffic.borrow().disconnects,

@@ -6,8 +6,17 @@ use lab::{Fixture, Process, Replica, controllers::Work, http::Api};
 use serde_json::json;
 
 fn drill(fixture: &Fixture<'_>, sidecar: &Replica, state_dir: &Path, duration: &str) -> Process {
+    drill_with(fixture, sidecar, state_dir, &["--duration", duration])
+}
+
+fn drill_with(
+    fixture: &Fixture<'_>,
+    sidecar: &Replica,
+    state_dir: &Path,
+    args: &[&str],
+) -> Process {
     let mut command = fixture.cluster.sandbox.command(lab::writegate());
-    command.args(["drill", "--duration", duration, "--state-dir"]).arg(state_dir);
+    command.arg("drill").args(args).arg("--state-dir").arg(state_dir);
     command.arg(format!("--admin-listen={}", sidecar.admin()));
     fixture.cluster.sandbox.spawn("drill", command)
 }
@@ -100,8 +109,32 @@ async fn it_needs_the_state_folder_and_ends_although_its_command_is_killed() {
 }
 
 #[tokio::test]
+async fn the_duration_lies_between_the_renew_deadline_and_the_recovery_deadline() {
+    let fixture = Fixture::shared().await;
+    let deadlines = ["--leader-elect-renew-deadline=3s", "--leader-elect-recovery-deadline=12s"];
+    let leader = fixture.leader(&[&deadlines[..], &[lab::HOUR_LONG_LEASE]].concat()).await;
+    fails(drill(&fixture, &leader, &leader.state_dir, "15s"), "a shorter --duration").await;
+    let running = drill_with(&fixture, &leader, &leader.state_dir, &[]);
+    assert!(running.exited().await.success(), "{}", running.log());
+    assert!(running.log().contains("from the apiserver for 9s."), "{}", running.log());
+}
+
+#[tokio::test]
+async fn a_watch_that_is_not_resumed_fails_the_drill() {
+    let fixture = Fixture::shared().await;
+    // The sidecar waits this long for the watch, which is longer than a drill watches an open gate.
+    let leader = fixture.leader(&["--on-loss=standby", "--leader-elect-lease-duration=9s"]).await;
+    let _watch = leader.api().stream(&fixture.api.watch_path(&fixture.config_maps()).await).await;
+    fails(drill(&fixture, &leader, &leader.state_dir, "5s"), "watches did not catch up").await;
+}
+
+#[tokio::test]
 async fn a_sidecar_that_exits_with_its_term_still_gets_a_report() {
     let fixture = Fixture::shared().await;
-    let leader = fixture.leader(&["--leader-elect-recovery-deadline=1s"]).await;
-    fails(drill(&fixture, &leader, &leader.state_dir, "60s"), "The drill has failed").await;
+    let leader = fixture.leader(&[]).await;
+    let running = drill(&fixture, &leader, &leader.state_dir, "5s");
+    leader.reaches("recovering").await;
+    fixture.api.delete(&fixture.lease_path()).await.ok();
+    fails(running, "The drill has failed").await;
+    leader.process.exited().await;
 }
