@@ -76,6 +76,11 @@ pub(crate) fn decode_metadata(body: &[u8]) -> Result<meta::ObjectMeta, Error> {
     Ok(meta::ObjectMeta { name: Some(name), annotations: Some(annotations), ..Default::default() })
 }
 
+/// The message of a `Status`.
+pub(super) fn decode_status_message(body: &[u8]) -> Result<String, Error> {
+    Ok(decode_object::<Status>(body)?.message)
+}
+
 /// Decodes `dryRun` and the preconditions.
 pub(super) fn decode_delete_options(body: &[u8]) -> Result<meta::DeleteOptions, Error> {
     let DeleteOptions { preconditions, dry_run } = decode_object(body)?;

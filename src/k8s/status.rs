@@ -3,10 +3,12 @@
 use std::fmt::Display;
 
 use bytes::Bytes;
-use http::{HeaderValue, Response, StatusCode, header::RETRY_AFTER};
+use http::{HeaderValue, Response, StatusCode, header::RETRY_AFTER, response::Parts};
 use http_body_util::Full;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
 use serde_json::{Value, json};
 
+use super::protobuf;
 use crate::support::server;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -132,6 +134,17 @@ impl Failure {
             response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
         }
         response
+    }
+}
+
+/// The message of the apiserver's `Status`, if that is what it has answered with.
+pub(crate) fn error_message(head: &Parts, body: &[u8]) -> Option<String> {
+    if head.status.is_success() {
+        None
+    } else if protobuf::is_content_type_of(&head.headers) {
+        protobuf::decode_status_message(body).ok()
+    } else {
+        serde_json::from_slice::<Status>(body).ok()?.message
     }
 }
 

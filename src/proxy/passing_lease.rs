@@ -22,6 +22,7 @@ use super::{
 use crate::{
     BoxError,
     election::{
+        driver::RestartCause,
         elections::Elections,
         machine::{
             Instruction, LeaseRecord, PassingCall, PassingInput, REFUSAL_PAUSE, Refusal, Reply,
@@ -125,8 +126,12 @@ impl Client {
         if let Some(tracked) = tracked {
             tracked.finish(head.status);
         }
-        let lacks_right = status::names_missing_right(head.status, &String::from_utf8_lossy(&body));
+        let error = status::error_message(&head, &body).unwrap_or_default();
+        let lacks_right = status::names_missing_right(head.status, &error);
         self.proxy.observer.saw_lease_answer(lease, method, head.status, lacks_right);
+        if let Some(cause) = RestartCause::of_error(&error) {
+            elections.restart_causes.add(lease, cause);
+        }
         Ok((head, body))
     }
 

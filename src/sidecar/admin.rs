@@ -153,9 +153,12 @@ impl Admin {
     }
 
     fn leader(&self, gate: GateStatus) -> Response<Full<Bytes>> {
-        let leases = self.leases();
+        let mut leases = self.leases();
         let closing = leases.iter().find(|lease| lease.reason.is_some() && !gate.is_open());
         let mut main = closing.or(leases.first()).cloned().unwrap_or_default();
+        if let Some(term) = self.elections.ended_terms.last() {
+            leases.iter_mut().chain([&mut main]).for_each(|lease| lease.recall(&term));
+        }
         let freeze = self.elections.freezing().map(|freezer| Freeze::from(freezer.status()));
         let freeze_problem = freeze.as_ref().and_then(|freeze| freeze.reason.as_ref());
         let is_open = gate.is_open() && freeze_problem.is_none();

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     election::{
+        driver::EndedTerm,
         elections::LeaseHandle,
         machine::{BetweenTerms, WatchedElection},
     },
@@ -117,6 +118,13 @@ impl LeaseStatus {
             lease_transitions: Some(election.record.acquisition.transitions),
             last_contact_age_seconds: Some(age(election.seen_at)),
             ..Self::default()
+        }
+    }
+
+    /// Adds why `term` ended, unless this is the status of another Lease.
+    pub(super) fn recall(&mut self, term: &EndedTerm) {
+        if self.lease.is_empty() || self.lease == term.lease {
+            self.last_term_ended.get_or_insert_with(|| term.reason.to_string());
         }
     }
 

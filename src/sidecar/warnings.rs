@@ -82,6 +82,7 @@ impl Warnings {
     fn has_found_no_election(&self) -> bool {
         !self.elections.has_seen_election()
             && self.observer.has_had_time_to_campaign()
+            && self.elections.restart_causes.recent().is_empty()
             && !self.observer.is_election_forbidden()
     }
 }

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use lab::{
-    Fixture, Replica,
+    Fixture, LEASE_DURATION, Replica,
     controllers::{TIMINGS, go_build},
     holds_for, until, until_some,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::lifecycle::idle_manager;
 
@@ -106,6 +106,45 @@ async fn a_controller_that_is_killed_in_an_outage_but_not_the_outage_itself() {
 }
 
 #[tokio::test]
+#[ignore = "needs Go"]
+async fn a_controller_that_is_terminated_in_an_outage_and_releases_its_lease() {
+    let program = go_build("examples/operator");
+    let fixture = Fixture::shared().await;
+    let sidecar = sidecar_in_pod(&fixture).await;
+    let operator = fixture.operator(&program, &sidecar.kubeconfig(), &[]);
+    operator.logged("Starting workers").await;
+    sidecar.link.partition();
+    sidecar.reaches("recovering").await;
+    operator.terminate();
+    operator.exited().await;
+    sidecar.link.heal();
+    is_named(&fixture, &sidecar, "ExitedInOutage", "liveness probe").await;
+    assert_eq!(sidecar.leader().await["lastTermEnded"], "the controller released its Lease");
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn a_webhook_that_denies_the_first_claim() {
+    let fixture = Fixture::shared().await;
+    let _webhook = fixture.validating_webhook(lease_rule("CREATE"), async |_| false).await;
+    let dry_run = format!("{}?dryRun=All", fixture.leases());
+    let lease = json!({"metadata": {"name": "a"}});
+    until("it is in force", async || fixture.api.post(&dry_run, &lease).await.status == 400).await;
+    let sidecar = sidecar_in_pod(&fixture).await;
+    let _manager = idle_manager(&fixture, &sidecar);
+    is_named(&fixture, &sidecar, "LeaseRefused", "test.writegate.io").await;
+    let is_alone = async || sidecar.leader().await["warnings"].as_array().unwrap().len() == 1;
+    holds_for(2 * LEASE_DURATION, "it is not told to switch its election on", is_alone).await;
+}
+
+fn lease_rule(operation: &str) -> Value {
+    json!({
+        "operations": [operation], "apiGroups": ["coordination.k8s.io"], "apiVersions": ["v1"],
+        "resources": ["leases"],
+    })
+}
+
+#[tokio::test]
 #[ignore = "slow"]
 async fn a_webhook_that_delays_the_lease_and_then_denies_it() {
     let fixture = Fixture::shared().await;
@@ -115,10 +154,6 @@ async fn a_webhook_that_delays_the_lease_and_then_denies_it() {
 
     let denies = tokio::sync::watch::Sender::new(false);
     let verdict = denies.subscribe();
-    let rule = json!({
-        "operations": ["UPDATE"], "apiGroups": ["coordination.k8s.io"], "apiVersions": ["v1"],
-        "resources": ["leases"],
-    });
     let review = move |_| {
         let is_allowed = !*verdict.borrow();
         async move {
@@ -128,7 +163,7 @@ async fn a_webhook_that_delays_the_lease_and_then_denies_it() {
             is_allowed
         }
     };
-    let _webhook = fixture.validating_webhook(rule, review).await;
+    let _webhook = fixture.validating_webhook(lease_rule("UPDATE"), review).await;
     is_named(&fixture, &sidecar, "SlowLeaseWrites", "admission webhooks").await;
     assert_eq!(causes(&sidecar).await, ["SlowLeaseWrites"]);
     denies.send_replace(true);

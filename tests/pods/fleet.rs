@@ -11,7 +11,7 @@ const TIMINGS: &str = "--leader-elect-lease-duration=4s --leader-elect-renew-dea
 const OLD_IMAGE: &str = "localhost/writegate:old";
 
 /// Each object's name, and a part of the cause or remedy that `check` must give for it.
-const PLANTED: [(&str, &str); 10] = [
+const PLANTED: [(&str, &str); 11] = [
     ("default/early", "has no sidecar"),
     ("default/old", "the injector's is"),
     ("default/idle", "no traffic has arrived"),
@@ -19,6 +19,7 @@ const PLANTED: [(&str, &str); 10] = [
     ("default/wrong-lease", "--controller-lease default/wrong-lease"),
     ("default/no-rights,", "get, create and update on leases"),
     ("default/no-rights-named", "needs these rules"),
+    ("default/denied", "from that webhook or policy"),
     ("default/audit", "--audit is on"),
     ("default/misplaced", "spec.template.metadata.labels"),
     ("default/refused", "is unknown"),
@@ -35,6 +36,7 @@ async fn each_misconfiguration_is_named_and_its_remedy_leaves_no_finding() {
     machine.run("ctr", &["images", "tag", images::WRITEGATE, OLD_IMAGE]).await;
     node.grant_everything("default").await;
     node.kubectl(&["create", "serviceaccount", "powerless"]).await;
+    node.apply(&list(policy_against_lease("denied"))).await;
     node.apply(&pod("early", json!({})).to_string()).await;
     let old = node.inject(&pod("old", json!({})).to_string()).await.unwrap();
     node.apply(&old.replace(images::WRITEGATE, OLD_IMAGE)).await;
@@ -60,7 +62,8 @@ async fn each_misconfiguration_is_named_and_its_remedy_leaves_no_finding() {
     node.kubectl(&["create", "role", "leases", "--resource=leases", "--verb=get,create,update"])
         .await;
     node.kubectl(&["create", "rolebinding", "leases", "--role=leases", account]).await;
-    let replaced = ["early", "old", "idle", "no-election", "wrong-lease", "audit"];
+    node.kubectl(&["delete", "validatingadmissionpolicybinding", "denied"]).await;
+    let replaced = ["early", "old", "idle", "no-election", "wrong-lease", "audit", "denied"];
     node.kubectl(&[&["delete", "pods"], &replaced[..]].concat()).await;
     node.apply(&list(
         [objects(false), replaced[..2].iter().map(|name| pod(name, json!({}))).collect()].concat(),
@@ -70,11 +73,11 @@ async fn each_misconfiguration_is_named_and_its_remedy_leaves_no_finding() {
 
     let table = until_some("every controller leads", async || {
         let table = machine.run(lab::writegate().to_str().unwrap(), &["status", "-A"]).await;
-        (table.lines().filter(|row| row.contains(" leading ")).count() == 11).then_some(table)
+        (table.lines().filter(|row| row.contains(" leading ")).count() == 12).then_some(table)
     });
     let table = table.await;
     let on_host = table.lines().find(|row| row.contains("default/on-host")).expect(&table);
-    assert!(on_host.contains(" leading ") && table.lines().count() == 12, "{table}");
+    assert!(on_host.contains(" leading ") && table.lines().count() == 13, "{table}");
     assert!(node.kubectl(&["logs", "early", "-c=writegate"]).await.starts_with('{'));
 
     let drill = ["exec", "idle", "-c=writegate", "--", "writegate", "drill", "--duration=12s"];
@@ -173,6 +176,7 @@ fn objects(are_broken: bool) -> Vec<Value> {
         running("idle", json!(["sleep", "600"])),
         running("no-election", json!(["leases", "none"])),
         pod("wrong-lease", annotated("controller-lease", lease)),
+        pod("denied", json!({})),
         pod("audit", if_broken(annotated("args", "--audit"))),
         deployment(
             "misplaced",
@@ -192,6 +196,23 @@ fn objects(are_broken: bool) -> Vec<Value> {
         ]);
     }
     objects
+}
+
+fn policy_against_lease(name: &str) -> Vec<Value> {
+    let object = |kind, spec| {
+        let api_version = "admissionregistration.k8s.io/v1";
+        json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, "spec": spec})
+    };
+    let rule = json!({
+        "operations": ["CREATE"], "apiGroups": ["coordination.k8s.io"], "apiVersions": ["v1"],
+        "resources": ["leases"], "resourceNames": [name],
+    });
+    let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]});
+    let binding = json!({"policyName": name, "validationActions": ["Deny"]});
+    vec![
+        object("ValidatingAdmissionPolicy", policy),
+        object("ValidatingAdmissionPolicyBinding", binding),
+    ]
 }
 
 fn list(items: Vec<Value>) -> String {

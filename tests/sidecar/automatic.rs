@@ -120,6 +120,10 @@ async fn after_a_loss_writes_are_refused_for_a_lease_duration_from_the_first_ref
     assert!(told.elapsed() >= DECLARED, "a write passed after {:?}", told.elapsed());
     assert_eq!(fixture.holder().await, "rival");
     until("it is a standby", async || states(&sidecar).await == ["standby"]).await;
+    let status = sidecar.leader().await;
+    for lease in [&status, &status["leases"][0]] {
+        assert_eq!(lease["lastTermEnded"], "the Lease changed hands");
+    }
 }
 
 #[tokio::test]

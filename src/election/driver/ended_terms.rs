@@ -1,10 +1,15 @@
-//! Counts and announces the ends of terms.
+//! Counts and announces the ends of terms, and remembers the last.
+
+use std::sync::{Arc, Mutex};
 
 use prometheus::{IntCounterVec, Opts, Registry};
 use strum::VariantArray;
 use tokio::sync::broadcast;
 
-use crate::{election::machine::EndReason, support::telemetry::register};
+use crate::{
+    election::machine::EndReason,
+    support::{sync::lock, telemetry::register},
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct EndedTerm {
@@ -13,10 +18,11 @@ pub(crate) struct EndedTerm {
     pub(crate) reason: EndReason,
 }
 
-/// The count is not kept by Lease, since an adopted Lease's series are removed soon after its term.
+/// None of this is kept with the Lease, since an adopted one is forgotten soon after its term.
 #[derive(Clone)]
 pub(crate) struct EndedTerms {
     count: IntCounterVec,
+    last: Arc<Mutex<Option<EndedTerm>>>,
     announcements: broadcast::Sender<EndedTerm>,
 }
 
@@ -31,14 +37,23 @@ impl EndedTerms {
         for reason in EndReason::VARIANTS {
             count.with_label_values::<&str>(&[reason.into()]);
         }
-        Ok(Self { count, announcements: broadcast::Sender::new(Self::BACKLOG) })
+        Ok(Self {
+            count,
+            last: Arc::default(),
+            announcements: broadcast::Sender::new(Self::BACKLOG),
+        })
     }
 
     pub(crate) fn subscribe(&self) -> broadcast::Receiver<EndedTerm> {
         self.announcements.subscribe()
     }
 
+    pub(crate) fn last(&self) -> Option<EndedTerm> {
+        lock(&self.last).clone()
+    }
+
     pub(super) fn add(&self, term: EndedTerm) {
+        *lock(&self.last) = Some(term.clone());
         self.count.with_label_values::<&str>(&[term.reason.into()]).inc();
         // An error means that there is no subscriber.
         let _ = self.announcements.send(term);

@@ -100,7 +100,8 @@ impl LeaseIo {
 
     pub(super) fn note_performed(&mut self, performed: &Performed) {
         let Performed { result, response, took, is_write } = performed;
-        self.report(response.as_ref().and_then(RestartCause::of_response));
+        let message = response.as_ref().and_then(|response| response.body["message"].as_str());
+        self.report(message.and_then(RestartCause::of_error));
         if *is_write || result.is_err() {
             let is_slow = *is_write && self.timings().elector_timeout() < *took;
             let cause = self.renewal_times.note_request(is_slow.then_some(*took));
@@ -110,16 +111,15 @@ impl LeaseIo {
 
     /// Call this before the reporter has the event.
     pub(super) fn note_event(&mut self, event: Event, elector: &Elector) {
-        match (event, elector.end_reason()) {
-            (Event::Acquired { .. }, _) | (Event::Resigned, Some(EndReason::Released)) => {
-                self.excuse_pause();
-            }
-            (Event::Resigned, Some(EndReason::ControllerDisconnected))
-                if self.reporter.is_recovering() && !elector.election().is_recovery_off() =>
-            {
-                self.report(Some(RestartCause::ExitedInOutage));
-            }
-            _ => {}
+        let end = elector.end_reason().filter(|_| matches!(event, Event::Resigned));
+        if matches!(event, Event::Acquired { .. }) || end == Some(EndReason::Released) {
+            self.excuse_pause();
+        }
+        // A failed probe brings SIGTERM, at which many controllers release their Lease.
+        let has_exited =
+            matches!(end, Some(EndReason::ControllerDisconnected | EndReason::Released));
+        if has_exited && self.reporter.is_recovering() && !elector.election().is_recovery_off() {
+            self.report(Some(RestartCause::ExitedInOutage));
         }
     }
 

@@ -9,7 +9,7 @@ use std::{
 use tracing::warn;
 
 use crate::{
-    k8s::lease::{LeaseName, LeaseResponse},
+    k8s::lease::LeaseName,
     support::{clock::Instant, sync::lock},
 };
 
@@ -53,9 +53,8 @@ pub(crate) enum RestartCause {
 }
 
 impl RestartCause {
-    /// The cause, if `response` is an error from an admission webhook or policy.
-    pub(super) fn of_response(response: &LeaseResponse) -> Option<Self> {
-        let message = response.body["message"].as_str()?;
+    /// The cause, if the apiserver's error `message` comes from an admission webhook or policy.
+    pub(crate) fn of_error(message: &str) -> Option<Self> {
         let is_from_admission = ADMISSION_SIGNS.iter().any(|sign| message.contains(sign));
         // The first semicolon in our message must be the one before the remedy.
         is_from_admission.then(|| Self::LeaseRefused { message: message.replace(';', ",") })
@@ -74,7 +73,7 @@ impl RestartCauses {
     }
 
     /// Logs `cause` too, unless one of its kind is recent.
-    pub(super) fn add(&self, lease: &LeaseName, cause: RestartCause) {
+    pub(crate) fn add(&self, lease: &LeaseName, cause: RestartCause) {
         let kind = std::mem::discriminant(&cause);
         let is_same_kind = |other: &RestartCause| std::mem::discriminant(other) == kind;
         if !self.recent().iter().any(is_same_kind) {

@@ -16,6 +16,7 @@ use crate::{
     BoxError,
     fleet::{Cluster, SidecarReport, sidecars},
     inject::pod::LABEL,
+    sidecar::{LeaderStatus, LeaseStatus},
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -60,16 +61,21 @@ pub(super) async fn check(
         outcome.add(Fault, &title("pod", pod), cause, remedy);
     }
     let reports = sidecars::ask_all(&cluster.client, &pods).await;
-    let recoveries = reports.iter().filter_map(|it| it.status.as_ref()?.recovery.as_ref());
+    let statuses = reports.iter().filter_map(|report| report.status.as_ref());
     outcome.notes.push(format!(
         "Sidecars checked: {}. Those whose controller would ride out an outage: {}.",
         reports.len(),
-        recoveries.filter(|recovery| recovery.enabled).count()
+        statuses.filter(|status| would_ride_out_outage(status)).count()
     ));
     for report in &reports {
         check_sidecar(report, injector_image, outcome);
     }
     Ok(())
+}
+
+fn would_ride_out_outage(status: &LeaderStatus) -> bool {
+    let is_recovery_on = status.recovery.as_ref().is_some_and(|recovery| recovery.enabled);
+    is_recovery_on && !status.leases.is_empty() && status.all_warnings().is_empty()
 }
 
 fn is_labelled(labels: &BTreeMap<String, String>) -> bool {
@@ -124,6 +130,11 @@ fn check_sidecar(report: &SidecarReport, injector_image: Option<&str>, outcome: 
         );
         return outcome.add(Fault, &object, cause, remedy);
     };
+    for LeaseStatus { lease, last_term_ended, .. } in &status.leases {
+        let note =
+            |reason| format!("In {object}, the last term on {lease} ended because {reason}.");
+        outcome.notes.extend(last_term_ended.as_ref().map(note));
+    }
     for warning in status.all_warnings() {
         outcome.add_message(Fault, &object, &warning);
     }
