@@ -25,7 +25,7 @@ use crate::{
     support::{http_client, telemetry::ErrorChain},
 };
 
-/// By default, the gate stays closed for this long, or for half of a shorter recovery deadline.
+/// By default, the gate stays closed for this long, unless the recovery deadline is short.
 const TIME_CLOSED: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -119,7 +119,9 @@ fn choose_duration(wanted: Option<Duration>, status: &DrillStatus) -> Result<Dur
     let renew_deadline = Duration::try_from_secs_f64(status.renew_deadline_seconds)?;
     let recovery_deadline = status.recovery_deadline_seconds.map(Duration::try_from_secs_f64);
     let recovery_deadline = recovery_deadline.transpose()?.unwrap_or(Duration::MAX);
-    let time_closed = TIME_CLOSED.min(recovery_deadline / 2);
+    // The last renewal before the outage may be half a renew deadline old.
+    let time_to_spare = recovery_deadline.saturating_sub(renew_deadline / 2);
+    let time_closed = TIME_CLOSED.min(time_to_spare / 2);
     let duration = wanted.unwrap_or(renew_deadline.saturating_add(time_closed).min(MAX_DRILL));
     let longest_term = renew_deadline.saturating_add(recovery_deadline);
     if duration >= longest_term {

@@ -36,7 +36,7 @@ pub(crate) use self::{
     annotations::is_writegate_key,
     error::Error,
     names::{LABEL, STATE_DIR},
-    outlook::{Outlook, could_be_controller, is_well_known, outlook},
+    outlook::{Outlook, could_be_controller, outlook},
     proxy_args::is_reserved_flag,
     resources::NamespaceLimits,
     service_account::link as link_service_account,

@@ -53,6 +53,7 @@ impl Client {
             return self.proxy.forward(exchange, info).await;
         };
         let has_sidecars_credentials = self.has_sidecars_credentials(&exchange);
+        let may_be_claim = write.as_ref().is_some_and(|write| write.change.may_be_from_elector());
         let call = PassingCall { lease: lease.clone(), write, has_sidecars_credentials };
         let handle = elections.passing_call();
         let ask = async |input| {
@@ -86,6 +87,10 @@ impl Client {
 
         let extensions = exchange.request.extensions().clone();
         let (head, body) = self.send_lease_call(elections, exchange, info, &lease).await?;
+        let error = status::error_message(&head, &body).filter(|_| may_be_claim);
+        if let Some(cause) = error.as_deref().and_then(RestartCause::of_error) {
+            elections.restart_causes.add(&lease, cause);
+        }
         let instruction = match ask(PassingInput::Reply(interpret(&head, &body).map(Box::new)))
             .await
         {
@@ -129,9 +134,6 @@ impl Client {
         let error = status::error_message(&head, &body).unwrap_or_default();
         let lacks_right = status::names_missing_right(head.status, &error);
         self.proxy.observer.saw_lease_answer(lease, method, head.status, lacks_right);
-        if let Some(cause) = RestartCause::of_error(&error) {
-            elections.restart_causes.add(lease, cause);
-        }
         Ok((head, body))
     }
 

@@ -131,6 +131,8 @@ async fn a_webhook_that_denies_the_first_claim() {
     let lease = json!({"metadata": {"name": "a"}});
     until("it is in force", async || fixture.api.post(&dry_run, &lease).await.status == 400).await;
     let sidecar = sidecar_in_pod(&fixture).await;
+    assert_eq!(sidecar.api().post(&fixture.leases(), &lease).await.status, 400);
+    assert_eq!(causes(&sidecar).await, [""; 0], "that Lease is no election");
     let _manager = idle_manager(&fixture, &sidecar);
     is_named(&fixture, &sidecar, "LeaseRefused", "test.writegate.io").await;
     let is_alone = async || sidecar.leader().await["warnings"].as_array().unwrap().len() == 1;

@@ -216,10 +216,17 @@ async fn the_advice_agrees_with_the_injection_and_the_manual() {
     ] {
         site.controller(name, "", running(image, args)).await;
     }
-    let mut agent = running("example/floating-ip", &["--cloud-provider=aws"]);
-    agent["metadata"] = json!({"name": "vip-node1", "ownerReferences": owned_by("Node", "node1")});
-    agent["spec"]["hostNetwork"] = true.into();
-    site.controller("vip", "", agent).await;
+    for (name, image, args) in [
+        ("vip", "example/floating-ip", &["--cloud-provider=aws"][..]),
+        ("ingress", "ingress-nginx/controller", &[]),
+        ("kube-scheduler", "example/kubernetes", &[]),
+    ] {
+        let containers = json!([{"name": name, "image": image, "args": args}]);
+        let metadata =
+            json!({"name": format!("{name}-node1"), "ownerReferences": owned_by("Node", "node1")});
+        let spec = json!({"hostNetwork": true, "containers": containers});
+        site.controller(name, "", json!({"metadata": metadata, "spec": spec})).await;
+    }
     site.lease("released", "", "manager", json!({})).await;
 
     let survey: Value = serde_json::from_str(&site.survey(&cluster.admin(), "json")).unwrap();
@@ -230,7 +237,9 @@ async fn the_advice_agrees_with_the_injection_and_the_manual() {
         ["direct", "label", 1],
         ["manager", "labelAndFreeze", 0],
         ["secrets", "labelAndFreeze", 0],
+        ["kube-scheduler", "label", 0],
         ["balancer", "nothingToGain", 0],
+        ["ingress", "doNotLabel", 0],
         ["vip", "doNotLabel", 0],
     ]);
     assert_eq!(Value::from_iter(controllers.iter().map(row)), expected);

@@ -116,7 +116,7 @@ async fn the_duration_lies_between_the_renew_deadline_and_the_recovery_deadline(
     fails(drill(&fixture, &leader, &leader.state_dir, "15s"), "a shorter --duration").await;
     let running = drill_with(&fixture, &leader, &leader.state_dir, &[]);
     assert!(running.exited().await.success(), "{}", running.log());
-    assert!(running.log().contains("from the apiserver for 9s."), "{}", running.log());
+    assert!(running.log().contains("from the apiserver for 8.25s."), "{}", running.log());
 }
 
 #[tokio::test]

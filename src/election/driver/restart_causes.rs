@@ -45,9 +45,9 @@ pub(crate) enum RestartCause {
     )]
     SlowLeaseWrites { took: Duration },
     #[error(
-        "the controller exited in an outage although the sidecar answered its renewals, probably \
-         since its liveness probe calls the apiserver or it was still filling its caches; use a \
-         probe that asks only the process"
+        "the controller exited or released its Lease in an outage although the sidecar answered its \
+         renewals, probably since its liveness probe calls the apiserver or it was still filling \
+         its caches; use a probe that asks only the process"
     )]
     ExitedInOutage,
 }

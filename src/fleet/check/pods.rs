@@ -16,7 +16,7 @@ use crate::{
     BoxError,
     fleet::{Cluster, SidecarReport, sidecars},
     inject::pod::LABEL,
-    sidecar::{LeaderStatus, LeaseStatus},
+    sidecar::LeaderStatus,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -130,10 +130,9 @@ fn check_sidecar(report: &SidecarReport, injector_image: Option<&str>, outcome: 
         );
         return outcome.add(Fault, &object, cause, remedy);
     };
-    for LeaseStatus { lease, last_term_ended, .. } in &status.leases {
-        let note =
-            |reason| format!("In {object}, the last term on {lease} ended because {reason}.");
-        outcome.notes.extend(last_term_ended.as_ref().map(note));
+    let mut leases = [&status.main].into_iter().chain(&status.leases);
+    if let Some(reason) = leases.find_map(|lease| lease.last_term_ended.as_ref()) {
+        outcome.notes.push(format!("In {object}, the last term ended because {reason}."));
     }
     for warning in status.all_warnings() {
         outcome.add_message(Fault, &object, &warning);

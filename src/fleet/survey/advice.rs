@@ -10,6 +10,9 @@ use crate::{
     inject::pod::{self, LABEL, Outlook, Settings, Stage},
 };
 
+/// Distributions give these containers images of their own, and keep their names.
+const CONTROL_PLANE: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
+
 #[derive(Debug, Serialize)]
 pub(super) struct Advice {
     #[serde(rename = "advice")]
@@ -17,7 +20,7 @@ pub(super) struct Advice {
     /// It continues a sentence after "since".
     pub(super) reason: String,
     pub(super) command: Option<String>,
-    /// What `writegate check FILE` would say of the container, once the command has been run.
+    /// The problems that the container would have once the command has been run.
     pub(super) warnings: Vec<String>,
 }
 
@@ -66,17 +69,18 @@ pub(super) fn advise(
         return Verdict::DoNotLabel.since("coordinated leader election is not supported");
     }
     let mut pod = json!(holding.pod);
-    let is_on_each_node = workload.kind == "daemonset" || workload.is_static();
-    if is_on_each_node && pod["spec"]["hostNetwork"] == true && !pod::is_well_known(&pod, container)
-    {
-        return Verdict::DoNotLabel.since(
-            "it looks like a node's agent, whose Leases may guard only an address or a minor task",
-        );
-    }
+    let is_like_node_agent = (workload.kind == "daemonset" || workload.is_static())
+        && pod["spec"]["hostNetwork"] == true
+        && !CONTROL_PLANE.contains(&container);
     let mut metadata = json!({"labels": {LABEL: "true"}});
     let mut advice = match pod::outlook(&pod, container) {
         Outlook::GainsNothing(reason) => return Verdict::NothingToGain.since(reason),
-        Outlook::ActsOutside(reason) => {
+        Outlook::Unknown | Outlook::SeemsToActOutside(_) if is_like_node_agent => {
+            return Verdict::DoNotLabel.since(
+                "it looks like a node's agent, whose Leases may guard only an address or a minor task",
+            );
+        }
+        Outlook::ActsOutside(reason) | Outlook::SeemsToActOutside(reason) => {
             // The pod's other containers, such as a CSI driver, need not be frozen.
             let has_others = pod["spec"]["containers"].get(1).is_some();
             let prefix = if has_others { format!("{container}.") } else { String::new() };

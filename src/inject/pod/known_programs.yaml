@@ -69,7 +69,7 @@
 
 - name: Argo CD
   images: [argoproj/argocd]
-  gainsNothing: it has no leader election
+  gainsNothing: it has no leader election, apart from an optional one for ApplicationSets
 - name: ExternalDNS
   images: [external-dns/external-dns]
   gainsNothing: it has no leader election

@@ -23,8 +23,10 @@ pub(crate) enum Outlook {
     RidesOutOutages,
     /// With the reason, as a clause.
     GainsNothing(String),
-    /// With the evidence, as a clause.
+    /// It is known to. With the evidence, as a clause.
     ActsOutside(String),
+    /// Its flags or variables suggest so. With the evidence, as a clause.
+    SeemsToActOutside(String),
     Unknown,
 }
 
@@ -34,9 +36,9 @@ pub(crate) fn outlook(pod: &Value, container_name: &str) -> Outlook {
     let Some(container) = containers.find(|it| name(it) == container_name) else {
         return Outlook::Unknown;
     };
-    let Some(program) = known_programs::find(container) else {
-        return sign_of_outside_effects(container).map_or(Outlook::Unknown, Outlook::ActsOutside);
-    };
+    let by_signs =
+        sign_of_outside_effects(container).map_or(Outlook::Unknown, Outlook::SeemsToActOutside);
+    let Some(program) = known_programs::find(container) else { return by_signs };
     if program.never_exits {
         return Outlook::GainsNothing("it does not exit when it loses its Lease".to_owned());
     }
@@ -47,13 +49,13 @@ pub(crate) fn outlook(pod: &Value, container_name: &str) -> Outlook {
         return Outlook::RidesOutOutages;
     }
     let known_effect = |target| format!("it runs {}, which acts on {target}", program.name);
-    let effect = program.acts_on.as_ref().map(known_effect);
-    match effect.or_else(|| sign_of_outside_effects(container)) {
-        Some(effect) if program.serves_traffic => Outlook::GainsNothing(format!(
-            "{effect}, and it would serve no requests if it were frozen"
-        )),
-        Some(effect) => Outlook::ActsOutside(effect),
-        None => Outlook::Unknown,
+    match program.acts_on.as_ref().map(known_effect).map_or(by_signs, Outlook::ActsOutside) {
+        Outlook::ActsOutside(effect) | Outlook::SeemsToActOutside(effect)
+            if program.serves_traffic =>
+        {
+            Outlook::GainsNothing(format!("{effect}, and it would serve no requests while frozen"))
+        }
+        outlook => outlook,
     }
 }
 
@@ -68,12 +70,6 @@ fn sign_of_outside_effects(container: &Value) -> Option<String> {
         let address = command_line::flag(container, "csi-address");
         address.map(|_| "it has --csi-address, and so acts on storage".to_owned())
     }
-}
-
-/// Whether the container's image or name is that of a well-known program.
-pub(crate) fn is_well_known(pod: &Value, container_name: &str) -> bool {
-    let mut containers = list(&pod["spec"], "containers").iter();
-    containers.find(|it| name(it) == container_name).and_then(known_programs::find).is_some()
 }
 
 /// False for a mesh's proxy, and for a well-known helper.

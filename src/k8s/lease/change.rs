@@ -96,6 +96,15 @@ impl Change {
         }
     }
 
+    /// False for a delete, and for a whole Lease with no `acquireTime`, such as a heartbeat.
+    pub(crate) fn may_be_from_elector(&self) -> bool {
+        match self {
+            Self::Create(lease) | Self::Update(lease) => !lease["spec"]["acquireTime"].is_null(),
+            Self::Delete(_) => false,
+            _ => true,
+        }
+    }
+
     /// The name in the body of a create.
     pub(crate) fn created_name(&self) -> Option<&str> {
         let Self::Create(lease) = self else { return None };
