@@ -164,7 +164,8 @@ impl fmt::Display for Survey {
             write!(f, "{}", table::align(header, self.controllers.iter().map(Controller::row)))?;
             writeln!(
                 f,
-                "\nLOST ELECTION counts among the restarts that could be examined: the last of each pod."
+                "\nOnly each pod's last restart can be examined. LOST ELECTION says how many of those \
+                 came after a lost election."
             )?;
         }
         for Controller { workload, advice, .. } in &self.controllers {
