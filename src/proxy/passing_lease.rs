@@ -86,9 +86,12 @@ impl Client {
         }
 
         let extensions = exchange.request.extensions().clone();
-        let (head, body) = self.send_lease_call(elections, exchange, info, &lease).await?;
-        let error = status::error_message(&head, &body).filter(|_| may_be_claim);
-        if let Some(cause) = error.as_deref().and_then(RestartCause::of_error) {
+        let method = exchange.request.method().clone();
+        let (head, body) = self.send_lease_call(elections, exchange, info).await?;
+        let error = status::error_message(&head, &body).unwrap_or_default();
+        let lacks_right = status::names_missing_right(head.status, &error);
+        self.proxy.observer.saw_lease_answer(&lease, method, head.status, lacks_right);
+        if may_be_claim && let Some(cause) = RestartCause::of_error(&error) {
             elections.restart_causes.add(&lease, cause);
         }
         let instruction = match ask(PassingInput::Reply(interpret(&head, &body).map(Box::new)))
@@ -117,7 +120,6 @@ impl Client {
         elections: &Elections,
         exchange: Exchange<'_>,
         info: &RequestInfo<'_>,
-        lease: &LeaseName,
     ) -> Result<(Parts, Bytes), Failure> {
         // While we renew no Lease, the standby's own reads show whether its apiserver works. A
         // controller that restarts would otherwise stay on the connection that has made it exit.
@@ -126,14 +128,10 @@ impl Client {
         let tracked = is_tracked.then(|| self.proxy.upstream.track(false, limit));
         // A claim may follow. On a slow link, a dial takes longer than an elector waits.
         self.proxy.connect_ahead(exchange.authenticate_as);
-        let method = exchange.request.method().clone();
         let (head, body) = body::collect(self.proxy.forward(exchange, info).await?).await?;
         if let Some(tracked) = tracked {
             tracked.finish(head.status);
         }
-        let error = status::error_message(&head, &body).unwrap_or_default();
-        let lacks_right = status::names_missing_right(head.status, &error);
-        self.proxy.observer.saw_lease_answer(lease, method, head.status, lacks_right);
         Ok((head, body))
     }
 

@@ -157,7 +157,7 @@ impl Admin {
         let closing = leases.iter().find(|lease| lease.reason.is_some() && !gate.is_open());
         let mut main = closing.or(leases.first()).cloned().unwrap_or_default();
         if let Some(term) = self.elections.ended_terms.last() {
-            leases.iter_mut().chain([&mut main]).for_each(|lease| lease.recall(&term));
+            leases.iter_mut().chain([&mut main]).for_each(|lease| lease.add_end_reason(&term));
         }
         let freeze = self.elections.freezing().map(|freezer| Freeze::from(freezer.status()));
         let freeze_problem = freeze.as_ref().and_then(|freeze| freeze.reason.as_ref());

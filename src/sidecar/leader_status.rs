@@ -122,7 +122,7 @@ impl LeaseStatus {
     }
 
     /// Adds why `term` ended, unless this is the status of another Lease.
-    pub(super) fn recall(&mut self, term: &EndedTerm) {
+    pub(super) fn add_end_reason(&mut self, term: &EndedTerm) {
         if self.lease.is_empty() || self.lease == term.lease {
             self.last_term_ended.get_or_insert_with(|| term.reason.to_string());
         }

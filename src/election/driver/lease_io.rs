@@ -116,9 +116,10 @@ impl LeaseIo {
             self.excuse_pause();
         }
         // A failed probe brings SIGTERM, at which many controllers release their Lease.
-        let has_exited =
+        let may_have_exited =
             matches!(end, Some(EndReason::ControllerDisconnected | EndReason::Released));
-        if has_exited && self.reporter.is_recovering() && !elector.election().is_recovery_off() {
+        if may_have_exited && self.reporter.is_recovering() && !elector.election().is_recovery_off()
+        {
             self.report(Some(RestartCause::ExitedInOutage));
         }
     }

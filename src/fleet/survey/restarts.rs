@@ -19,7 +19,7 @@ const LAST_LINES: i64 = 50;
 const MAX_LOG_BYTES: i64 = 256 << 10;
 /// What client-go logs when it gives up, in lower case.
 const FAILED_RENEWAL: &str = "failed to renew lease";
-/// What the programs around it log then. Many log the same when they are told to shut down.
+/// What programs log when they have lost their election. Many log the same when they are told to shut down.
 const STOPPED_LEADING: [&str; 5] = [
     "leaderelection lost",
     "leader election lost",

@@ -23,9 +23,9 @@ pub(crate) enum Outlook {
     RidesOutOutages,
     /// With the reason, as a clause.
     GainsNothing(String),
-    /// It is known to. With the evidence, as a clause.
+    /// The program is known to act outside the cluster. With the evidence, as a clause.
     ActsOutside(String),
-    /// Its flags or variables suggest so. With the evidence, as a clause.
+    /// Its flags or variables suggest that it acts outside the cluster. With the evidence, as a clause.
     SeemsToActOutside(String),
     Unknown,
 }

@@ -67,7 +67,7 @@ fn problems(container: &Value, sidecar: &Value) -> Vec<String> {
     if let Some(program) = known_programs::find(container) {
         problems.extend(known_problems(program, sidecar));
     }
-    if is_frozen(sidecar) && has_own_election(sidecar) {
+    if is_frozen(sidecar) && sidecar_campaigns(sidecar) {
         problems.push(
             "has no election of its own, and is frozen only in a term; as a standby it runs, so it \
              must ask /leader before it acts, or be started by `writegate run --lease`"
@@ -79,7 +79,7 @@ fn problems(container: &Value, sidecar: &Value) -> Vec<String> {
 
 /// Empty if the sidecar runs an election for the container.
 fn signs_of_no_election(container: &Value, sidecar: &Value) -> Vec<String> {
-    if has_own_election(sidecar) {
+    if sidecar_campaigns(sidecar) {
         return Vec::new();
     }
     let flags = command_line::flags(container);
@@ -125,7 +125,7 @@ fn describe_recovery(sidecar: &Value) -> &'static str {
     if has_arg(sidecar, RECOVERY_OFF) {
         "Recovery is off"
     } else if is_frozen(sidecar)
-        || has_own_election(sidecar)
+        || sidecar_campaigns(sidecar)
         || has_arg(sidecar, NO_OUTSIDE_EFFECTS)
     {
         "It will ride out outages"
@@ -172,7 +172,7 @@ fn names_kubeconfig(setting: &str) -> bool {
     setting.to_ascii_lowercase().replace(['-', '_'], "").contains("kubeconfig")
 }
 
-fn has_own_election(sidecar: &Value) -> bool {
+fn sidecar_campaigns(sidecar: &Value) -> bool {
     command_line::flag(sidecar, "lease").is_some()
 }
 
@@ -191,7 +191,7 @@ fn known_problems(program: &KnownProgram, sidecar: &Value) -> Vec<String> {
         problems.push(format!("runs {name}, which serves requests, and serves none while frozen; do not freeze it if it must"));
     }
     if let Some(target) = program.acts_on.as_ref().filter(|_| !is_frozen(sidecar)) {
-        let goes_on = has_own_election(sidecar) || has_arg(sidecar, NO_OUTSIDE_EFFECTS);
+        let goes_on = sidecar_campaigns(sidecar) || has_arg(sidecar, NO_OUTSIDE_EFFECTS);
         let consequence = if goes_on {
             "and a leader that is cut off goes on doing so beside its successor"
         } else {
