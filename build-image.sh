@@ -87,8 +87,7 @@ build_binaries() {
 
 build_guided_binaries() {
   local folder=$1 counts=$scratch/counts
-  # The compiler still optimises for size whatever the training does not run.
-  export CARGO_PROFILE_RELEASE_OPT_LEVEL=2
+  profile=guided
   RUSTFLAGS="${RUSTFLAGS:-} -C profile-generate=$counts" build_binaries "$scratch/instrumented"
   # The crates' build scripts were instrumented too, and have left their counts.
   rm -rf "$counts"
