@@ -72,3 +72,18 @@ impl RecoveryStatus {
         Self { enabled: false, reason: format!("{cause}; {remedy}") }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The injection switches recovery off for programs that must not be frozen, such as istiod.
+    #[test]
+    fn freezing_is_advised_for_a_connection_but_not_if_recovery_was_switched_off() {
+        let advises_freezing = |status: RecoveryStatus| {
+            status.warning().unwrap().contains("annotate the pod with writegate.io/freeze")
+        };
+        assert!(advises_freezing(RecoveryStatus::off_because("it has connected", true)));
+        assert!(!advises_freezing(RecoveryStatus::at_start(RecoveryPolicy::SwitchedOff, true)));
+    }
+}

@@ -55,6 +55,9 @@ async fn each_misconfiguration_is_named_and_its_remedy_leaves_no_finding() {
     })
     .await;
     assert!(!findings(&node).await.iter().any(|finding| finding.contains("on-host")));
+    // Of these, only `old` and `on-host` hold an election and have no warning.
+    has_note(&node, "Sidecars checked: 9. Those whose controller would ride out an outage: 2.")
+        .await;
     assert!(!machine.succeeds(lab::writegate().to_str().unwrap(), &["check"]).await);
 
     // Missing rights can be granted to a running pod. The other remedies create it again.
@@ -78,6 +81,7 @@ async fn each_misconfiguration_is_named_and_its_remedy_leaves_no_finding() {
     let table = table.await;
     let on_host = table.lines().find(|row| row.contains("default/on-host")).expect(&table);
     assert!(on_host.contains(" leading ") && table.lines().count() == 13, "{table}");
+    has_note(&node, "would ride out an outage: 12.").await;
     assert!(node.kubectl(&["logs", "early", "-c=writegate"]).await.starts_with('{'));
 
     let drill = ["exec", "idle", "-c=writegate", "--", "writegate", "drill", "--duration=12s"];
@@ -85,6 +89,13 @@ async fn each_misconfiguration_is_named_and_its_remedy_leaves_no_finding() {
     until("the pod has an Event for its recovery", async || {
         node.kubectl(&["describe", "pod", "idle"]).await.contains("LeaseRecovered")
     })
+    .await;
+    node.kubectl(&["patch", "lease", "idle", "-p", r#"{"spec": {"holderIdentity": "rival"}}"#])
+        .await;
+    has_note(
+        &node,
+        "default/idle, container writegate, the last term ended because the Lease changed hands",
+    )
     .await;
     a_lost_election_is_found_in_the_log(&node).await;
     a_broken_injector_is_named(&node).await;
@@ -131,8 +142,16 @@ async fn a_broken_injector_is_named(node: &Node) {
     until("nothing is found", async || findings(node).await.is_empty()).await;
 }
 
+async fn has_note(node: &Node, text: &str) {
+    until(text, async || check(node).await["notes"].to_string().contains(text)).await;
+}
+
 /// Each finding as JSON text.
 async fn findings(node: &Node) -> Vec<String> {
+    check(node).await["findings"].as_array().unwrap().iter().map(Value::to_string).collect()
+}
+
+async fn check(node: &Node) -> Value {
     // Each check asks every sidecar, so it must not be repeated at once.
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     let mut check = tokio::process::Command::from(node.machine.command(lab::writegate()));
@@ -140,7 +159,7 @@ async fn findings(node: &Node) -> Vec<String> {
     let outcome: Value = serde_json::from_slice(&output.stdout).unwrap();
     // A failing test shows this.
     println!("{outcome}");
-    outcome["findings"].as_array().unwrap().iter().map(Value::to_string).collect()
+    outcome
 }
 
 /// A pod that elects on the Lease of its own name, with `changes` merged into it.
