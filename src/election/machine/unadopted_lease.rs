@@ -38,7 +38,7 @@ pub(super) struct WinningWrite {
 pub(super) struct UnadoptedLease {
     /// `None` until the first answer. It keeps only the spec and the version of the Lease.
     observed: Option<ObservedLease>,
-    is_election: bool,
+    is_adoptable: bool,
     /// A call has failed since the last answer.
     has_missed_contact: bool,
 }
@@ -46,7 +46,7 @@ pub(super) struct UnadoptedLease {
 impl UnadoptedLease {
     /// The Lease as last seen, if it is an election that somebody holds.
     pub(super) fn held_election(&self) -> Option<&LeaseRecord> {
-        self.record().filter(|_| self.is_election)
+        self.record().filter(|_| self.is_adoptable)
     }
 
     pub(super) fn seen_at(&self) -> Option<Instant> {
@@ -62,7 +62,7 @@ impl UnadoptedLease {
 
     /// Whether `write` would leave the Lease as an election that somebody holds.
     pub(super) fn would_be_held(&self, write: &Write) -> bool {
-        self.wanted_by(write).as_ref().is_some_and(is_election)
+        self.wanted_by(write).as_ref().is_some_and(is_adoptable)
     }
 
     /// Whether `write` may win an election, and may change a version of the Lease that we have not
@@ -73,7 +73,7 @@ impl UnadoptedLease {
             Change::Update(_) => self.would_be_held(write) && self.names_unseen_version(write),
             // A patch need not name the version that it changes.
             _ if self.observed.is_none() => true,
-            _ => self.wanted_by(write).as_ref().is_none_or(is_election),
+            _ => self.wanted_by(write).as_ref().is_none_or(is_adoptable),
         }
     }
 
@@ -151,7 +151,7 @@ impl UnadoptedLease {
     }
 
     fn observe(&mut self, mut record: Option<LeaseRecord>, now: Instant, timings: &Timings) {
-        self.is_election = record.as_ref().is_some_and(is_election);
+        self.is_adoptable = record.as_ref().is_some_and(is_adoptable);
         if let Some(record) = &mut record {
             let metadata = json!({"uid": record.uid, "resourceVersion": record.version});
             record.document = json!({"metadata": metadata, "spec": record.document["spec"]}).into();
@@ -172,12 +172,12 @@ impl PassingWrite {
         let is_stored = |claimed: &LeaseRecord| {
             claimed.holder() == stored.holder() && claimed.renewed == stored.renewed
         };
-        is_election(stored) && self.claimed.as_ref().is_some_and(is_stored)
+        is_adoptable(stored) && self.claimed.as_ref().is_some_and(is_stored)
     }
 }
 
-/// Whether the Lease is of an election that we could take part in.
-fn is_election(record: &LeaseRecord) -> bool {
+/// Whether the Lease is held in an election that we could take part in.
+fn is_adoptable(record: &LeaseRecord) -> bool {
     let is_held = record.is_election() && record.holder().is_some();
     is_held && record.duration >= SHORTEST_DECLARED && !record.coordinated
 }
