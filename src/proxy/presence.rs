@@ -106,8 +106,13 @@ impl Drop for OpenConnection {
         for lease in self.close(&mut state).iter().filter_map(|name| elections.lease(name)) {
             lease.notify(Notice::ControllerHungUp);
         }
-        // A drill acts on nothing, so it counts this weaker sign, which clients of every kind give.
-        if state.open_connections == 0 && is_recent(state.watch_abandoned_at) {
+        // Drills and warnings act on nothing, so they take weaker signs, which all clients give.
+        if state.open_connections > 0 || state.watch_abandoned_at.is_none() {
+            return;
+        }
+        // A controller that shuts down in order may stop its watches long before it exits.
+        elections.restart_causes.note_disconnect();
+        if is_recent(state.watch_abandoned_at) {
             elections.traffic.send_modify(|traffic| traffic.disconnects += 1);
         }
     }

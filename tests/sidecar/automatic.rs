@@ -501,3 +501,22 @@ async fn past_the_limit_an_election_runs_as_it_would_without_the_sidecar() {
     fixture.can_write(&sidecar).await;
     println!("{LIMIT} Leases take {} kB", sidecar.process.kilobytes("VmHWM"));
 }
+
+#[tokio::test]
+async fn a_lock_that_is_released_in_an_outage_is_not_reported_as_an_exit() {
+    let fixture = Fixture::shared().await;
+    let sidecar = fixture.automatic_sidecar(&[]).await;
+    let mut lock = elector(&fixture, &sidecar, fixture.name);
+    lock.acquire().await;
+    sidecar.link.partition();
+    until("the gate closes", async || {
+        assert_eq!(lock.attempt().await, Attempt::Leads);
+        sidecar.is("recovering").await
+    })
+    .await;
+    lock.release().await;
+    let is_released =
+        async || sidecar.leader().await["lastTermEnded"] == "the controller released its Lease";
+    until("its term has ended", is_released).await;
+    assert_eq!(sidecar.metric(r#"writegate_warnings{kind="ExitedInOutage"}"#).await, 0.0);
+}

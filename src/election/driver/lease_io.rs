@@ -115,12 +115,15 @@ impl LeaseIo {
         if matches!(event, Event::Acquired { .. }) || end == Some(EndReason::Released) {
             self.excuse_pause();
         }
-        // A failed probe brings SIGTERM, at which many controllers release their Lease.
-        let may_have_exited =
-            matches!(end, Some(EndReason::ControllerDisconnected | EndReason::Released));
-        if may_have_exited && self.reporter.is_recovering() && !elector.election().is_recovery_off()
-        {
-            self.report(Some(RestartCause::ExitedInOutage));
+        if !self.reporter.is_recovering() || elector.election().is_recovery_off() {
+            return;
+        }
+        match end {
+            Some(EndReason::ControllerDisconnected) => {
+                self.report(Some(RestartCause::ExitedInOutage));
+            }
+            Some(EndReason::Released) => self.restart_causes.note_release_in_outage(&self.name),
+            _ => {}
         }
     }
 

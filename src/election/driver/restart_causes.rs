@@ -15,6 +15,8 @@ use crate::{
 
 /// How long a cause is reported after it was last seen.
 const MEMORY: Duration = Duration::from_secs(300);
+/// How long a controller may take to exit after a release. It is a pod's default grace period.
+const SHUTDOWN_TIME: Duration = Duration::from_secs(30);
 /// How the apiserver words an error that comes from admission.
 const ADMISSION_SIGNS: [&str; 3] =
     ["admission webhook", "failed calling webhook", "ValidatingAdmissionPolicy"];
@@ -45,9 +47,9 @@ pub(crate) enum RestartCause {
     )]
     SlowLeaseWrites { took: Duration },
     #[error(
-        "the controller exited or released its Lease in an outage although the sidecar answered its \
-         renewals, probably since its liveness probe calls the apiserver or it was still filling \
-         its caches; use a probe that asks only the process"
+        "the controller exited in an outage although the sidecar answered its renewals, probably \
+         since its liveness probe calls the apiserver or it was still filling its caches; use a \
+         probe that asks only the process"
     )]
     ExitedInOutage,
 }
@@ -61,13 +63,16 @@ impl RestartCause {
     }
 }
 
-/// The latest cause of each kind, among all Leases.
 #[derive(Clone, Default)]
-pub(crate) struct RestartCauses(Arc<Mutex<Vec<(RestartCause, Instant)>>>);
+pub(crate) struct RestartCauses {
+    /// The latest cause of each kind, among all Leases.
+    latest: Arc<Mutex<Vec<(RestartCause, Instant)>>>,
+    release_in_outage: Arc<Mutex<Option<(LeaseName, Instant)>>>,
+}
 
 impl RestartCauses {
     pub(crate) fn recent(&self) -> Vec<RestartCause> {
-        let mut causes = lock(&self.0);
+        let mut causes = lock(&self.latest);
         causes.retain(|(_, seen_at)| seen_at.elapsed() < MEMORY);
         causes.iter().map(|(cause, _)| cause.clone()).collect()
     }
@@ -79,8 +84,22 @@ impl RestartCauses {
         if !self.recent().iter().any(is_same_kind) {
             warn!(%lease, cause = cause.to_string(), "found a cause of restarts");
         }
-        let mut causes = lock(&self.0);
+        let mut causes = lock(&self.latest);
         causes.retain(|(other, _)| !is_same_kind(other));
         causes.push((cause, Instant::now()));
+    }
+
+    /// A failed probe brings SIGTERM, at which many controllers release their Lease. But a program
+    /// that used the Lease as a lock runs on, so a release counts only if an exit follows it.
+    pub(super) fn note_release_in_outage(&self, lease: &LeaseName) {
+        *lock(&self.release_in_outage) = Some((lease.clone(), Instant::now()));
+    }
+
+    /// The controller has left a watch and closed all of its connections, as at its exit.
+    pub(crate) fn note_disconnect(&self) {
+        let release = lock(&self.release_in_outage).take();
+        if let Some((lease, _)) = release.filter(|(_, at)| at.elapsed() < SHUTDOWN_TIME) {
+            self.add(&lease, RestartCause::ExitedInOutage);
+        }
     }
 }
