@@ -13,7 +13,6 @@ use super::{
     sock_diag::{End, TcpSocket, TcpState, UnixConnection},
 };
 
-const DNS_PORT: u16 = 53;
 /// The Unix sockets through which a Linux program looks names up, or writes its log.
 const NAME_AND_LOG_SERVICES: [&str; 5] = [
     "/run/nscd/",
@@ -61,6 +60,8 @@ pub(super) struct Sorter {
     admin_port: u16,
     /// `None` unless the sidecar was injected.
     pod: Option<PodLayout>,
+    /// Connections to these are lookups. One to any other DNS server may update a record.
+    name_servers: Vec<SocketAddr>,
     /// By port. They are kept after they close, since the connections that they accepted may remain.
     listeners: HashMap<u16, End>,
     /// By cookie: the sockets that have been listed, and for each whether it is the sidecar's.
@@ -73,10 +74,11 @@ impl Sorter {
         proxy: SocketAddr,
         admin_port: u16,
         pod: Option<PodLayout>,
+        name_servers: Vec<SocketAddr>,
         earlier: &[TcpSocket],
     ) -> Self {
         let listed = earlier.iter().map(|socket| (socket.cookie, false)).collect();
-        Self { proxy, admin_port, pod, listeners: HashMap::new(), listed }
+        Self { proxy, admin_port, pod, name_servers, listeners: HashMap::new(), listed }
     }
 
     /// `closed` must have been collected before `open` was listed.
@@ -120,11 +122,11 @@ impl Sorter {
     }
 
     fn leads_elsewhere(&self, socket: &TcpSocket) -> bool {
-        let port = socket.remote.port();
         let was_never_connected = socket.remote.ip().is_unspecified();
         let has_come_in = self.listeners.contains_key(&socket.local.port());
-        let is_to_sidecar = is_local(socket) && self.is_sidecar_port(port);
-        !was_never_connected && !has_come_in && !is_to_sidecar && port != DNS_PORT
+        let is_to_sidecar = is_local(socket) && self.is_sidecar_port(socket.remote.port());
+        let is_lookup = self.name_servers.contains(&socket.remote);
+        !was_never_connected && !has_come_in && !is_to_sidecar && !is_lookup
     }
 
     fn is_sidecar_port(&self, port: u16) -> bool {

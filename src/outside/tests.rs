@@ -12,6 +12,7 @@ use super::{
 const PROXY: &str = "127.0.0.1:16443";
 const APISERVER: &str = "10.96.0.1:443";
 const CLOUD: &str = "192.0.2.7:443";
+const NAME_SERVER: &str = "10.96.0.10:53";
 const OWN_COOKIE: u64 = 1;
 const SIDECAR: Owner = container(10);
 const CONTROLLER: Owner = container(11);
@@ -41,7 +42,8 @@ struct Pod {
 
 impl Pod {
     fn new(layout: PodLayout) -> Self {
-        let sorter = Sorter::new(PROXY.parse().unwrap(), 16444, Some(layout), &[]);
+        let name_servers = vec![NAME_SERVER.parse().unwrap()];
+        let sorter = Sorter::new(PROXY.parse().unwrap(), 16444, Some(layout), name_servers, &[]);
         Self { sorter, owners: Owners::new(SIDECAR) }
     }
 
@@ -125,13 +127,20 @@ fn probes_lookups_and_the_sidecars_own_dials_do_not_count() {
         unanswered("127.0.0.1:9000"),
         short(PROXY),
         short("127.0.0.1:16444"),
-        short("10.96.0.10:53"),
+        short(NAME_SERVER),
         unanswered("0.0.0.0:0"),
         TcpSocket { cookie: OWN_COOKIE, ..short(APISERVER) },
     ];
     let mut pod = Pod::plain();
     assert_eq!(pod.look(&sockets, &[]), None);
     assert_eq!(pod.sees(&[]), None);
+}
+
+#[test]
+fn a_connection_to_another_dns_server_than_the_pods_counts() {
+    assert!(Pod::plain().sees(&[open(CONTROLLER, "192.0.2.7:53")]).is_some());
+    assert!(Pod::plain().sees(&[short("192.0.2.7:53")]).is_some());
+    assert_eq!(Pod::plain().sees(&[open(CONTROLLER, NAME_SERVER)]), None);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The thread that looks at the sockets, and switches recovery off at the first outside connection.
 
 use std::{
-    io,
+    fs, io,
     net::SocketAddr,
     sync::{
         Arc, OnceLock,
@@ -35,6 +35,7 @@ use crate::{
 };
 
 const FILE: &str = "outside.json";
+const DNS_PORT: u16 = 53;
 /// The pause between two looks is this many times their processor time, so they take 0.25% of a core.
 const USUAL_PAUSE_FACTOR: u32 = 400;
 const SHORTEST_USUAL_PAUSE: Duration = Duration::from_millis(50);
@@ -177,10 +178,11 @@ impl Observer {
             _ => None,
         });
         let own_listener = own_listener.ok_or(io::Error::other("the kernel lists no sockets"))?;
+        let pod = watcher.pod.clone();
         Ok(Self {
             sockets,
             closed,
-            sorter: Sorter::new(watcher.proxy, watcher.admin_port, watcher.pod.clone(), &earlier),
+            sorter: Sorter::new(watcher.proxy, watcher.admin_port, pod, name_servers(), &earlier),
             owners: Owners::new(own_listener.owner),
             processes: watcher.pod.is_none().then(ClientProcesses::default),
         })
@@ -220,6 +222,14 @@ impl OwnDials for Upstream {
         };
         self.apiserver_addresses().iter().any(is_same)
     }
+}
+
+/// The containers of a pod have the same `resolv.conf`. Without one, a resolver asks localhost.
+fn name_servers() -> Vec<SocketAddr> {
+    let file = fs::read("/etc/resolv.conf").unwrap_or_default();
+    let (config, _errors) = resolv_conf::Config::parse_with_errors(&file);
+    let servers = config.get_nameservers_or_local().into_iter();
+    servers.map(|server| SocketAddr::new(server.into(), DNS_PORT)).collect()
 }
 
 /// The kernel has room for only a few hundred announcements, so a thread of their own reads them.
