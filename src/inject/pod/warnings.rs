@@ -194,8 +194,10 @@ fn known_problems(program: &KnownProgram, sidecar: &Value) -> Vec<String> {
         let goes_on = sidecar_campaigns(sidecar) || has_arg(sidecar, NO_OUTSIDE_EFFECTS);
         let consequence = if goes_on {
             "and a leader that is cut off goes on doing so beside its successor"
-        } else {
+        } else if has_arg(sidecar, RECOVERY_OFF) {
             "so recovery is off, and it exits in an outage as it does without the sidecar"
+        } else {
+            "and recovery stays on until it is seen to connect there"
         };
         problems.push(format!(
             "runs {name}, which acts on {target}, {consequence}; see writegate.io/freeze"

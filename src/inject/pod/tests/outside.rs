@@ -48,14 +48,33 @@ fn a_program_that_needs_its_restart_gets_a_warning_even_if_it_is_frozen() {
 }
 
 #[test]
-fn a_controller_manager_with_a_clouds_controllers_is_watched() {
-    let effects = |provider: &str| {
-        let mut pod = running("kube-controller-manager", json!({}));
-        pod["spec"]["containers"][0]["args"] = json!(["--root-ca-file=/ca", provider]);
-        flag(sidecar(&injected(&pod)), "outside-effects").map(str::to_owned)
-    };
-    assert_eq!(effects("--cloud-provider=external").unwrap(), "none");
-    assert_eq!(effects("--cloud-provider=gce"), None);
+fn a_harmless_program_is_watched_if_its_flags_could_make_it_act_outside() {
+    for (image, arg, effects) in [
+        ("kube-controller-manager", "--cloud-provider=external", Some("none")),
+        ("kube-controller-manager", "--cloud-provider=", Some("none")),
+        ("kube-controller-manager", "--cloud-provider=gce", None),
+        ("kube-controller-manager", "exec manager --cloud-provider gce", None),
+        ("kube-controller-manager", "exec manager --cloud-provider='external'", Some("none")),
+        ("kube-scheduler", "--secure-port=0", Some("none")),
+        ("kube-scheduler", "--config=/extenders.yaml", None),
+        ("kube-scheduler", "exec scheduler --config /extenders.yaml", None),
+    ] {
+        let mut pod = running(image, json!({}));
+        pod["spec"]["containers"][0]["args"] = json!(["--root-ca-file=/ca", arg]);
+        assert_eq!(flag(sidecar(&injected(&pod)), "outside-effects"), effects, "{arg}");
+    }
+}
+
+#[test]
+fn the_warning_for_a_program_that_acts_outside_says_what_its_sidecar_will_do() {
+    for (annotations, consequence) in [
+        (json!({}), "recovery is off"),
+        (json!({"writegate.io/outside-effects": "detect"}), "recovery stays on until"),
+        (json!({"writegate.io/outside-effects": "none"}), "beside its successor"),
+    ] {
+        let pod = injected(&running("cert-manager-controller", annotations));
+        assert!(warnings(&pod).concat().contains(consequence), "{consequence}");
+    }
 }
 
 #[test]
