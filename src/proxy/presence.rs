@@ -107,13 +107,13 @@ impl Drop for OpenConnection {
             lease.notify(Notice::ControllerHungUp);
         }
         // Drills and warnings act on nothing, so they take weaker signs, which all clients give.
-        if state.open_connections > 0 || state.watch_abandoned_at.is_none() {
-            return;
-        }
-        // A controller that shuts down in order may stop its watches long before it exits.
-        elections.restart_causes.note_disconnect();
-        if is_recent(state.watch_abandoned_at) {
-            elections.traffic.send_modify(|traffic| traffic.disconnects += 1);
+        if state.open_connections == 0
+            && let Some(watch_abandoned_at) = state.watch_abandoned_at
+        {
+            elections.restart_causes.note_disconnect(watch_abandoned_at);
+            if is_recent(state.watch_abandoned_at) {
+                elections.traffic.send_modify(|traffic| traffic.disconnects += 1);
+            }
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::{
 
 /// How long a cause is reported after it was last seen.
 const MEMORY: Duration = Duration::from_secs(300);
-/// How long a controller may take to exit after a release. It is a pod's default grace period.
+/// How long a controller may take to shut down. It is a pod's default grace period.
 const SHUTDOWN_TIME: Duration = Duration::from_secs(30);
 /// How the apiserver words an error that comes from admission.
 const ADMISSION_SIGNS: [&str; 3] =
@@ -95,11 +95,37 @@ impl RestartCauses {
         *lock(&self.release_in_outage) = Some((lease.clone(), Instant::now()));
     }
 
-    /// The controller has left a watch and closed all of its connections, as at its exit.
-    pub(crate) fn note_disconnect(&self) {
-        let release = lock(&self.release_in_outage).take();
-        if let Some((lease, _)) = release.filter(|(_, at)| at.elapsed() < SHUTDOWN_TIME) {
+    /// The controller has closed all of its connections. In a shutdown it stops its watches first.
+    pub(crate) fn note_disconnect(&self, watch_abandoned_at: Instant) {
+        let Some((lease, released_at)) = lock(&self.release_in_outage).take() else { return };
+        if released_at.min(watch_abandoned_at).elapsed() < SHUTDOWN_TIME {
             self.add(&lease, RestartCause::ExitedInOutage);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_release_counts_only_as_part_of_a_shutdown() {
+        let lease = "a/b".parse().unwrap();
+        let causes = RestartCauses::default();
+        let long_ago = Instant::now();
+        causes.note_release_in_outage(&lease);
+        sleep(SHUTDOWN_TIME).await;
+        causes.note_disconnect(Instant::now());
+        assert_eq!(causes.recent(), [], "the release is old");
+
+        causes.note_release_in_outage(&lease);
+        causes.note_disconnect(long_ago);
+        assert_eq!(causes.recent(), [], "it has not stopped a watch of late");
+
+        causes.note_release_in_outage(&lease);
+        causes.note_disconnect(Instant::now());
+        assert_eq!(causes.recent(), [RestartCause::ExitedInOutage]);
     }
 }
