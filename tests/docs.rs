@@ -140,14 +140,14 @@ fn every_link_leads_somewhere() {
 
 #[test]
 fn the_table_of_certified_controllers_has_the_results() {
-    const HEADER: &str = "| Controller | Version | Annotation | Partition | Apiserver restart | Brown-out \
+    const HEADER: &str = "| Controller | Version | Annotation | Partition | Apiserver restart | Slow etcd \
         | Takeover | Rollout | Cold start |\n|---|---|---|---|---|---|---|---|---|\n";
     let results = fs::read(root().join("tests/pods/certification/results.json")).unwrap();
     let results: serde_json::Map<_, _> = serde_json::from_slice(&results).unwrap();
     let mut table = HEADER.to_owned();
     for (name, result) in &results {
         let annotation = result["annotation"].as_object().unwrap().keys().next();
-        let annotation = annotation.map_or("none", |key| key.rsplit('/').next().unwrap());
+        let annotation = annotation.map_or("", |key| key.rsplit('/').next().unwrap());
         table += &format!("| {name} | {} | {annotation} |", result["version"].as_str().unwrap());
         for fault in result["faults"].as_object().unwrap().values() {
             let [stock, ours] = [0, 1].map(|side| fault["seconds"][side].as_f64().unwrap());

@@ -69,7 +69,7 @@ sidecar:
       cpu: 10m
       memory: 16Mi
   # Flags for every injected sidecar, each as one word: --log-format=json. A flag of the same name in
-  # a pod's writegate.io/args wins.
+  # a pod's writegate.io/args wins, but --allow and --ignore-lease add up.
   args: []
   # Variables for every injected sidecar, as in a container's spec.
   env: []

@@ -12,7 +12,7 @@ use super::{
 };
 
 const INJECTOR: &str = "/apis/apps/v1/namespaces/writegate/deployments/writegate-injector";
-/// In a brown-out, etcd stops this often, for this long, and runs for a tenth of that in between.
+/// While it is slow, etcd stops this often, for this long, and runs for a tenth of that in between.
 const STALLS: u32 = 6;
 const STALL_TIME: Duration = Duration::from_secs(3);
 
@@ -22,7 +22,7 @@ pub(super) enum Fault {
     Partition,
     /// The apiserver is killed. The fault ends when it answers again.
     ApiserverRestart,
-    BrownOut,
+    SlowEtcd,
     /// The leader is cut off until its successor works. The fault ends as it begins.
     Takeover,
     /// The fault ends when the old pods are gone.
@@ -60,7 +60,7 @@ impl Side<'_> {
         match plan.fault {
             Fault::Partition => self.node.machine.cut_pods_off().await,
             Fault::ApiserverRestart => self.node.apiserver.kill(),
-            Fault::BrownOut => {}
+            Fault::SlowEtcd => {}
             Fault::Takeover => self.node.machine.cut_off(&plan.leader).await,
             Fault::Rollout => {
                 let metadata = json!({"annotations": {"restarted": "true"}});
@@ -87,7 +87,7 @@ impl Side<'_> {
                 // would find the node's heartbeat overdue, and take every pod out of its Service.
                 self.node.controller_manager.restart();
             }
-            Fault::BrownOut => {
+            Fault::SlowEtcd => {
                 for _ in 0..STALLS {
                     self.node.stall_etcd(STALL_TIME).await;
                     sleep(STALL_TIME / 10).await;
