@@ -64,15 +64,18 @@ impl RestartCause {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct RestartCauses {
+pub(crate) struct RestartCauses(Arc<Mutex<Seen>>);
+
+#[derive(Default)]
+struct Seen {
     /// The latest cause of each kind, among all Leases.
-    latest: Arc<Mutex<Vec<(RestartCause, Instant)>>>,
-    release_in_outage: Arc<Mutex<Option<(LeaseName, Instant)>>>,
+    causes: Vec<(RestartCause, Instant)>,
+    release_in_outage: Option<(LeaseName, Instant)>,
 }
 
 impl RestartCauses {
     pub(crate) fn recent(&self) -> Vec<RestartCause> {
-        let mut causes = lock(&self.latest);
+        let causes = &mut lock(&self.0).causes;
         causes.retain(|(_, seen_at)| seen_at.elapsed() < MEMORY);
         causes.iter().map(|(cause, _)| cause.clone()).collect()
     }
@@ -84,7 +87,7 @@ impl RestartCauses {
         if !self.recent().iter().any(is_same_kind) {
             warn!(%lease, cause = cause.to_string(), "found a cause of restarts");
         }
-        let mut causes = lock(&self.latest);
+        let causes = &mut lock(&self.0).causes;
         causes.retain(|(other, _)| !is_same_kind(other));
         causes.push((cause, Instant::now()));
     }
@@ -92,12 +95,12 @@ impl RestartCauses {
     /// A failed probe brings SIGTERM, at which many controllers release their Lease. But a program
     /// that used the Lease as a lock runs on, so a release counts only if an exit follows it.
     pub(super) fn note_release_in_outage(&self, lease: &LeaseName) {
-        *lock(&self.release_in_outage) = Some((lease.clone(), Instant::now()));
+        lock(&self.0).release_in_outage = Some((lease.clone(), Instant::now()));
     }
 
     /// The controller has closed all of its connections. In a shutdown it stops its watches first.
     pub(crate) fn note_disconnect(&self, watch_abandoned_at: Instant) {
-        let Some((lease, released_at)) = lock(&self.release_in_outage).take() else { return };
+        let Some((lease, released_at)) = lock(&self.0).release_in_outage.take() else { return };
         if released_at.min(watch_abandoned_at).elapsed() < SHUTDOWN_TIME {
             self.add(&lease, RestartCause::ExitedInOutage);
         }
