@@ -38,11 +38,7 @@ use tracing::{debug, warn};
 use self::connections::{Activity, Connections};
 use crate::{
     BoxError,
-    support::{
-        coalesce::Coalesce,
-        resets::{Direction, InspectResets},
-        telemetry::LogThrottle,
-    },
+    support::{coalesce::Coalesce, resets::InspectResets, telemetry::LogThrottle},
 };
 
 /// How long a client may take over the TLS handshake.
@@ -263,12 +259,7 @@ where
         handler(request).map(Ok::<_, Infallible>)
     });
     if http2 {
-        // A write can fail although the client has sent the alert, if we have not read that yet.
-        let stream = InspectResets::new(stream, move |direction| {
-            if direction == Direction::Read {
-                end.record();
-            }
-        });
+        let stream = InspectResets::new(stream, move || end.record());
         http.http2_only().serve_connection(TokioIo::new(Coalesce::new(stream)), service).await
     } else {
         http.serve_connection_with_upgrades(TokioIo::new(stream), service).await
