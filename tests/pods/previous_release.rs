@@ -45,6 +45,11 @@ async fn its_secret_state_folders_and_injected_pods_go_on_working() {
     let ca_before = injector_ca(&node).await;
 
     node.helm("upgrade", &[]).await;
+    // Until then, a new pod may be admitted by an old injector, or by none.
+    until("the old injectors have gone", async || {
+        !node.get(&["-n=writegate", "pods"]).await.to_string().contains(IMAGE)
+    })
+    .await;
     assert!(ca_before["ca.key"].is_string() && injector_ca(&node).await == ca_before);
     let old_command = source.join("target/debug/writegate");
     join_all(operators.iter().map(async |operator| {
