@@ -106,7 +106,8 @@ impl Drop for OpenConnection {
         for lease in self.close(&mut state).iter().filter_map(|name| elections.lease(name)) {
             lease.notify(Notice::ControllerHungUp);
         }
-        // Drills and warnings act on nothing, so they take weaker signs, which all clients give.
+        // Clients of every kind close all connections when they exit. A running one may do so too,
+        // so this sign serves only drills and warnings, and releases no Lease.
         if state.open_connections == 0
             && let Some(watch_abandoned_at) = state.watch_abandoned_at
         {

@@ -18,7 +18,7 @@ pub(crate) fn is_reset(error: &io::Error) -> bool {
 /// Calls `on_reset` if a read ends in [a reset](is_reset).
 ///
 /// A write can meet a reset although the other end has sent TLS's closing alert, if we have not read
-/// that yet. So from then on writes are discarded, and the reader finds out how the stream has ended.
+/// that yet. So that write and all later ones are discarded, and a read shows how the stream has ended.
 pub(crate) struct InspectResets<T, F> {
     io: T,
     on_reset: F,

@@ -45,7 +45,7 @@ async fn its_secret_state_folders_and_injected_pods_go_on_working() {
     let ca_before = injector_ca(&node).await;
 
     node.helm("upgrade", &[]).await;
-    // Until then, a new pod may be admitted by an old injector, or by none.
+    // While an old injector is terminating, a new pod may be admitted by it, or by no injector.
     until("the old injectors have gone", async || {
         !node.get(&["-n=writegate", "pods"]).await.to_string().contains(IMAGE)
     })

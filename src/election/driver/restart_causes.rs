@@ -101,7 +101,8 @@ impl RestartCauses {
     /// The controller has closed all of its connections. In a shutdown it stops its watches first.
     pub(crate) fn note_disconnect(&self, watch_abandoned_at: Instant) {
         let Some((lease, released_at)) = lock(&self.0).release_in_outage.take() else { return };
-        if released_at.min(watch_abandoned_at).elapsed() < SHUTDOWN_TIME {
+        let is_part_of_shutdown = |time: Instant| time.elapsed() < SHUTDOWN_TIME;
+        if is_part_of_shutdown(released_at) && is_part_of_shutdown(watch_abandoned_at) {
             self.add(&lease, RestartCause::ExitedInOutage);
         }
     }

@@ -50,7 +50,7 @@ pub(super) enum Role {
 impl KnownProgram {
     /// Whether it only reads outside the cluster, with the flags that `container` gives it.
     pub(super) fn is_harmless_in(&self, container: &Value) -> bool {
-        // kube-scheduler's file may name an extender, which binds pods with its own credentials.
+        // kube-scheduler's --config may name an extender, which binds pods with its own credentials.
         let has_config_file = command_line::flags(container).contains_key("config");
         // Until Kubernetes 1.31, kube-controller-manager could run a cloud's controllers.
         self.harmless_outside && !has_config_file && !has_cloud_provider(container)
@@ -58,7 +58,8 @@ impl KnownProgram {
 }
 
 pub(super) fn has_cloud_provider(container: &Value) -> bool {
-    let provider = command_line::flags(container).remove("cloud-provider").unwrap_or_default();
+    let flags = command_line::flags(container);
+    let provider = flags.get("cloud-provider").copied().unwrap_or_default();
     // In a shell script, the value may have quotes.
     !matches!(provider.trim_matches(['"', '\'']), "" | "external")
 }

@@ -12,7 +12,7 @@ use super::{
 };
 
 const INJECTOR: &str = "/apis/apps/v1/namespaces/writegate/deployments/writegate-injector";
-/// While it is slow, etcd stops this often, for this long, and runs for a tenth of that in between.
+/// In [`Fault::SlowEtcd`], etcd stops this often, for this long, and runs for a tenth of that in between.
 const STALLS: u32 = 6;
 const STALL_TIME: Duration = Duration::from_secs(3);
 
