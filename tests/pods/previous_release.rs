@@ -55,7 +55,7 @@ async fn its_secret_state_folders_and_injected_pods_go_on_working() {
     join_all(operators.iter().map(async |operator| {
         operator.reconciles("first").await;
         operator.keeps_its_term_with_the_new_sidecar().await;
-        operator.runs_from_a_manifest_of(&old_command).await;
+        operator.runs_from_manifests_of(&old_command).await;
     }))
     .await;
 }
@@ -96,16 +96,33 @@ impl Operator<'_> {
         );
     }
 
-    /// A manifest that the old command has injected passes the new webhook, and runs the new image.
-    async fn runs_from_a_manifest_of(&self, old_command: &Path) {
-        let (node, namespace) = (self.node, self.namespace());
-        let manifest = self.manifest("second").to_string();
-        let file = node.machine.sandbox.write(format!("{namespace}.json"), manifest);
+    /// A manifest that the old command has injected runs the new image, with the new webhook and without.
+    async fn runs_from_manifests_of(&self, old_command: &Path) {
+        self.replace("first", &self.injected_by(old_command, "second").await).await;
+
+        let mut unlabelled = self.injected_by(old_command, "third").await;
+        unlabelled["metadata"]["labels"] = json!({});
+        self.replace("second", &unlabelled).await;
+        let mounts = |pod: &Value| pod["spec"]["containers"][0]["volumeMounts"].clone();
+        assert_eq!(mounts(&self.get("pod/third").await), mounts(&unlabelled));
+    }
+
+    async fn injected_by(&self, command: &Path, name: &str) -> Value {
+        let machine = &self.node.machine;
+        let manifest = self.manifest(name).to_string();
+        let file = machine.sandbox.write(format!("{}.json", self.namespace()), manifest);
         let inject = ["inject", "--image", images::WRITEGATE, file.to_str().unwrap()];
-        node.apply(&node.machine.run(old_command.to_str().unwrap(), &inject).await).await;
-        node.ready_pod(namespace, "second").await;
-        node.kubectl(&["-n", namespace, "delete", "pod", "first"]).await;
-        self.reconciles("second").await;
+        serde_json::from_str(&machine.run(command.to_str().unwrap(), &inject).await).unwrap()
+    }
+
+    /// Starts `new_pod`, deletes `old_pod`, and checks that the new one takes over.
+    async fn replace(&self, old_pod: &str, new_pod: &Value) {
+        let (node, namespace) = (self.node, self.namespace());
+        let name = new_pod["metadata"]["name"].as_str().unwrap();
+        node.apply(&new_pod.to_string()).await;
+        node.ready_pod(namespace, name).await;
+        node.kubectl(&["-n", namespace, "delete", "pod", old_pod]).await;
+        self.reconciles(name).await;
     }
 
     fn manifest(&self, name: &str) -> Value {

@@ -64,7 +64,10 @@ pub(crate) fn link() -> io::Result<()> {
         let name = entry?.file_name();
         // Names that begin with two dots are the kubelet's, for swapping the files atomically.
         if name != CA_FILE && !name.as_encoded_bytes().starts_with(b"..") {
-            ignore_already_exists(symlink(Path::new(MOVED_PATH).join(&name), links.join(&name)))?;
+            let target = Path::new(MOVED_PATH).join(&name);
+            ignore_already_exists(symlink(&target, links.join(&name)))?;
+            // Stored manifests from 0.2.0 mount the state folder itself as the service account's.
+            ignore_already_exists(symlink(&target, state.join(&name)))?;
         }
     }
     ignore_already_exists(symlink(state.join(CA_FILE), links.join(CA_FILE)))
