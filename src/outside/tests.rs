@@ -7,6 +7,7 @@ use super::{
     connections::{OwnDials, Sorter},
     owners::{Owner, Owners},
     sock_diag::{End, TcpSocket, TcpState, UnixConnection},
+    watcher::name_servers,
 };
 
 const PROXY: &str = "127.0.0.1:16443";
@@ -141,6 +142,17 @@ fn a_connection_to_another_dns_server_than_the_pods_counts() {
     assert!(Pod::plain().sees(&[open(CONTROLLER, "192.0.2.7:53")]).is_some());
     assert!(Pod::plain().sees(&[short("192.0.2.7:53")]).is_some());
     assert_eq!(Pod::plain().sees(&[open(CONTROLLER, NAME_SERVER)]), None);
+}
+
+#[test]
+fn the_pods_dns_servers_are_those_of_resolv_conf() {
+    let servers = |file: &str| {
+        Vec::from_iter(name_servers(file.as_bytes()).iter().map(SocketAddr::to_string))
+    };
+    let file = "# A comment\nsearch svc.cluster.local\nnameserver 10.96.0.10\r\n\
+                options ndots:5 unknown\nnameserver no-address\nnameserver fd00::a";
+    assert_eq!(servers(file), [NAME_SERVER, "[fd00::a]:53"]);
+    assert_eq!(servers(""), ["127.0.0.1:53", "[::1]:53"]);
 }
 
 #[test]

@@ -179,10 +179,12 @@ impl Observer {
         });
         let own_listener = own_listener.ok_or(io::Error::other("the kernel lists no sockets"))?;
         let pod = watcher.pod.clone();
+        // The containers of a pod have the same file.
+        let name_servers = name_servers(&fs::read("/etc/resolv.conf").unwrap_or_default());
         Ok(Self {
             sockets,
             closed,
-            sorter: Sorter::new(watcher.proxy, watcher.admin_port, pod, name_servers(), &earlier),
+            sorter: Sorter::new(watcher.proxy, watcher.admin_port, pod, name_servers, &earlier),
             owners: Owners::new(own_listener.owner),
             processes: watcher.pod.is_none().then(ClientProcesses::default),
         })
@@ -224,10 +226,9 @@ impl OwnDials for Upstream {
     }
 }
 
-/// The containers of a pod have the same `resolv.conf`. Without one, a resolver asks localhost.
-fn name_servers() -> Vec<SocketAddr> {
-    let file = fs::read("/etc/resolv.conf").unwrap_or_default();
-    let (config, _errors) = resolv_conf::Config::parse_with_errors(&file);
+/// If `resolv_conf` names no server, a resolver asks localhost.
+pub(super) fn name_servers(resolv_conf: &[u8]) -> Vec<SocketAddr> {
+    let (config, _errors) = resolv_conf::Config::parse_with_errors(resolv_conf);
     let servers = config.get_nameservers_or_local().into_iter();
     servers.map(|server| SocketAddr::new(server.into(), DNS_PORT)).collect()
 }
