@@ -228,6 +228,8 @@ fn spawn_reporting(
     if let Some(sender) = event_sender {
         let ended_terms = warnings.elections.ended_terms.subscribe();
         supervisor.spawn("the Events for terms", events.clone().record_ended_terms(ended_terms));
+        let causes = warnings.elections.restart_causes.subscribe();
+        supervisor.spawn("the Events for restarts", events.clone().record_restart_causes(causes));
         supervisor.spawn("the Events for warnings", events.record_warnings(warnings.clone()));
         supervisor.spawn("the sending of Events", sender.run(queue));
     }

@@ -30,9 +30,9 @@ const TIME_CLOSED: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_BODY: usize = 64 << 10;
-/// A new pod may wait for a Lease to expire. At client-go's timings, that takes under this many renew
-/// deadlines.
-const TAKEOVER_DEADLINES: u32 = 3;
+/// How many lease durations a new pod may take to lead. The Lease expires in one, and its elector then
+/// has to try again.
+const TAKEOVER_DURATIONS: u32 = 2;
 /// How long after the outage the sidecar may take to find out whether its term goes on.
 const RECOVERY_WAIT: Duration = Duration::from_secs(60);
 /// How long the controller is watched after that, for its first write, its lists and its exit.
@@ -144,15 +144,19 @@ fn choose_duration(wanted: Option<Duration>, status: &DrillStatus) -> Result<Dur
 impl Drill {
     /// Waits until the sidecar leads. Just after a rollout, the Lease still names a pod that has gone.
     async fn wait_for_term(&self) -> Result<LeaderStatus, BoxError> {
-        let leads = |status: &LeaderStatus| status.main.state == State::Leading && status.open;
-        let mut status = status::fetch(self.address).await?;
-        if leads(&status) {
-            return Ok(status);
-        }
-        let renew_deadline = self.call(Method::GET, "/drill").await?.renew_deadline_seconds;
-        let limit = Duration::try_from_secs_f64(renew_deadline)?.saturating_mul(TAKEOVER_DEADLINES);
-        writeln!(io::stdout(), "Waiting up to {limit:?} for this pod to lead.")?;
-        while !leads(&status) {
+        let mut limit = Duration::ZERO;
+        loop {
+            let status = status::fetch(self.address).await?;
+            if status.main.state == State::Leading && status.open {
+                return Ok(status);
+            }
+            // The sidecar may learn the duration only when the controller first reads its Lease.
+            let seconds = self.call(Method::GET, "/drill").await?.lease_duration_seconds;
+            let takeover = Duration::try_from_secs_f64(seconds)?.saturating_mul(TAKEOVER_DURATIONS);
+            if takeover > limit {
+                limit = takeover;
+                writeln!(io::stdout(), "Waiting up to {limit:?} for this pod to lead.")?;
+            }
             if self.began.elapsed() > limit {
                 let holder = printable(status.main.holder.as_deref().unwrap_or("nobody"));
                 let problem = format!(
@@ -162,9 +166,7 @@ impl Drill {
                 return Err(problem.into());
             }
             tokio::time::sleep(POLL_INTERVAL).await;
-            status = status::fetch(self.address).await?;
         }
-        Ok(status)
     }
 
     async fn follow(

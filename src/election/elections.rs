@@ -145,7 +145,7 @@ impl Elections {
             requests: Arc::default(),
             restores: control.restores.subscribe(),
             ended_terms,
-            restart_causes: RestartCauses::default(),
+            restart_causes: RestartCauses::new(),
             freezer,
             recovery,
             leases: control.leases.subscribe(),
@@ -197,6 +197,13 @@ impl Elections {
         let recent =
             sightings.watched.iter().filter(|(_, it)| it.seen_at.elapsed() < it.record.duration);
         recent.map(|(lease, election)| (lease.clone(), election.clone())).collect()
+    }
+
+    /// The longest of the configured duration and those on the Leases that the controller holds or wants.
+    pub(crate) fn longest_lease_duration(&self) -> Duration {
+        let watched = self.watched().into_iter().map(|(_, election)| election.record.duration);
+        let own = self.all().into_iter().filter_map(|lease| lease.report().duration);
+        watched.chain(own).fold(self.configured_timings.lease_duration(), Duration::max)
     }
 
     /// See [`Policy::may_have_lease_in`].

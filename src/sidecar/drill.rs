@@ -26,6 +26,8 @@ pub(crate) const MAX_DRILL: Duration = Duration::from_secs(600);
 #[serde(rename_all = "camelCase")]
 pub(crate) struct DrillStatus {
     pub(crate) seconds_left: f64,
+    /// The longest, if the controller has several Leases.
+    pub(crate) lease_duration_seconds: f64,
     /// The longest that the gate stays open without a renewal.
     pub(crate) renew_deadline_seconds: f64,
     /// How long the gate may then stay closed before the term ends. `None` if there is no limit.
@@ -80,6 +82,7 @@ impl Drills {
         let timings = self.elections.timings();
         let status = DrillStatus {
             seconds_left: self.partition.time_left().as_secs_f64(),
+            lease_duration_seconds: self.elections.longest_lease_duration().as_secs_f64(),
             renew_deadline_seconds: timings.renew_deadline().as_secs_f64(),
             recovery_deadline_seconds: match timings.recovery() {
                 Recovery::Within(limit) => Some(limit.as_secs_f64()),

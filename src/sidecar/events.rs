@@ -9,8 +9,11 @@ use tokio::sync::{broadcast, mpsc, watch};
 use tracing::warn;
 
 pub(super) use self::sender::EventSender;
-use super::warnings::Warnings;
-use crate::{election::driver::EndedTerm, outside::RecoveryStatus};
+use super::warnings::{Warnings, warning_of};
+use crate::{
+    election::driver::{EndedTerm, RestartCause},
+    outside::RecoveryStatus,
+};
 
 /// How many Events may wait to be sent. Further ones are dropped.
 const MAX_QUEUED: usize = 16;
@@ -57,14 +60,20 @@ impl Recorder {
         mut terms: broadcast::Receiver<EndedTerm>,
     ) -> Infallible {
         loop {
-            match terms.recv().await {
-                Ok(EndedTerm { lease, reason }) => {
-                    let message = format!("The term on Lease {lease} has ended: {reason}");
-                    self.record(!reason.is_routine(), "TermEnded", message);
-                }
-                Err(broadcast::error::RecvError::Lagged(_)) => {}
-                Err(broadcast::error::RecvError::Closed) => return std::future::pending().await,
-            }
+            let EndedTerm { lease, reason } = next_announcement(&mut terms).await;
+            let message = format!("The term on Lease {lease} has ended: {reason}");
+            self.record(!reason.is_routine(), "TermEnded", message);
+        }
+    }
+
+    /// Records each at once, so that its Event can come before the controller's exit.
+    pub(super) async fn record_restart_causes(
+        self,
+        mut causes: broadcast::Receiver<RestartCause>,
+    ) -> Infallible {
+        loop {
+            let warning = warning_of(&next_announcement(&mut causes).await);
+            self.record(true, warning.kind.into(), warning.message);
         }
     }
 
@@ -87,7 +96,7 @@ impl Recorder {
         let mut found_before = HashSet::new();
         let mut recorded = HashSet::new();
         loop {
-            let standing = warnings.active();
+            let standing = warnings.of_present_state();
             let found: HashSet<_> = standing.iter().map(|warning| warning.kind).collect();
             recorded.retain(|kind| found.contains(kind));
             for warning in standing {
@@ -105,5 +114,16 @@ impl Recorder {
     fn record(&self, is_warning: bool, reason: &'static str, message: String) {
         // An error means that the queue is full, or that the sidecar is not in a pod.
         let _ = self.0.try_send(Event { is_warning, reason, message, occurred: Timestamp::now() });
+    }
+}
+
+/// Skips those that were missed, and waits for ever once the sender has gone.
+async fn next_announcement<T: Clone>(announcements: &mut broadcast::Receiver<T>) -> T {
+    loop {
+        match announcements.recv().await {
+            Ok(announcement) => return announcement,
+            Err(broadcast::error::RecvError::Lagged(_)) => {}
+            Err(broadcast::error::RecvError::Closed) => return std::future::pending().await,
+        }
     }
 }

@@ -29,6 +29,13 @@ pub(super) struct Warnings {
 
 impl Warnings {
     pub(super) fn active(&self) -> Vec<Warning> {
+        let mut warnings = self.of_present_state();
+        warnings.extend(self.elections.restart_causes.recent().iter().map(warning_of));
+        warnings
+    }
+
+    /// All but the causes of restarts, which are remembered for a while after they were seen.
+    pub(super) fn of_present_state(&self) -> Vec<Warning> {
         let mut warnings = self.observer.warnings();
         for report in self.elections.all().iter().map(LeaseHandle::report) {
             warnings.extend(report.warning.map(|text| WarningKind::ElectionSettings.with(text)));
@@ -36,7 +43,6 @@ impl Warnings {
                 .extend(report.missing_rights.map(|text| WarningKind::MissingRights.with(text)));
         }
         warnings.dedup();
-        warnings.extend(self.elections.restart_causes.recent().iter().map(warning_of));
         if self.has_found_no_election() {
             warnings.push(WarningKind::NoElection.with(NO_ELECTION));
         }
@@ -87,7 +93,7 @@ impl Warnings {
     }
 }
 
-fn warning_of(cause: &RestartCause) -> Warning {
+pub(super) fn warning_of(cause: &RestartCause) -> Warning {
     let kind = match cause {
         RestartCause::ElectorThrottled { .. } => WarningKind::ElectorThrottled,
         RestartCause::ControllerStarved { .. } => WarningKind::ControllerStarved,

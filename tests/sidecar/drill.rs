@@ -90,6 +90,18 @@ async fn it_waits_for_a_new_pod_to_take_the_lease_over() {
 }
 
 #[tokio::test]
+async fn the_wait_for_a_takeover_follows_the_duration_on_the_lease() {
+    let fixture = Fixture::shared().await;
+    let _old = fixture.leader(&["--leader-elect-lease-duration=60s"]).await;
+    let named = fixture.standby(&[]).await;
+    let automatic = fixture.automatic_sidecar(&[]).await;
+    automatic.api().get(&fixture.lease_path()).await.ok();
+    for new in [named, automatic] {
+        drill_with(&fixture, &new, &new.state_dir, &[]).logged("Waiting up to 120s").await;
+    }
+}
+
+#[tokio::test]
 async fn it_needs_the_state_folder_and_ends_although_its_command_is_killed() {
     let fixture = Fixture::shared().await;
     let leader = fixture.leader(&[]).await;

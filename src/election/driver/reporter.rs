@@ -1,7 +1,7 @@
 //! Tells people what the election does: in the log, in counters and in a [`Report`].
 //! Nothing here decides anything.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 use prometheus::{IntCounter, IntCounterVec, Opts, Registry};
 use tokio::sync::watch;
@@ -37,6 +37,8 @@ pub(crate) struct Report {
     pub(crate) identity: Option<String>,
     pub(crate) holder: Option<String>,
     pub(crate) transitions: Option<i32>,
+    /// The duration on the Lease, as last seen.
+    pub(crate) duration: Option<Duration>,
     /// Why the gate is closed.
     pub(crate) reason: Option<String>,
     pub(crate) last_end: Option<EndReason>,
@@ -61,6 +63,7 @@ impl Report {
             identity: None,
             holder: None,
             transitions: None,
+            duration: None,
             reason: None,
             last_end: None,
             warning: None,
@@ -221,6 +224,7 @@ impl Reporter {
             report.identity = elector.identity().map(str::to_owned);
             report.holder = holder.map(str::to_owned);
             report.transitions = record.map(|record| record.acquisition.transitions);
+            report.duration = record.map(|record| record.duration);
             report.reason = reason;
             report.warning = warning.map(str::to_owned);
             report.missing_rights =

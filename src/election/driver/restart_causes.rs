@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use tokio::sync::broadcast;
 use tracing::warn;
 
 use crate::{
@@ -63,17 +64,31 @@ impl RestartCause {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct RestartCauses(Arc<Mutex<Seen>>);
 
-#[derive(Default)]
 struct Seen {
     /// The latest cause of each kind, among all Leases.
     causes: Vec<(RestartCause, Instant)>,
     release_in_outage: Option<(LeaseName, Instant)>,
+    announcements: broadcast::Sender<RestartCause>,
 }
 
 impl RestartCauses {
+    /// A subscriber that falls further behind than this misses announcements.
+    const BACKLOG: usize = 8;
+
+    pub(crate) fn new() -> Self {
+        let announcements = broadcast::Sender::new(Self::BACKLOG);
+        let seen = Seen { causes: Vec::new(), release_in_outage: None, announcements };
+        Self(Arc::new(Mutex::new(seen)))
+    }
+
+    /// A cause is announced unless one of its kind is still remembered.
+    pub(crate) fn subscribe(&self) -> broadcast::Receiver<RestartCause> {
+        lock(&self.0).announcements.subscribe()
+    }
+
     pub(crate) fn recent(&self) -> Vec<RestartCause> {
         let causes = &mut lock(&self.0).causes;
         causes.retain(|(_, seen_at)| seen_at.elapsed() < MEMORY);
@@ -86,6 +101,8 @@ impl RestartCauses {
         let is_same_kind = |other: &RestartCause| std::mem::discriminant(other) == kind;
         if !self.recent().iter().any(is_same_kind) {
             warn!(%lease, cause = cause.to_string(), "found a cause of restarts");
+            // An error means that there is no subscriber.
+            let _ = lock(&self.0).announcements.send(cause.clone());
         }
         let causes = &mut lock(&self.0).causes;
         causes.retain(|(other, _)| !is_same_kind(other));
@@ -115,9 +132,20 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
+    async fn a_cause_is_announced_at_once_and_again_only_after_it_was_forgotten() {
+        let (lease, causes) = ("a/b".parse().unwrap(), RestartCauses::new());
+        let mut announcements = causes.subscribe();
+        for (pause, is_announced) in [(Duration::ZERO, true), (MEMORY / 2, false), (MEMORY, true)] {
+            sleep(pause).await;
+            causes.add(&lease, RestartCause::ExitedInOutage);
+            assert_eq!(announcements.try_recv().is_ok(), is_announced, "after {pause:?}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_release_counts_only_as_part_of_a_shutdown() {
         let lease = "a/b".parse().unwrap();
-        let causes = RestartCauses::default();
+        let causes = RestartCauses::new();
         let long_ago = Instant::now();
         causes.note_release_in_outage(&lease);
         sleep(SHUTDOWN_TIME).await;
