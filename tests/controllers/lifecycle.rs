@@ -39,7 +39,10 @@ async fn the_lease_moves_when_the_controller_is_killed_or_frozen() {
     first_manager.restart();
     second_manager.freeze();
     fixture.can_write(&first).await;
-    assert_eq!(second.leader().await["lastTermEnded"], "the controller stopped renewing its Lease");
+    assert_eq!(
+        second.leader().await["lastTermEnded"],
+        "the controller stopped renewing its Lease; if it was still running, it may need more CPU"
+    );
     second_manager.thaw();
     assert!(!second_manager.exited().await.success());
 }

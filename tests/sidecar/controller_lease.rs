@@ -245,7 +245,7 @@ async fn a_release_or_silence_ends_the_term_and_frees_the_real_lease() {
     .await;
     assert_eq!(
         sidecar.leader().await["lastTermEnded"],
-        "the controller stopped renewing its Lease"
+        "the controller stopped renewing its Lease; if it was still running, it may need more CPU"
     );
     sidecar.reaches("standby").await;
     holds_for(3 * RETRY_PERIOD, "nobody campaigns", async || fixture.holder().await.is_empty())

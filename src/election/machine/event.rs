@@ -102,7 +102,9 @@ pub(crate) enum EndReason {
     NoFreezer,
     #[error("the controller released its Lease")]
     Released,
-    #[error("the controller stopped renewing its Lease")]
+    #[error(
+        "the controller stopped renewing its Lease; if it was still running, it may need more CPU"
+    )]
     ControllerSilent,
     #[error("the controller has exited")]
     ControllerDisconnected,
