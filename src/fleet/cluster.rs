@@ -29,6 +29,10 @@ impl Cluster {
         Ok(Self { client: Client::try_from(config)?, namespace })
     }
 
+    pub(super) fn in_namespace(&self, namespace: &str) -> Self {
+        Self { client: self.client.clone(), namespace: Some(namespace.to_owned()) }
+    }
+
     /// A list in a namespace that does not exist is empty, which would look like a healthy one.
     pub(super) async fn require_namespace(&self) -> Result<(), BoxError> {
         let Some(name) = &self.namespace else { return Ok(()) };

@@ -2,6 +2,7 @@
 
 mod advice;
 mod holders;
+mod holdings;
 mod restarts;
 mod workload;
 
@@ -15,7 +16,7 @@ use serde_json::json;
 pub(crate) use self::advice::Circumstances;
 use self::{
     advice::{Advice, Verdict},
-    holders::Holders,
+    holdings::Holdings,
     restarts::Restarts,
     workload::Workload,
 };
@@ -25,6 +26,8 @@ use crate::{BoxError, election::machine::LeaseRecord};
 const RELEASED: &str =
     "elections that nobody holds, as when their controller is restarting or has been removed";
 const WITHOUT_PODS: &str = "elections whose controller cannot be found without that list";
+/// Some controllers of other namespaces keep their Leases here, such as cert-manager's.
+const SYSTEM_NAMESPACE: &str = "kube-system";
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Survey {
@@ -45,12 +48,6 @@ struct Controller {
     restarts: Restarts,
     #[serde(flatten)]
     advice: Advice,
-}
-
-/// The Leases that one controller holds, and a pod of it that holds one.
-struct Holding<'a> {
-    pod: &'a Pod,
-    leases: Vec<&'a Lease>,
 }
 
 /// `progress` is told of each step before it begins.
@@ -74,24 +71,29 @@ pub(crate) async fn survey(
             return Ok(Survey { controllers: Vec::new(), notes });
         }
     };
-    let holdings = find_holdings(&held, &pods, &mut notes);
+    let system_leases = list_system_leases(cluster, &mut notes).await;
+    let holdings = Holdings::find(&held, &system_leases, &pods, &mut notes);
 
     let mut replicas: BTreeMap<Workload, Vec<&Pod>> = BTreeMap::new();
     for pod in &pods {
         replicas.entry(Workload::of(pod)).or_default().push(pod);
     }
-    progress(&format!("Reading the last restarts of the controllers (found: {})", holdings.len()));
-    let containers = holdings.keys().map(|(workload, name)| (&replicas[workload][..], *name));
+    let count = holdings.containers().count();
+    progress(&format!("Reading the last restarts of the controllers (found: {count})"));
+    let containers = holdings.containers().map(|(workload, name)| (&replicas[workload][..], name));
     let restarts = restarts::examine(&cluster.client, containers, &mut notes).await;
 
+    let advice = holdings.0.iter().flat_map(|(it, all)| advice::advise(it, all, circumstances));
     let mut controllers = Vec::new();
-    for (((workload, container), holding), restarts) in holdings.into_iter().zip(restarts) {
+    for (((workload, container), advice), restarts) in
+        holdings.containers().zip(advice).zip(restarts)
+    {
         controllers.push(Controller {
-            advice: advice::advise(&workload, container, &holding, circumstances),
-            workload,
+            workload: workload.clone(),
             container: container.to_owned(),
-            leases: holding.leases.into_iter().map(title).collect(),
+            leases: holdings.0[workload][container].leases.iter().copied().map(title).collect(),
             restarts,
+            advice,
         });
     }
     controllers.sort_by_key(|Controller { advice, restarts, .. }| {
@@ -100,28 +102,22 @@ pub(crate) async fn survey(
     Ok(Survey { controllers, notes })
 }
 
-/// By workload and container.
-fn find_holdings<'a>(
-    leases: &'a [Lease],
-    pods: &'a [Pod],
-    notes: &mut Vec<String>,
-) -> BTreeMap<(Workload, &'a str), Holding<'a>> {
-    let holders = Holders::new(pods);
-    let mut holdings = BTreeMap::new();
-    for lease in leases {
-        let Some((pod, container)) = holders.find(lease) else {
-            notes.push(format!(
-                "no pod was found for {:?}, which holds the Lease {}; it may have gone, or run \
-                 outside the cluster or in a namespace that was not listed",
-                holders::identity(lease),
-                title(lease),
-            ));
-            continue;
-        };
-        let holding = holdings.entry((Workload::of(pod), container));
-        holding.or_insert(Holding { pod, leases: Vec::new() }).leases.push(lease);
+/// The elections in [`SYSTEM_NAMESPACE`], if the survey is of one other namespace.
+async fn list_system_leases(cluster: &Cluster, notes: &mut Vec<String>) -> Vec<Lease> {
+    let Some(namespace) = &cluster.namespace else { return Vec::new() };
+    let mut searched = namespace.clone();
+    let mut leases = Vec::new();
+    if namespace != SYSTEM_NAMESPACE
+        && let Ok(found) = cluster.in_namespace(SYSTEM_NAMESPACE).list(is_election).await
+    {
+        searched = format!("{namespace} and {SYSTEM_NAMESPACE}");
+        leases = found;
     }
-    holdings
+    notes.push(format!(
+        "only the Leases in {searched} were read; to find a controller that has its Lease \
+         elsewhere, leave out -n"
+    ));
+    leases
 }
 
 fn note_leases(notes: &mut Vec<String>, heading: &str, leases: &[Lease]) {
@@ -168,11 +164,13 @@ impl fmt::Display for Survey {
                  came after a lost election."
             )?;
         }
-        for Controller { workload, advice, .. } in &self.controllers {
+        for Controller { workload, container, advice, .. } in &self.controllers {
             let Advice { verdict, reason, command, warnings } = advice;
             if *verdict != Verdict::HasSidecar {
-                let line =
-                    format!("{workload} in {}: {verdict}, since {reason}.", workload.namespace);
+                let namespace = &workload.namespace;
+                let line = format!(
+                    "{workload} in {namespace}, container {container}: {verdict}, since {reason}."
+                );
                 writeln!(f, "\n{}", printable(&line))?;
                 command.iter().try_for_each(|command| writeln!(f, "  {command}"))?;
                 for warning in warnings {

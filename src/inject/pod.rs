@@ -34,6 +34,7 @@ use serde_json::{Value, json};
 
 pub(crate) use self::{
     annotations::is_writegate_key,
+    command_line::switches_election_on,
     error::Error,
     names::{LABEL, STATE_DIR},
     outlook::{Outlook, could_be_controller, outlook},

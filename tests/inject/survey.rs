@@ -94,6 +94,13 @@ impl<'a> Site<'a> {
         self.cluster.api().get(&path).await.ok()["spec"]["template"]["metadata"].clone()
     }
 
+    /// The controllers that the survey finds, and its notes as one text.
+    fn controllers_and_notes(&self) -> (Vec<Value>, String) {
+        let survey: Value =
+            serde_json::from_str(&self.survey(&self.cluster.admin(), "json")).unwrap();
+        (survey["controllers"].as_array().unwrap().clone(), survey["notes"].to_string())
+    }
+
     fn survey(&self, user: &User, format: &str) -> String {
         let mut command = self.cluster.sandbox.command(lab::writegate());
         command.args(["survey", "-n", &self.namespace, "-o", format, "--kubeconfig"]);
@@ -158,8 +165,7 @@ async fn each_kind_of_controller_gets_its_advice_and_its_command_works() {
     let site = Site::new(cluster).await;
     plant(&site).await;
 
-    let survey: Value = serde_json::from_str(&site.survey(&cluster.admin(), "json")).unwrap();
-    let controllers = survey["controllers"].as_array().unwrap();
+    let (controllers, notes) = site.controllers_and_notes();
     let row = |it: &Value| {
         let fields = ["kind", "name", "container", "restarts", "lostElections", "advice"];
         fields.map(|field| it[field].to_string().replace('"', "")).join(" ")
@@ -183,7 +189,7 @@ async fn each_kind_of_controller_gets_its_advice_and_its_command_works() {
     assert_eq!(controllers[3]["leases"].as_array().unwrap().len(), 1);
     assert!(!controllers[4]["command"].to_string().contains("reboot"));
     assert!(controllers[5]["command"].to_string().contains("attach.writegate.io/freeze"));
-    assert!(survey["notes"].to_string().contains("/managed"), "{survey}");
+    assert!(notes.contains("/managed"), "{notes}");
     let text = site.survey(&cluster.admin(), "text");
     assert!(text.contains("1 of 2") && !text.contains('\u{1b}'), "{text}");
 
@@ -211,6 +217,8 @@ async fn the_advice_agrees_with_the_injection_and_the_manual() {
     for (name, image, args) in [
         ("balancer", "eks/aws-load-balancer-controller", &[][..]),
         ("direct", "example/operator", &["--master=https://cluster.example"]),
+        ("flux", "ghcr.io/fluxcd/kustomize-controller", &[]),
+        ("nginx", "registry.k8s.io/ingress-nginx/controller", &[]),
         ("manager", "kube-controller-manager", &["--root-ca-file=/ca", "--cloud-provider=aws"]),
         ("secrets", "external-secrets/external-secrets", &[]),
     ] {
@@ -218,7 +226,7 @@ async fn the_advice_agrees_with_the_injection_and_the_manual() {
     }
     for (name, image, args) in [
         ("vip", "example/floating-ip", &["--cloud-provider=aws"][..]),
-        ("ingress", "ingress-nginx/controller", &[]),
+        ("ingress", "envoyproxy/gateway", &[]),
         ("kube-scheduler", "example/kubernetes", &[]),
     ] {
         let containers = json!([{"name": name, "image": image, "args": args}]);
@@ -227,18 +235,25 @@ async fn the_advice_agrees_with_the_injection_and_the_manual() {
         let spec = json!({"hostNetwork": true, "containers": containers});
         site.controller(name, "", json!({"metadata": metadata, "spec": spec})).await;
     }
+    let pod = site.pod("webhook", "example/tekton-webhook", json!({})).await;
+    site.lease("webhook.certificates.00-of-01", &format!("{pod}_1"), "webhook", json!({})).await;
+    let pod = site.controller("karpenter", "karpenter/controller", json!({})).await;
+    site.lease("webhook.defaults.00-of-01", &format!("{pod}_1"), "controller", json!({})).await;
     site.lease("released", "", "manager", json!({})).await;
 
-    let survey: Value = serde_json::from_str(&site.survey(&cluster.admin(), "json")).unwrap();
-    let controllers = survey["controllers"].as_array().unwrap();
+    let (controllers, _) = site.controllers_and_notes();
     let row =
         |it: &Value| json!([it["name"], it["advice"], it["warnings"].as_array().unwrap().len()]);
     let expected = json!([
         ["direct", "label", 1],
+        ["flux", "labelAndFreeze", 0],
+        ["karpenter", "labelAndFreeze", 1],
         ["manager", "labelAndFreeze", 0],
         ["secrets", "labelAndFreeze", 0],
         ["kube-scheduler", "label", 0],
         ["balancer", "nothingToGain", 0],
+        ["nginx", "nothingToGain", 0],
+        ["webhook", "nothingToGain", 0],
         ["ingress", "doNotLabel", 0],
         ["vip", "doNotLabel", 0],
     ]);
@@ -246,6 +261,93 @@ async fn the_advice_agrees_with_the_injection_and_the_manual() {
     let text = site.survey(&cluster.admin(), "text");
     assert!(text.contains("# Warning: the container \"main\" has --master"), "{text}");
     assert!(text.contains(&format!("has been removed: {}/released", site.namespace)), "{text}");
+}
+
+/// A CSI driver's pod, with the images and the identities that it has on EKS.
+async fn plant_csi_driver(site: &Site<'_>, driver: &str) {
+    let container = |role: &str| {
+        let image = format!("example/kubernetes-csi/external-{role}:1");
+        json!({"name": role, "image": image, "command": [format!("/csi-{role}")], "args": ["--csi-address=/a", "--leader-election=true"]})
+    };
+    let containers = ["provisioner", "attacher", "resizer"].map(container);
+    let pod = site.pod(driver, "", json!({"spec": {"containers": containers}})).await;
+    let in_use = json!({"renewTime": lab::http::lease_time()});
+    site.lease(driver, &format!("1700000000000-4821-{driver}"), "csi-provisioner", in_use).await;
+    for program in ["csi-attacher", "csi-resizer"] {
+        site.lease(&format!("{program}-{driver}"), &pod, program, json!({})).await;
+    }
+}
+
+#[tokio::test]
+async fn every_controller_of_a_csi_driver_is_found_and_they_share_one_command() {
+    let site = Site::new(Cluster::shared().await).await;
+    let row = |it: &Value| {
+        json!([it["name"], it["container"], it["advice"], it["leases"].as_array().unwrap().len()])
+    };
+    plant_csi_driver(&site, "disks").await;
+    site.lease("abandoned", "1600000000000-1-removed", "csi-provisioner", json!({})).await;
+    let no_election = json!([{"name": "csi-provisioner", "image": "a"}]);
+    site.pod("local", "", json!({"spec": {"containers": no_election}})).await;
+    let (controllers, _) = site.controllers_and_notes();
+    let expected = json!([
+        ["disks", "attacher", "labelAndFreeze", 1],
+        ["disks", "provisioner", "labelAndFreeze", 1],
+        ["disks", "resizer", "nothingToGain", 1],
+    ]);
+    assert_eq!(Value::from_iter(controllers.iter().map(row)), expected);
+    let command = controllers[0]["command"].as_str().unwrap();
+    assert_eq!(controllers[1]["command"], command);
+    let is_frozen = |container| command.contains(&format!("{container}.writegate.io/freeze"));
+    assert_eq!(["attacher", "provisioner", "resizer"].map(is_frozen), [true, true, false]);
+    let text = site.survey(&site.cluster.admin(), "text");
+    assert!(text.contains("container resizer: nothing to gain"), "{text}");
+
+    plant_csi_driver(&site, "files").await;
+    let (controllers, notes) = site.controllers_and_notes();
+    let provisioners = controllers.iter().filter(|it| it["container"] == "provisioner");
+    let expected = ["disks", "files"].map(|name| json!([name, "provisioner", "labelAndFreeze", 0]));
+    assert_eq!(Vec::from_iter(provisioners.map(row)), expected);
+    assert!(notes.contains("holds it: deployment/disks, deployment/files"), "{notes}");
+}
+
+#[tokio::test]
+async fn a_controller_with_its_lease_in_kube_system_is_found_in_its_own_namespace() {
+    let cluster = Cluster::shared().await;
+    let site = Site::new(cluster).await;
+    let system = Site { cluster, namespace: "kube-system".to_owned() };
+    let name = lab::unique("cainjector");
+    let pod = site.pod(&name, "a", json!({})).await;
+    system.lease(&name, &format!("{pod}_1"), "cainjector", json!({})).await;
+    system.lease(&lab::unique("unrelated"), "another-pod_1", "a", json!({})).await;
+    let on_host = json!({"spec": {"hostNetwork": true, "nodeName": "node2"}});
+    site.pod("agent", "csi-attacher", on_host).await;
+    system.lease(&lab::unique("unrelated"), "node2", "csi-attacher", json!({})).await;
+    let (controllers, notes) = site.controllers_and_notes();
+    assert_eq!(controllers.len(), 1);
+    assert_eq!(controllers[0]["leases"], json!([format!("kube-system/{name}")]));
+    assert!(notes.contains("and kube-system were read") && !notes.contains("unrelated"), "{notes}");
+}
+
+#[tokio::test]
+async fn a_kubelet_that_does_not_answer_hides_only_its_own_logs() {
+    let cluster = Cluster::shared().await;
+    let site = Site::new(cluster).await;
+    let kubelet = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let status = json!({
+        "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.local_addr().unwrap().port()}},
+    });
+    let node = json!({"metadata": {"name": lab::unique("silent")}, "status": status});
+    cluster.api().post("/api/v1/nodes", &node).await.ok();
+    // The apiserver answers at once for a pod that has no node. There are more than are read at a time.
+    let on_silent_node = json!({"spec": {"nodeName": node["metadata"]["name"]}});
+    let changes = [on_silent_node].into_iter().chain(vec![json!({}); 40]);
+    for (index, changes) in changes.enumerate() {
+        let pod = site.controller(&format!("app-{index:02}"), "a", changes).await;
+        site.restarted(&pod, 1, json!({})).await;
+    }
+    let (_, notes) = site.controllers_and_notes();
+    assert!(notes.contains("could not be read: 1; for the first, it took more than"), "{notes}");
 }
 
 #[tokio::test]

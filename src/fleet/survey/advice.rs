@@ -1,10 +1,14 @@
 //! Whether a controller should get the label, why, and the command that adds it.
 
-use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Pod};
+use kube::ResourceExt;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Holding, workload::Workload};
+use super::{
+    holdings::{Holding, WorkloadHoldings},
+    workload::Workload,
+};
 use crate::{
     fleet::sidecars::sidecars,
     inject::pod::{self, LABEL, Outlook, Settings, Stage},
@@ -56,51 +60,86 @@ impl Verdict {
     }
 }
 
+/// Returns the advice for each of `holdings`. They share one command, since the label is the pod's.
 pub(super) fn advise(
     workload: &Workload,
-    container: &str,
-    holding: &Holding<'_>,
+    holdings: &WorkloadHoldings<'_>,
     circumstances: &Circumstances,
-) -> Advice {
+) -> Vec<Advice> {
+    let mut metadata = json!({"labels": {LABEL: "true"}});
+    let mut all = Vec::new();
+    for (container, holding) in holdings {
+        let advice = judge(workload, container, holding);
+        if advice.verdict == Verdict::LabelAndFreeze {
+            metadata["annotations"][freeze_annotation(holding.pod, container)] = "true".into();
+        }
+        all.push(advice);
+    }
+    for (advice, (container, holding)) in all.iter_mut().zip(holdings) {
+        if !advice.verdict.is_to_label() {
+            continue;
+        }
+        let mut pod = json!(holding.pod);
+        json_patch::merge(&mut pod["metadata"], &metadata);
+        match pod::inject(&pod, &circumstances.injection, Stage::Admission) {
+            Ok(injected) => {
+                advice.warnings = pod::warnings_for_lease_holder(&injected, container);
+                advice.command = Some(command(&circumstances.kubectl, workload, &metadata));
+            }
+            Err(refusal) => {
+                *advice =
+                    Verdict::DoNotLabel.since(format!("its pods would be refused: {refusal}"));
+            }
+        }
+    }
+    all
+}
+
+/// The advice for one container, without a command or warnings.
+fn judge(workload: &Workload, container: &str, holding: &Holding<'_>) -> Advice {
     if sidecars(holding.pod).next().is_some() {
         return Verdict::HasSidecar.since("it has been injected");
     }
     if holding.leases.iter().any(|lease| is_coordinated(lease)) {
         return Verdict::DoNotLabel.since("coordinated leader election is not supported");
     }
-    let mut pod = json!(holding.pod);
+    // A controller may use Knative's library only for its webhooks, and have an election of its own.
+    if !holding.leases.is_empty() && holding.leases.iter().all(|lease| is_knative_lease(lease)) {
+        return Verdict::NothingToGain
+            .since("it has Knative's elector, which does not exit when it loses a Lease");
+    }
+    let pod = json!(holding.pod);
     let is_like_node_agent = (workload.kind == "daemonset" || workload.is_static())
         && pod["spec"]["hostNetwork"] == true
         && !CONTROL_PLANE.contains(&container);
-    let mut metadata = json!({"labels": {LABEL: "true"}});
-    let mut advice = match pod::outlook(&pod, container) {
-        Outlook::GainsNothing(reason) => return Verdict::NothingToGain.since(reason),
+    match pod::outlook(&pod, container) {
+        Outlook::GainsNothing(reason) => Verdict::NothingToGain.since(reason),
         Outlook::Unknown | Outlook::SeemsToActOutside(_) if is_like_node_agent => {
-            return Verdict::DoNotLabel.since(
+            Verdict::DoNotLabel.since(
                 "it looks like a node's agent, whose Leases may guard only an address or a minor task",
-            );
+            )
         }
         Outlook::ActsOutside(reason) | Outlook::SeemsToActOutside(reason) => {
-            // The pod's other containers, such as a CSI driver, need not be frozen.
-            let has_others = pod["spec"]["containers"].get(1).is_some();
-            let prefix = if has_others { format!("{container}.") } else { String::new() };
-            metadata["annotations"] = json!({format!("{prefix}writegate.io/freeze"): "true"});
             Verdict::LabelAndFreeze.since(format!("{reason}, where the gate does not reach"))
         }
         Outlook::RidesOutOutages => Verdict::Label.since("it exits in an outage, and need not"),
         Outlook::Unknown => Verdict::Label.since(
             "it probably exits in an outage, and shows no sign of acting outside the cluster",
         ),
-    };
-    json_patch::merge(&mut pod["metadata"], &metadata);
-    match pod::inject(&pod, &circumstances.injection, Stage::Admission) {
-        Ok(injected) => advice.warnings = pod::warnings_for_lease_holder(&injected, container),
-        Err(refusal) => {
-            return Verdict::DoNotLabel.since(format!("its pods would be refused: {refusal}"));
-        }
     }
-    advice.command = Some(command(&circumstances.kubectl, workload, &metadata));
-    advice
+}
+
+/// It is for `container` alone, since the pod's others, such as a CSI driver, need not be frozen.
+fn freeze_annotation(pod: &Pod, container: &str) -> String {
+    let has_others = pod.spec.as_ref().is_some_and(|spec| spec.containers.len() > 1);
+    let prefix = if has_others { format!("{container}.") } else { String::new() };
+    format!("{prefix}writegate.io/freeze")
+}
+
+/// Knative's elector, which Tekton uses too, gives its Leases names that end like `00-of-01`.
+fn is_knative_lease(lease: &Lease) -> bool {
+    let name = lease.name_any().replace(|it: char| it.is_ascii_digit(), "0");
+    name.ends_with("00-of-00")
 }
 
 fn is_coordinated(lease: &Lease) -> bool {

@@ -1,18 +1,23 @@
-//! Finds the pod and the container behind a Lease. Electors begin their identity with their host name,
-//! which is the pod's name, or on the host's network the node's.
+//! Finds the pod and the container behind a Lease. Most electors begin their identity with their host
+//! name, which is the pod's name, or on the host's network the node's.
 
 use std::collections::HashMap;
 
-use k8s_openapi::api::{
-    coordination::v1::Lease,
-    core::v1::{Container, Pod},
+use k8s_openapi::{
+    api::{
+        coordination::v1::Lease,
+        core::v1::{Container, Pod},
+    },
+    jiff::{SignedDuration, Timestamp},
 };
 use kube::ResourceExt;
 use serde_json::json;
 
-use crate::inject::pod::could_be_controller;
+use crate::inject::pod::{could_be_controller, switches_election_on};
 
 const MAX_HOST_NAME: usize = 63;
+/// Twice the longest time that the kubelet lets a crashed container wait for its restart.
+const ABANDONED_AFTER: SignedDuration = SignedDuration::from_mins(10);
 
 /// The pods, by each host name that they may have.
 pub(super) struct Holders<'a>(HashMap<&'a str, Vec<&'a Pod>>);
@@ -52,6 +57,21 @@ impl<'a> Holders<'a> {
             container.or_else(|| containers(pod).find(|it| could_be_controller(&json!(it))));
         Some((pod, &container?.name))
     }
+}
+
+/// The containers in the Lease's namespace that run its program, and have their election switched on.
+/// An abandoned Lease has none.
+pub(super) fn candidates<'a>(lease: &Lease, pods: &'a [Pod]) -> Vec<(&'a Pod, &'a str)> {
+    let renewed_at = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
+    if renewed_at.is_none_or(|time| Timestamp::now().duration_since(time.0) > ABANDONED_AFTER) {
+        return Vec::new();
+    }
+    let programs = program_names(lease);
+    let pods = pods.iter().filter(|pod| pod.metadata.namespace == lease.metadata.namespace);
+    pods.flat_map(|pod| containers(pod).map(move |container| (pod, container)))
+        .filter(|(_, it)| is_one_of(it, &programs) && switches_election_on(&json!(it)))
+        .map(|(pod, container)| (pod, container.name.as_str()))
+        .collect()
 }
 
 pub(super) fn identity(lease: &Lease) -> &str {

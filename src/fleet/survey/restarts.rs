@@ -64,7 +64,7 @@ pub(super) async fn examine<'a>(
         let result = timeout_at(deadline, has_lost_election(client, pod, container, exit)).await;
         (index, result.unwrap_or_else(|_| Err(format!("it took more than {LOG_TIME:?}"))))
     };
-    let mut results = stream::iter(exits).map(examine_one).buffered(CONCURRENT_LOGS);
+    let mut results = stream::iter(exits).map(examine_one).buffer_unordered(CONCURRENT_LOGS);
     let mut problems = Vec::new();
     while let Some((index, result)) = results.next().await {
         match result {

@@ -7,6 +7,9 @@ use serde_json::Value;
 use super::json::{list, text};
 use crate::k8s::flags;
 
+pub(super) const ELECTION_FLAGS: [&str; 3] =
+    ["leader-elect", "leader-election", "enable-leader-election"];
+
 /// A container's `command`, then its `args`.
 pub(super) fn words(container: &Value) -> impl Iterator<Item = &str> {
     let words = list(container, "command").iter().chain(list(container, "args"));
@@ -31,6 +34,14 @@ pub(super) fn flags(container: &Value) -> BTreeMap<&str, &str> {
         }
     }
     flags
+}
+
+/// Whether it has one of [`ELECTION_FLAGS`], with no value or with `true`.
+pub(crate) fn switches_election_on(container: &Value) -> bool {
+    let mut flags = words(container).filter(|word| word.starts_with('-'));
+    flags.any(|flag| {
+        ELECTION_FLAGS.contains(&flag.trim_start_matches('-').trim_end_matches("=true"))
+    })
 }
 
 /// Whether a kubeconfig is named where it cannot be rewritten safely: in a shell script, in the

@@ -109,11 +109,23 @@ mod tests {
         }
     }
 
-    /// Whether the certification run has results for `program`.
-    fn is_certified(program: &KnownProgram) -> bool {
+    /// Each has the `image` of a controller, and the `annotation` with which it has passed.
+    fn certification_results() -> Vec<Value> {
         let results = include_str!("../../../tests/pods/certification/results.json");
-        let results: serde_json::Map<_, _> = serde_json::from_str(results).unwrap();
-        results.values().filter_map(find).any(|found| found.name == program.name)
+        serde_json::from_str::<serde_json::Map<_, _>>(results).unwrap().into_values().collect()
+    }
+
+    fn is_certified(program: &KnownProgram) -> bool {
+        certification_results().iter().filter_map(find).any(|found| found.name == program.name)
+    }
+
+    #[test]
+    fn the_controllers_that_were_certified_frozen_are_those_known_to_act_outside() {
+        for result in certification_results() {
+            let was_frozen = result["annotation"].to_string().contains("writegate.io/freeze");
+            let acts_outside = find(&result).is_some_and(|program| program.acts_on.is_some());
+            assert_eq!(acts_outside, was_frozen, "{}", result["image"]);
+        }
     }
 
     fn recipe(program: &KnownProgram) -> String {

@@ -19,7 +19,7 @@
 - {name: Flux source-controller, images: [fluxcd/source-controller], harmlessOutside: true, servesTraffic: true}
 - {name: Argo Rollouts, images: [argoproj/argo-rollouts]}
 - {name: Envoy Gateway, images: [envoyproxy/gateway], servesTraffic: true}
-- {name: ingress-nginx, images: [ingress-nginx/controller], servesTraffic: true}
+- {name: ingress-nginx, images: [ingress-nginx/controller], neverExits: true, servesTraffic: true}
 - {name: istiod, images: [istio/pilot, istio-release/pilot], neverExits: true, servesTraffic: true}
 - {name: Kyverno, images: [kyverno/kyverno], servesTraffic: true}
 - {name: KEDA, images: [kedacore/keda], harmlessOutside: true, servesTraffic: true}
@@ -51,14 +51,23 @@
   actsOn: other clusters
   servesTraffic: true
 - name: CSI external-provisioner and external-snapshotter
-  images: [csi-provisioner, csi-snapshotter]
+  containers: [csi-provisioner, csi-snapshotter]
+  images: [csi-provisioner, csi-snapshotter, external-provisioner]
   actsOn: storage
 - name: CSI external-resizer
-  images: [csi-resizer]
+  containers: [csi-resizer]
+  images: [csi-resizer, external-resizer]
   needsRestart: it drops a claim whose volume is not in its cache yet, and only its next resync or a restart takes that up
 - name: CSI external-attacher
-  images: [csi-attacher]
+  containers: [csi-attacher]
+  images: [csi-attacher, external-attacher]
   actsOn: storage
+- name: Flux kustomize-controller
+  images: [fluxcd/kustomize-controller]
+  actsOn: any other cluster that its objects name
+- name: Flux helm-controller
+  images: [fluxcd/helm-controller]
+  actsOn: any other cluster that its objects name
 - name: Karpenter
   images: [karpenter/controller]
   actsOn: the cloud's machines

@@ -24,8 +24,8 @@ pub(super) const MOVED_PATH: &str = "/var/run/secrets/writegate.io/serviceaccoun
 pub(super) const VOLUME: &str = "writegate-token";
 /// The folder of links, inside the state folder.
 ///
-/// The links cannot be in the state folder itself, which is sticky and writable by all, like `/tmp`.
-/// With `fs.protected_symlinks`, which most nodes have, only its owner may follow a link there.
+/// The state folder itself is sticky and writable by all, like `/tmp`. With `fs.protected_symlinks`,
+/// which most nodes have, only the sidecar's user may follow a link that is directly in it.
 pub(super) const LINKS: &str = "serviceaccount";
 
 /// [`PATH`] by its other name: `/var/run` is usually a link to `/run`.

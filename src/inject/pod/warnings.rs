@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    command_line,
+    command_line::{self, ELECTION_FLAGS, switches_election_on},
     credentials::runs,
     json::{list, name, text},
     known_programs::{self, KnownProgram},
@@ -26,7 +26,6 @@ const ADDRESS_FLAGS: [&str; 11] = [
     "master",
     "master-url",
 ];
-const ELECTION_FLAGS: [&str; 3] = ["leader-elect", "leader-election", "enable-leader-election"];
 /// `--kubeconfig` is redirected. The others are for reviews, which standbys need too.
 const HARMLESS_FLAGS: [&str; 3] =
     ["kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"];
@@ -89,13 +88,9 @@ fn signs_of_no_election(container: &Value, sidecar: &Value) -> Vec<String> {
              on, or set writegate.io/lease"
         )];
     }
-    let is_election_flag = |word: &str| {
-        let flag = word.trim_start_matches('-').trim_end_matches("=true");
-        word.starts_with('-') && ELECTION_FLAGS.contains(&flag)
-    };
     match known_programs::find(container) {
         Some(KnownProgram { name, gains_nothing: Some(reason), .. })
-            if !command_line::words(container).any(is_election_flag) =>
+            if !switches_election_on(container) =>
         {
             vec![format!(
                 "runs {name}, which gains nothing from the sidecar: {reason}; remove the label"
