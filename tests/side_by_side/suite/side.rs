@@ -34,6 +34,8 @@ pub(super) struct Side<'a> {
     work: Work,
     /// `None` for stock.
     pub(super) mode: Option<Mode>,
+    /// While this is set, a process that has exited is not restarted.
+    pub(super) are_restarts_paused: Cell<bool>,
     controller: OnceCell<Process>,
     sidecar: OnceCell<Sidecar>,
     pub(super) crowd: OnceCell<Vec<Member>>,
@@ -62,6 +64,7 @@ impl<'a> Side<'a> {
             measured: RefCell::default(),
             work,
             mode: None,
+            are_restarts_paused: Cell::new(false),
             controller: OnceCell::new(),
             sidecar: OnceCell::new(),
             crowd: OnceCell::new(),
@@ -199,7 +202,7 @@ impl<'a> Side<'a> {
     /// Restarts the controller or the sidecar if it has exited, as a kubelet would but at once.
     pub(super) fn restart_if_exited(&self) {
         for process in self.processes() {
-            if !process.is_running() {
+            if !process.is_running() && !self.are_restarts_paused.get() {
                 self.measured.borrow_mut().restarts += 1;
                 process.restart();
             }

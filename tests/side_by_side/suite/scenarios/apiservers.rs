@@ -49,8 +49,11 @@ pub(crate) async fn backend_answers_503(run: &ScenarioRun<'_>) {
 /// before the stock controller has restarted, which would otherwise stay on the sick backend.
 async fn fail_over(run: &ScenarioRun<'_>, healthy: SocketAddr) {
     let detection_time = run.timings.renew_deadline + run.timings.retry_period;
-    let _ = timeout(detection_time, run.stock_has_exited()).await;
+    let has_exited = async || run.stock.processes().any(|process| !process.is_running());
+    run.stock.are_restarts_paused.set(true);
+    let _ = timeout(detection_time, lab::until("the stock controller exits", has_exited)).await;
     run.route_to(healthy);
+    run.stock.are_restarts_paused.set(false);
 }
 
 pub(crate) async fn connection_for_watches_stalls(run: &ScenarioRun<'_>) {
